@@ -1,0 +1,1 @@
+//! A deterministic InfiniBand fabric in virtual time.

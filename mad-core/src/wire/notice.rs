@@ -1,0 +1,86 @@
+//! The attribute that a trap carries.
+
+use super::field::{Field, Span};
+use super::{Capabilities, Lid, Mad};
+
+code! {
+    /// What a generic subnet management notice reports.
+    pub struct TrapNumber(u16) {
+        LINK_STATE_CHANGED = 128, "link state changed";
+        CAPABILITIES_CHANGED = 144, "capabilities changed";
+        BAD_M_KEY = 256, "bad M_Key";
+        BAD_PKEY = 257, "bad P_Key";
+        BAD_QKEY = 258, "bad Q_Key";
+    }
+}
+
+wire_struct! {
+    /// A report of an event, as an SMP carries it.
+    pub struct Notice[64] {
+        /// Whether the specification defines it, rather than a vendor.
+        0 + 1 => is_generic, set_generic: bool;
+        /// 0 fatal, 1 urgent, 2 security, 3 subnet management, 4 informational.
+        1 + 7 => severity, set_severity: u8;
+        /// The [`NodeType`](super::NodeType) of the issuer; for a vendor's notice, its OUI.
+        8 + 24 => producer, set_producer: u32;
+        /// What happened; for a vendor's notice, the device id.
+        32 + 16 => trap_number, set_trap_number: TrapNumber;
+        /// The LID of the port that issued it.
+        48 + 16 => issuer, set_issuer: Lid;
+        /// Alternates between the notices of a queue.
+        64 + 1 => toggle, set_toggle: bool;
+        /// The notices left in the queue.
+        65 + 15 => count, set_count: u16;
+        other 80 + 432;
+    }
+}
+
+attribute!(Notice, NOTICE);
+
+const DETAILS_OFFSET: usize = 10;
+const URGENT: u8 = 1;
+const SECURITY: u8 = 2;
+const INFORMATIONAL: u8 = 4;
+
+impl Notice {
+    /// Trap 128: a link of the switch with this LID went up or down.
+    pub fn link_state_changed(switch: Lid) -> Self {
+        Self::generic(URGENT, TrapNumber::LINK_STATE_CHANGED).with_detail(0, switch)
+    }
+
+    /// Trap 144: the port with this LID now has these capabilities.
+    pub fn capabilities_changed(port: Lid, capabilities: Capabilities) -> Self {
+        Self::generic(INFORMATIONAL, TrapNumber::CAPABILITIES_CHANGED)
+            .with_detail(2, port)
+            .with_detail(6, capabilities)
+    }
+
+    /// Trap 256: this SMP came from `source` with the wrong M_Key.
+    pub(crate) fn bad_m_key(source: Lid, smp: &Mad) -> Self {
+        Self::generic(SECURITY, TrapNumber::BAD_M_KEY)
+            .with_detail(2, source)
+            .with_detail(6, smp.method())
+            .with_detail(8, smp.attribute_id())
+            .with_detail(10, smp.modifier())
+            .with_detail(14, smp.smp().map_or(0, |smp| smp.m_key()))
+    }
+
+    /// The bytes whose meaning depends on the trap number.
+    pub fn details(&self) -> &[u8] {
+        self.0.get(DETAILS_OFFSET..).unwrap_or_default()
+    }
+
+    /// [`Notice::details`], to change in place.
+    pub fn details_mut(&mut self) -> &mut [u8] {
+        self.0.get_mut(DETAILS_OFFSET..).unwrap_or_default()
+    }
+
+    fn generic(severity: u8, number: TrapNumber) -> Self {
+        *Self::default().set_generic(true).set_severity(severity).set_trap_number(number)
+    }
+
+    fn with_detail<F: Field>(mut self, byte: usize, value: F) -> Self {
+        value.write(self.details_mut(), Span { offset: byte.wrapping_mul(8), width: F::BITS });
+        self
+    }
+}
