@@ -1,4 +1,18 @@
-//! An InfiniBand MAD dispatcher and HCA driver framework.
+//! An InfiniBand MAD dispatcher and HCA driver framework, with no `std`, no heap and no `unsafe`.
+//!
+//! A [`Port`] owns one port's QP0 and QP1. Agents [register](Port::register) with it,
+//! [send](Port::send) MADs and [take events](Port::next_event); it matches responses, runs
+//! timeouts and retries, and recovers from send errors. The caller lends it the
+//! [device](driver::Driver), the [time](Instant) and the [memory](Storage).
+//!
+//! | To | Start at |
+//! |---|---|
+//! | run a device's ports from one loop | [`Stack`] |
+//! | write an agent | [`Port`], [`Registration`], [`SendOptions`], [`Handler`] |
+//! | write a driver | [`driver`], [`qp`] |
+//! | answer the SM without firmware | [`Sma`], [`Pma`], [`driver::Management`] |
+//! | use a port from an interrupt | [`Shared`], [`Mailbox`] |
+//! | read and write packets | [`wire`] |
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -18,4 +32,33 @@
 #[macro_use]
 mod macros;
 
+pub mod directed;
+pub mod driver;
+pub mod qp;
 pub mod wire;
+
+mod address;
+mod errno;
+mod handler;
+mod mailbox;
+mod pma;
+mod port;
+mod shared;
+mod sma;
+mod stack;
+mod time;
+
+pub use address::{Address, GlobalRoute, Route};
+pub use errno::Errno;
+pub use handler::Handler;
+pub use mailbox::{Mailbox, MailboxFull};
+pub use pma::Pma;
+pub use port::{
+    AgentId, Counter, Error, Event, Limits, Port, PortConfig, QpEvent, Received, Registration,
+    RegistrationError, SendDone, SendFailure, SendId, SendOptions, Storage, StorageError,
+    TidPolicy,
+};
+pub use shared::{CriticalSection, Shared};
+pub use sma::{Sma, SmaResponder};
+pub use stack::{Stack, StackPort};
+pub use time::Instant;

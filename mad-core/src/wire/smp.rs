@@ -7,6 +7,7 @@ use core::ops::Range;
 use super::field::copy_prefix;
 use super::{AttributeId, Class, Lid, Mad, Method};
 
+const DATA: Range<usize> = 64..128;
 const INITIAL_PATH: Range<usize> = 128..192;
 const RETURN_PATH: Range<usize> = 192..256;
 
@@ -36,6 +37,15 @@ impl Mad {
         smp.set_hop_count(path.0.len() as u8);
         copy_prefix(smp.initial_path_mut().get_mut(1..).unwrap_or_default(), &path.0);
         mad
+    }
+
+    /// The 64 bytes of an SMP's attribute.
+    pub(crate) fn smp_data(&self) -> &[u8] {
+        self.as_bytes().get(DATA).unwrap_or_default()
+    }
+
+    pub(crate) fn smp_data_mut(&mut self) -> &mut [u8] {
+        self.as_bytes_mut().get_mut(DATA).unwrap_or_default()
     }
 
     /// The fields that both SMP forms have; `None` in another class.

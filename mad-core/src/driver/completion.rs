@@ -1,0 +1,156 @@
+//! What a driver reports about finished work.
+
+use super::WorkId;
+use crate::wire::{Grh, Lid, Mad, Qpn};
+
+code! {
+    /// How a work request ended, with the numbers of verbs' `wc_status`.
+    pub struct CompletionStatus(u8) {
+        SUCCESS = 0, "success";
+        LOCAL_LENGTH_ERROR = 1, "local length error";
+        LOCAL_QP_OPERATION_ERROR = 2, "local QP operation error";
+        LOCAL_PROTECTION_ERROR = 4, "local protection error";
+        FLUSHED = 5, "flushed";
+        BAD_RESPONSE = 7, "bad response";
+        LOCAL_ACCESS_ERROR = 8, "local access error";
+        REMOTE_INVALID_REQUEST = 9, "remote invalid request";
+        REMOTE_ACCESS_ERROR = 10, "remote access error";
+        REMOTE_OPERATION_ERROR = 11, "remote operation error";
+        RETRIES_EXCEEDED = 12, "retries exceeded";
+        RNR_RETRIES_EXCEEDED = 13, "RNR retries exceeded";
+        REMOTE_ABORT = 16, "remote abort";
+        RESPONSE_TIMEOUT = 20, "response timeout";
+        GENERAL_ERROR = 21, "general error";
+    }
+}
+
+/// What the headers of a received datagram said.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReceiveInfo {
+    source_qp: Qpn,
+    length: u32,
+    source_lid: Lid,
+    pkey_index: u16,
+    service_level: u8,
+    path_bits: u8,
+    has_grh: bool,
+    arrival_port: u8,
+}
+
+impl ReceiveInfo {
+    /// A datagram of `length` bytes from that LID and QP. As in verbs, the length includes the 40
+    /// bytes kept for a GRH, whether or not one came.
+    pub fn new(length: u32, source_lid: Lid, source_qp: Qpn) -> Self {
+        Self { length, source_lid, source_qp, ..Self::default() }
+    }
+
+    properties! {
+        /// The length, with the 40 bytes kept for a GRH.
+        length, with_length: u32;
+        /// The SLID.
+        source_lid, with_source_lid: Lid;
+        /// The sending queue pair.
+        source_qp, with_source_qp: Qpn;
+        /// The entry of this port's table that matched the packet's P_Key.
+        pkey_index, with_pkey_index: u16;
+        /// The service level.
+        service_level, with_service_level: u8;
+        /// The low bits of the DLID.
+        path_bits, with_path_bits: u8;
+        /// Whether the first 40 bytes of the buffer hold a GRH.
+        has_grh, with_grh: bool;
+        /// On a switch, the port at which it arrived. An adapter need not say.
+        arrival_port, with_arrival_port: u8;
+    }
+}
+
+/// The end of one work request.
+///
+/// A failed one does not say whether it was a send or a receive, because hardware does not: the
+/// id tells.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Completion {
+    id: WorkId,
+    status: CompletionStatus,
+    vendor_code: u32,
+    receive: Option<ReceiveInfo>,
+}
+
+impl Completion {
+    /// A send that has left.
+    pub const fn sent(id: WorkId) -> Self {
+        Self::failed(id, CompletionStatus::SUCCESS, 0)
+    }
+
+    /// A receive that has been filled.
+    pub const fn received(id: WorkId, info: ReceiveInfo) -> Self {
+        Self { receive: Some(info), ..Self::sent(id) }
+    }
+
+    /// A send or a receive that failed or was flushed.
+    pub const fn failed(id: WorkId, status: CompletionStatus, vendor_code: u32) -> Self {
+        Self { id, status, vendor_code, receive: None }
+    }
+
+    /// The id with which it was posted.
+    pub const fn id(&self) -> WorkId {
+        self.id
+    }
+
+    /// How it ended.
+    pub const fn status(&self) -> CompletionStatus {
+        self.status
+    }
+
+    /// The device's own code for a failure.
+    pub const fn vendor_code(&self) -> u32 {
+        self.vendor_code
+    }
+
+    /// The headers, if it is a successful receive.
+    pub const fn receive(&self) -> Option<&ReceiveInfo> {
+        self.receive.as_ref()
+    }
+}
+
+/// The batch that [`poll_cq`](super::Driver::poll_cq) fills: completions, and a buffer for each.
+#[derive(Debug)]
+pub struct Completions<'a> {
+    entries: &'a mut [Completion],
+    buffers: &'a mut [[u8; Completions::BUFFER_LEN]],
+    len: usize,
+}
+
+impl<'a> Completions<'a> {
+    /// The bytes of a receive buffer: 40 for a GRH, and then always the MAD.
+    pub const BUFFER_LEN: usize = Grh::LEN + Mad::LEN;
+
+    /// An empty batch, with room for as many completions as there are both entries and
+    /// [`BUFFER_LEN`](Self::BUFFER_LEN) bytes for.
+    pub fn new(entries: &'a mut [Completion], buffers: &'a mut [u8]) -> Self {
+        Self { entries, buffers: buffers.as_chunks_mut().0, len: 0 }
+    }
+
+    /// How many more completions fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.entries.len().min(self.buffers.len()).saturating_sub(self.len)
+    }
+
+    /// Adds a completion and gives its buffer, into which a successful receive is to be copied.
+    /// `None` if there is no [`room`](Self::room).
+    #[inline]
+    pub fn push(&mut self, completion: Completion) -> Option<&mut [u8]> {
+        let buffer = self.buffers.get_mut(self.len)?;
+        *self.entries.get_mut(self.len)? = completion;
+        self.len = self.len.saturating_add(1);
+        Some(buffer)
+    }
+
+    /// The completions so far, oldest first, each with its buffer.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Completion, &[u8])> {
+        let buffers = self.buffers.iter().map(|buffer| buffer.as_slice());
+        self.entries.iter().zip(buffers).take(self.len)
+    }
+}

@@ -1,0 +1,195 @@
+//! What the software SMA and PMA need from a device.
+
+use super::PortEvent;
+use crate::wire::{NodeDescription, NodeInfo, Notice, PortInfo, Status, SwitchInfo};
+
+/// The registers and tables of a node whose firmware has no SMA or PMA.
+///
+/// The device only stores and acts. The agents check keys, port numbers, block numbers and
+/// values first, against the capacities that the device states here.
+pub trait Management {
+    /// The node, with the port GUID of this end port.
+    fn node_info(&self, port: u8) -> NodeInfo;
+
+    /// The node's name.
+    fn node_description(&self) -> NodeDescription;
+
+    /// A port as it is now, with the M_Key and every other field that was last set.
+    fn port_info(&self, port: u8) -> PortInfo;
+
+    /// Stores a changed copy of [`port_info`](Self::port_info) and acts on what differs. A new
+    /// state of Down, or physical state of Polling, retrains the link; Disabled turns it off.
+    fn set_port_info(&mut self, port: u8, info: &PortInfo);
+
+    /// Keeps an event that a Set has caused, to give from
+    /// [`poll_event`](super::Driver::poll_event). [`PortEvents`](super::PortEvents) holds them.
+    fn raise(&mut self, port: u8, event: PortEvent);
+
+    /// Copies one block of a table into `data`, 64 bytes that start as zeros.
+    ///
+    /// # Errors
+    ///
+    /// The status to answer with, such as [`Status::UNSUPPORTED_ATTRIBUTE`].
+    fn read_block(&self, block: Block, data: &mut [u8]) -> Result<(), Status>;
+
+    /// Stores one block of a table.
+    ///
+    /// # Errors
+    ///
+    /// The status to answer with.
+    fn write_block(&mut self, block: Block, data: &[u8]) -> Result<(), Status>;
+
+    /// The switch's settings; by default, as on an adapter, none.
+    fn switch_info(&self) -> Option<SwitchInfo> {
+        None
+    }
+
+    /// Stores a changed copy of [`switch_info`](Self::switch_info).
+    fn set_switch_info(&mut self, info: &SwitchInfo) {
+        let _ = info;
+    }
+
+    /// Removes and gives a notice that this end port should send as a trap. The SMA fills in the
+    /// issuer and the producer. By default there are none.
+    fn take_notice(&mut self, port: u8) -> Option<Notice> {
+        let _ = port;
+        None
+    }
+
+    /// A counter at its full width; by default 0.
+    fn counter(&self, port: u8, counter: PortCounter) -> u64 {
+        let _ = (port, counter);
+        0
+    }
+
+    /// Sets a counter to 0.
+    fn clear_counter(&mut self, port: u8, counter: PortCounter) {
+        let _ = (port, counter);
+    }
+}
+
+/// One block of one of a node's tables. Its bytes are those of the attribute of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Block {
+    /// [`GuidInfo`](crate::wire::GuidInfo).
+    #[non_exhaustive]
+    Guids {
+        /// The end port.
+        port: u8,
+        /// The block.
+        index: u16,
+    },
+    /// [`PKeyTable`](crate::wire::PKeyTable).
+    #[non_exhaustive]
+    PKeys {
+        /// The port.
+        port: u8,
+        /// The block.
+        index: u16,
+    },
+    /// [`SlToVlTable`](crate::wire::SlToVlTable).
+    #[non_exhaustive]
+    SlToVl {
+        /// The port at which packets arrive; 0 on an adapter.
+        input: u8,
+        /// The port by which they leave.
+        output: u8,
+    },
+    /// [`VlArbitrationTable`](crate::wire::VlArbitrationTable).
+    #[non_exhaustive]
+    VlArbitration {
+        /// The port.
+        port: u8,
+        /// The block, 1 to 4.
+        index: u16,
+    },
+    /// [`LinearForwardingTable`](crate::wire::LinearForwardingTable).
+    #[non_exhaustive]
+    LinearForwarding {
+        /// The block.
+        index: u16,
+    },
+    /// [`MulticastForwardingTable`](crate::wire::MulticastForwardingTable).
+    #[non_exhaustive]
+    MulticastForwarding {
+        /// The block.
+        index: u16,
+        /// The group of 16 ports.
+        position: u8,
+    },
+    /// [`MlnxExtPortInfo`](crate::wire::MlnxExtPortInfo).
+    #[non_exhaustive]
+    MlnxExtPortInfo {
+        /// The port.
+        port: u8,
+    },
+}
+
+macro_rules! port_counters {
+    ($($(#[$meta:meta])* $variant:ident = $name:literal,)*) => {
+        /// A counter that the PMA reports.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum PortCounter {
+            $($(#[$meta])* $variant,)*
+        }
+
+        impl PortCounter {
+            /// Every counter. A counter's place here is `counter as usize`.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name as perfquery prints it.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+port_counters! {
+    /// Minor errors on the lanes.
+    SymbolErrors = "SymbolErrorCounter",
+    /// Times that the link recovered from errors.
+    LinkErrorRecoveries = "LinkErrorRecoveryCounter",
+    /// Times that the link went down.
+    LinkDowned = "LinkDownedCounter",
+    /// Packets that arrived damaged or malformed.
+    ReceiveErrors = "PortRcvErrors",
+    /// Packets that arrived marked as bad.
+    ReceiveRemotePhysicalErrors = "PortRcvRemotePhysicalErrors",
+    /// Packets that the switch could not forward.
+    ReceiveSwitchRelayErrors = "PortRcvSwitchRelayErrors",
+    /// Packets discarded because the port was down or congested.
+    TransmitDiscards = "PortXmitDiscards",
+    /// Packets not sent because of their partition.
+    TransmitConstraintErrors = "PortXmitConstraintErrors",
+    /// Packets not accepted because of their partition.
+    ReceiveConstraintErrors = "PortRcvConstraintErrors",
+    /// Times that physical errors passed their threshold.
+    LocalLinkIntegrityErrors = "LocalLinkIntegrityErrors",
+    /// Times that overruns passed their threshold.
+    ExcessiveBufferOverruns = "ExcessiveBufferOverrunErrors",
+    /// SMPs dropped for want of a buffer.
+    Vl15Dropped = "VL15Dropped",
+    /// 4-byte words sent.
+    TransmitData = "PortXmitData",
+    /// 4-byte words received.
+    ReceiveData = "PortRcvData",
+    /// Packets sent.
+    TransmitPackets = "PortXmitPkts",
+    /// Packets received.
+    ReceivePackets = "PortRcvPkts",
+    /// Ticks in which the port had data but could not send.
+    TransmitWait = "PortXmitWait",
+    /// Unicast packets sent.
+    UnicastTransmitPackets = "PortUnicastXmitPkts",
+    /// Unicast packets received.
+    UnicastReceivePackets = "PortUnicastRcvPkts",
+    /// Multicast packets sent.
+    MulticastTransmitPackets = "PortMulticastXmitPkts",
+    /// Multicast packets received.
+    MulticastReceivePackets = "PortMulticastRcvPkts",
+}

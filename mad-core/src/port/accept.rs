@@ -1,0 +1,143 @@
+//! Takes a send in: checks it, routes it, gives it a TID and a slot.
+
+use super::records::{NIL, Phase, Traits};
+use super::{AgentId, Counter, Dispatcher, Error, SendId, SendOptions, TidPolicy};
+use crate::Address;
+use crate::directed::{self, Hop, RouteError};
+use crate::driver::Interface;
+use crate::wire::{Class, Lid, Mad, Method};
+
+/// Whether a response to this MAD is possible. CM messages are answered by other Sends.
+fn can_be_answered(mad: &Mad) -> bool {
+    let is_cm_message = mad.class() == Class::CONNECTION_MANAGEMENT && mad.method() == Method::SEND;
+    !mad.is_response() && !is_cm_message
+}
+
+/// The classes whose requests count against an agent's limit.
+fn is_limited(class: Class) -> bool {
+    class.is_subnet_management()
+        || matches!(class, Class::SUBNET_ADMINISTRATION | Class::CONNECTION_MANAGEMENT)
+}
+
+impl Dispatcher<'_> {
+    pub(super) fn send(
+        &mut self,
+        agent: AgentId,
+        mad: &Mad,
+        options: &SendOptions,
+    ) -> Result<SendId, Error> {
+        let agent = self.open_agent(agent)?;
+        let (class, interface) = (mad.class(), self.tables.agents[agent].interface());
+        if Interface::of(class) != interface {
+            return Err(Error::WrongInterface(class));
+        }
+        if self.state.sends_in_use >= self.state.config.limits().sends {
+            return Err(Error::TooManySends);
+        }
+        let mut mad = *mad;
+        let hop = self.depart(&mut mad).map_err(Error::Route)?;
+        if hop != Some(Hop::Local) && self.state.queue(interface).is_lost() {
+            return Err(Error::QpLost(interface));
+        }
+        let awaits_response = options.timeout != 0 && can_be_answered(&mad);
+        self.choose_tid(agent, &mut mad, options.tid, awaits_response)?;
+        let index = self.fill_slot(&mad, options.address, hop).ok_or(Error::TooManySends)?;
+
+        let slot = &mut self.tables.slots[index];
+        slot.agent = agent;
+        slot.context = options.context;
+        slot.timeout = options.timeout;
+        slot.retries_allowed = options.retries;
+        slot.traits.set(Traits::RETRY_ON_ERROR, options.retry_on_send_error);
+        slot.traits.set(Traits::LIMITED, options.timeout != 0 && is_limited(class));
+        let id = SendId { index, generation: slot.generation };
+        self.state.sends_in_use = self.state.sends_in_use.wrapping_add(1);
+        self.tables.agents[agent].sends.push_back(&mut self.tables.slots, index);
+        if awaits_response {
+            self.hash(index);
+        }
+        self.count(Counter::SendsAccepted);
+        self.schedule(index);
+        Ok(id)
+    }
+
+    fn depart(&self, mad: &mut Mad) -> Result<Option<Hop>, RouteError> {
+        match mad.directed_mut() {
+            Some(mut smp) => directed::depart(&mut smp, self.state.station()),
+            None => Ok(None),
+        }
+    }
+
+    fn choose_tid(
+        &mut self,
+        agent: u32,
+        mad: &mut Mad,
+        policy: TidPolicy,
+        must_be_unique: bool,
+    ) -> Result<(), Error> {
+        if mad.is_response() {
+            return Ok(());
+        }
+        let upper = u64::from(self.tables.agents[agent].id) << 32;
+        loop {
+            let tid = match policy {
+                TidPolicy::Keep => mad.tid(),
+                TidPolicy::KeepLowHalf => upper | mad.tid() & u64::from(u32::MAX),
+                TidPolicy::Assign => {
+                    let agent = &mut self.tables.agents[agent];
+                    agent.next_tid = agent.next_tid.wrapping_add(1);
+                    upper | u64::from(agent.next_tid)
+                }
+            };
+            if !must_be_unique || self.find_request(tid, mad.class()).is_none() {
+                mad.set_tid(tid);
+                return Ok(());
+            }
+            if policy != TidPolicy::Assign {
+                return Err(Error::DuplicateTid(tid));
+            }
+        }
+    }
+
+    /// A slot that holds the MAD as one transmission with no owner. A hop overrides the address.
+    #[inline(always)]
+    fn fill_slot(&mut self, mad: &Mad, address: Address, hop: Option<Hop>) -> Option<u32> {
+        let index = self.take_slot()?;
+        let slot = &mut self.tables.slots[index];
+        slot.store(mad);
+        (slot.tid, slot.class) = (mad.tid(), mad.class().get());
+        (slot.agent, slot.timeout, slot.retries_allowed, slot.retries_used) = (NIL, 0, 0, 0);
+        slot.traits = Traits::empty();
+        slot.traits.set(Traits::ON_SMI, mad.class().is_subnet_management());
+        slot.traits.set(Traits::LOCAL, hop == Some(Hop::Local));
+        (slot.address, slot.port) = match hop {
+            Some(Hop::Out(port)) => (address.with_lid(Lid::PERMISSIVE).0, port),
+            Some(Hop::ToLid(lid)) => (address.with_lid(lid).0, 0),
+            Some(Hop::Local) | None => (address.0, 0),
+        };
+        Some(index)
+    }
+
+    /// Sends a MAD of the port's own: once, with its TID as it is, and with nobody told the end.
+    pub(super) fn send_own(&mut self, mad: &mut Mad, address: Address) {
+        match self.depart(mad) {
+            Ok(hop) => self.send_routed(mad, address, hop),
+            Err(_) => self.count(Counter::DroppedReplies),
+        }
+    }
+
+    /// [`Self::send_own`] for a MAD whose next hop is known.
+    pub(super) fn send_routed(&mut self, mad: &Mad, address: Address, hop: Option<Hop>) {
+        let slot =
+            if self.state.has_room_for_reply() { self.fill_slot(mad, address, hop) } else { None };
+        let Some(index) = slot else { return self.count(Counter::DroppedReplies) };
+        self.state.replies_in_use = self.state.replies_in_use.wrapping_add(1);
+        if hop == Some(Hop::Local) {
+            // Ahead of other local requests, each of which will need this slot for its own reply.
+            self.tables.slots[index].phase = Phase::LOCAL;
+            self.state.local.push_front(&mut self.tables.slots, index);
+        } else {
+            self.enqueue(index);
+        }
+    }
+}

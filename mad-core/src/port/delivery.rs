@@ -1,0 +1,161 @@
+//! The agents' event queues. A slot is its own event, so a queue cannot overflow.
+
+use super::records::{Life, Phase, Progress, Slot};
+use super::{
+    AgentId, Counter, Dispatcher, Event, QpEvent, Received, SendDone, SendFailure, SendId,
+};
+use crate::Address;
+use crate::driver::{CompletionStatus, Incoming, Interface, PortEvent, PortEvents};
+
+const QP_EVENTS: [QpEvent; 3] = [QpEvent::Failed, QpEvent::Rebuilt, QpEvent::Lost];
+
+impl Slot {
+    pub(super) fn set_result(&mut self, result: Result<(), SendFailure>) {
+        self.outcome = match result {
+            Ok(()) => 0,
+            Err(SendFailure::TimedOut) => 1,
+            Err(SendFailure::Cancelled) => 2,
+            Err(SendFailure::Refused) => 3,
+            Err(SendFailure::Flushed) => 4,
+            Err(SendFailure::QpLost) => 5,
+            Err(SendFailure::Hardware { status, vendor_code }) => {
+                (self.status, self.vendor_code) = (status.get(), vendor_code);
+                6
+            }
+        };
+    }
+
+    fn result(&self) -> Result<(), SendFailure> {
+        Err(match self.outcome {
+            0 => return Ok(()),
+            1 => SendFailure::TimedOut,
+            2 => SendFailure::Cancelled,
+            3 => SendFailure::Refused,
+            4 => SendFailure::Flushed,
+            5 => SendFailure::QpLost,
+            _ => SendFailure::Hardware {
+                status: CompletionStatus::new(self.status),
+                vendor_code: self.vendor_code,
+            },
+        })
+    }
+
+    pub(super) fn store_incoming(&mut self, incoming: &Incoming) {
+        self.store(&incoming.mad);
+        (self.address, self.port) = (incoming.source.0, incoming.arrival_port);
+    }
+
+    fn incoming(&self) -> Incoming {
+        Incoming::new(self.load(), Address(self.address), self.port)
+    }
+}
+
+impl Dispatcher<'_> {
+    pub(super) fn has_room_for_request(&self, agent: u32) -> bool {
+        let agent = &self.tables.agents[agent];
+        agent.receives_queued < agent.receive_quota
+    }
+
+    pub(super) fn deliver_request(&mut self, agent: u32, request: &Incoming) {
+        let slot = if self.has_room_for_request(agent) { self.take_slot() } else { None };
+        let record = &mut self.tables.agents[agent];
+        let Some(index) = slot else {
+            record.dropped = record.dropped.wrapping_add(1);
+            return self.count(Counter::DroppedOverQuota);
+        };
+        record.receives_queued = record.receives_queued.wrapping_add(1);
+        record.events.push_back(&mut self.tables.slots, index);
+        self.tables.slots[index].phase = Phase::RECEIVED;
+        self.tables.slots[index].store_incoming(request);
+        self.count(Counter::RequestsDelivered);
+    }
+
+    pub(super) fn deliver_response(&mut self, index: u32, response: &Incoming) {
+        let slot = &mut self.tables.slots[index];
+        slot.store_incoming(response);
+        slot.progress.insert(Progress::HAS_RESPONSE);
+        let agent = slot.agent;
+        self.tables.agents[agent].events.push_back(&mut self.tables.slots, index);
+        self.count(Counter::ResponsesMatched);
+        self.conclude(index, Ok(()));
+    }
+
+    pub(super) fn announce_port_event(&mut self, event: PortEvent) {
+        for agent in self.tables.agents.iter_mut().filter(|agent| agent.life == Life::OPEN) {
+            let mut pending = PortEvents(agent.port_events);
+            pending.raise(event);
+            agent.port_events = pending.0;
+        }
+    }
+
+    pub(super) fn announce_qp_event(&mut self, interface: Interface, event: QpEvent) {
+        for agent in self.tables.agents.iter_mut() {
+            if agent.life == Life::OPEN && agent.interface() == interface {
+                // Whatever else an agent has missed, the last thing that it hears is true now.
+                let failed = 1 << QpEvent::Failed as u8;
+                agent.qp_events = agent.qp_events & failed | 1u8.wrapping_shl(event as u32);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_event(&mut self, id: AgentId) -> Option<Event> {
+        self.tables.agents.lookup(id.index).filter(|agent| agent.is(id))?;
+        let agent = &mut self.tables.agents[id.index];
+        if agent.qp_events | agent.port_events != 0 {
+            if let Some(&event) = QP_EVENTS.get(agent.qp_events.trailing_zeros() as usize) {
+                agent.qp_events &= agent.qp_events.wrapping_sub(1);
+                return Some(Event::Qp(event));
+            }
+            let mut pending = PortEvents(agent.port_events);
+            let event = pending.take();
+            agent.port_events = pending.0;
+            return event.map(Event::Port);
+        }
+        let Some(index) = agent.events.first() else {
+            if agent.life == Life::CLOSING && agent.sends.is_empty() {
+                agent.life = Life::FREE;
+                return Some(Event::Closed);
+            }
+            return None;
+        };
+
+        let slot = &mut self.tables.slots[index];
+        let send = SendId { index, generation: slot.generation };
+        if slot.progress.contains(Progress::HAS_RESPONSE) {
+            slot.progress.remove(Progress::HAS_RESPONSE);
+            if slot.phase != Phase::DONE {
+                // The hardware still has the request; its end joins the queue later.
+                agent.events.remove(&mut self.tables.slots, index);
+            }
+            let slot = &self.tables.slots[index];
+            let request = Some((send, slot.context));
+            return Some(Event::Received(Received { incoming: slot.incoming(), request }));
+        }
+        let is_request = slot.phase == Phase::RECEIVED;
+        // Freeing a slot leaves its contents, which saves copying the event twice.
+        self.retire_event(id.index, index);
+        let slot = &self.tables.slots[index];
+        Some(match is_request {
+            true => Event::Received(Received { incoming: slot.incoming(), request: None }),
+            false => Event::SendDone(SendDone {
+                id: send,
+                context: slot.context,
+                tid: slot.tid,
+                retries: slot.retries_used,
+                result: slot.result(),
+            }),
+        })
+    }
+
+    /// Takes a received request or an ended send out of its agent's queue, and frees its slot.
+    pub(super) fn retire_event(&mut self, agent: u32, index: u32) {
+        let agent = &mut self.tables.agents[agent];
+        agent.events.remove(&mut self.tables.slots, index);
+        match self.tables.slots[index].phase {
+            Phase::RECEIVED => agent.receives_queued = agent.receives_queued.wrapping_sub(1),
+            _ => self.state.sends_in_use = self.state.sends_in_use.wrapping_sub(1),
+        }
+        self.free_slot(index);
+    }
+}

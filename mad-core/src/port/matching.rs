@@ -1,0 +1,98 @@
+//! Finds the request that a response answers, by a seeded hash of the TID.
+
+use super::Dispatcher;
+use super::records::{NIL, Progress};
+use crate::Address;
+use crate::driver::Incoming;
+use crate::wire::Class;
+
+/// The odd number nearest to 2^64 divided by the golden ratio.
+const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Spreads every bit of `value` over the result.
+pub(super) const fn scramble(value: u64) -> u64 {
+    let spread = value.wrapping_mul(MULTIPLIER);
+    (spread ^ spread >> 32).wrapping_mul(MULTIPLIER).rotate_left(32)
+}
+
+impl Dispatcher<'_> {
+    fn bucket_of(&self, tid: u64) -> u32 {
+        scramble(tid ^ self.state.seed) as u32 & self.tables.buckets.len().wrapping_sub(1)
+    }
+
+    /// The open request with this TID and class. There is never more than one.
+    pub(super) fn find_request(&self, tid: u64, class: Class) -> Option<u32> {
+        let mut index = self.tables.buckets[self.bucket_of(tid)].first;
+        while let Some(slot) = self.tables.slots.lookup(index) {
+            if slot.tid == tid && slot.class == class.get() {
+                return Some(index);
+            }
+            index = slot.next;
+        }
+        None
+    }
+
+    pub(super) fn hash(&mut self, index: u32) {
+        let bucket = self.bucket_of(self.tables.slots[index].tid);
+        let slot = &mut self.tables.slots[index];
+        slot.progress.insert(Progress::HASHED);
+        slot.next = self.tables.buckets[bucket].first;
+        self.tables.buckets[bucket].first = index;
+    }
+
+    pub(super) fn unhash(&mut self, index: u32) {
+        let slot = &mut self.tables.slots[index];
+        if !slot.progress.contains(Progress::HASHED) {
+            return;
+        }
+        slot.progress.remove(Progress::HASHED);
+        let (tid, after) = (slot.tid, slot.next);
+        let bucket = self.bucket_of(tid);
+        let mut before = self.tables.buckets[bucket].first;
+        if before == index {
+            self.tables.buckets[bucket].first = after;
+            return;
+        }
+        while before != NIL && self.tables.slots[before].next != index {
+            before = self.tables.slots[before].next;
+        }
+        self.tables.slots[before].next = after;
+    }
+
+    /// Fills new buckets from the slots.
+    pub(super) fn rehash(&mut self) {
+        self.tables.buckets.iter_mut().for_each(|bucket| bucket.first = NIL);
+        for index in 0..self.state.slots_touched {
+            if self.tables.slots[index].progress.contains(Progress::HASHED) {
+                self.hash(index);
+            }
+        }
+    }
+
+    /// The request that this response completes.
+    ///
+    /// The responder's LID is not compared: a port may answer from any of its LIDs, and a
+    /// redirected request is answered by another port.
+    pub(super) fn match_response(&self, response: &Incoming) -> Option<u32> {
+        let class = response.mad.class();
+        let index = self.find_request(response.mad.tid(), class)?;
+        let request = &self.tables.slots[index];
+        let matches = request.progress.contains(Progress::TRANSMITTED)
+            && (class == Class::SUBNET_DIRECTED_ROUTE
+                || self.same_local_end(Address(request.address), response.source));
+        matches.then_some(index)
+    }
+
+    /// Whether the response came to the LID or the GID from which the request left.
+    fn same_local_end(&self, request: Address, response: Address) -> bool {
+        let (sent, received) = (request.route(), response.route());
+        match (sent.global(), received.global()) {
+            (Some(sent), Some(received)) => sent.local() == received.local(),
+            (None, None) => {
+                let differing = sent.path_bits() ^ received.path_bits();
+                differing.trailing_zeros() >= self.state.attributes.lmc().into()
+            }
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! What an agent asks for, and the checks that need no port.
+
+use core::fmt;
+
+use crate::Errno;
+use crate::driver::Interface;
+use crate::wire::{Class, Method};
+
+/// The first class, and the first class version, that cannot be registered, as in Linux.
+const CLASS_END: u8 = 0x50;
+const VERSION_END: u8 = 0x83;
+/// The most OUIs in one vendor class and version, as in Linux.
+pub(super) const MAX_OUIS: usize = 8;
+
+/// What an agent is to receive.
+///
+/// Every agent gets the responses to its own requests, of any class. One that also names a class
+/// and methods gets the requests for them, and is their only owner on the port.
+///
+/// ```
+/// use mad_core::Registration;
+/// use mad_core::wire::{Class, Method};
+///
+/// let client = Registration::gsi();
+/// let server = Registration::gsi().class(Class::new(0x32), 1).oui(0x001405).methods([Method::GET]);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub(super) interface: Interface,
+    pub(super) class: Option<(Class, u8)>,
+    pub(super) oui: u32,
+    pub(super) methods: MethodMask,
+    response_method: Option<Method>,
+    pub(super) receive_quota: Option<u32>,
+    open_limit: Option<u32>,
+}
+
+impl Registration {
+    /// An agent on QP0, for the two subnet management classes.
+    pub const fn smi() -> Self {
+        Self::on(Interface::Smi)
+    }
+
+    /// An agent on QP1, for every other class.
+    pub const fn gsi() -> Self {
+        Self::on(Interface::Gsi)
+    }
+
+    const fn on(interface: Interface) -> Self {
+        Self {
+            interface,
+            class: None,
+            oui: 0,
+            methods: MethodMask([0; 16]),
+            response_method: None,
+            receive_quota: None,
+            open_limit: None,
+        }
+    }
+
+    /// The class and its version. The two subnet management classes are claimed separately.
+    #[must_use]
+    pub const fn class(mut self, class: Class, version: u8) -> Self {
+        self.class = Some((class, version));
+        self
+    }
+
+    /// The vendor's OUI, which the classes 0x30 to 0x4f need and the others ignore.
+    #[must_use]
+    pub const fn oui(mut self, oui: u32) -> Self {
+        self.oui = oui;
+        self
+    }
+
+    /// Adds request methods to claim.
+    #[must_use]
+    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
+        for method in methods {
+            match self.methods.0.get_mut(usize::from(method.get() / 8)) {
+                Some(byte) => *byte |= MethodMask::bit(method),
+                None => self.response_method = Some(method),
+            }
+        }
+        self
+    }
+
+    /// How many received requests may wait for the agent; further ones are dropped and counted.
+    ///
+    /// They are set aside from [`Limits::receives`](crate::Limits::receives), so no agent can
+    /// starve another. The default is an equal share for each of
+    /// [`Limits::agents`](crate::Limits::agents).
+    #[must_use]
+    pub fn receive_quota(mut self, count: usize) -> Self {
+        self.receive_quota = Some(at_least_one(count));
+        self
+    }
+
+    /// How many subnet management, SA and CM requests may await an answer at once. The rest wait
+    /// in order, with no timer running, so that the answers cannot overrun the receive queue.
+    ///
+    /// The default is a quarter of the receive depth (of at most 512 on QP0), and a thirty-second
+    /// for an agent registered for the SA class, whose answers are long.
+    #[must_use]
+    pub fn open_request_limit(mut self, count: usize) -> Self {
+        self.open_limit = Some(at_least_one(count));
+        self
+    }
+
+    pub(super) fn open_limit(&self, receive_depth: usize) -> u32 {
+        self.open_limit.unwrap_or(at_least_one(match self.class {
+            Some((Class::SUBNET_ADMINISTRATION, _)) => receive_depth / 32,
+            _ if self.interface == Interface::Smi => receive_depth.min(512) / 4,
+            _ => receive_depth / 4,
+        }))
+    }
+
+    pub(super) fn validate(&self) -> Result<(), RegistrationError> {
+        if let Some(method) = self.response_method {
+            return Err(RegistrationError::ResponseMethod(method));
+        }
+        let Some((class, version)) = self.class else {
+            return if self.methods.is_empty() { Ok(()) } else { Err(RegistrationError::NoClass) };
+        };
+        if !(1..CLASS_END).contains(&class.get()) && class != Class::SUBNET_DIRECTED_ROUTE {
+            Err(RegistrationError::BadClass(class))
+        } else if version >= VERSION_END {
+            Err(RegistrationError::BadVersion(version))
+        } else if class.has_oui() && !(1..=0xff_ffff).contains(&self.oui) {
+            Err(RegistrationError::BadOui(self.oui))
+        } else if Interface::of(class) != self.interface {
+            Err(RegistrationError::WrongInterface(class))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn at_least_one(count: usize) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX).max(1)
+}
+
+/// One bit for each of the 128 request methods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct MethodMask(pub [u8; 16]);
+
+impl MethodMask {
+    fn bit(method: Method) -> u8 {
+        1u8.wrapping_shl(method.get().into())
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == [0; 16]
+    }
+
+    pub(super) fn contains(self, method: Method) -> bool {
+        self.0.get(usize::from(method.get() / 8)).is_some_and(|byte| byte & Self::bit(method) != 0)
+    }
+
+    pub(super) fn first_shared(self, other: Self) -> Option<Method> {
+        (0..Method::RESPONSE_BIT).map(Method::new).find(|&m| self.contains(m) && other.contains(m))
+    }
+}
+
+/// Why an agent cannot be registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RegistrationError {
+    /// The class is 0, or is 0x50 or higher and not 0x81.
+    BadClass(Class),
+    /// The class version is 0x83 or higher.
+    BadVersion(u8),
+    /// The class needs an OUI, and this is 0 or wider than 24 bits.
+    BadOui(u32),
+    /// The class travels on the other QP.
+    WrongInterface(Class),
+    /// Methods were named without a class.
+    NoClass,
+    /// The method has the response bit.
+    ResponseMethod(Method),
+    /// The port has no QP0.
+    NoSmi,
+    /// Another agent owns this method of the class.
+    MethodTaken(Method),
+    /// The port already has a software agent for this.
+    ServiceTaken,
+    /// The class and version already have eight OUIs.
+    TooManyOuis,
+    /// Every place for an agent is in use.
+    TooManyAgents,
+    /// The receive quota is more than the other agents have left.
+    #[non_exhaustive]
+    QuotaUnavailable {
+        /// The receives that are not set aside.
+        available: usize,
+    },
+}
+
+impl RegistrationError {
+    /// The nearest error number.
+    pub const fn errno(&self) -> Errno {
+        match self {
+            Self::TooManyOuis | Self::TooManyAgents | Self::QuotaUnavailable { .. } => {
+                Errno::ENOMEM
+            }
+            Self::NoSmi => Errno::EOPNOTSUPP,
+            Self::ServiceTaken => Errno::EBUSY,
+            _ => Errno::EINVAL,
+        }
+    }
+}
+
+impl fmt::Display for RegistrationError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BadClass(class) => {
+                write!(f, "class {class} cannot be registered; classes are 0x01 to 0x4f, and 0x81")
+            }
+            Self::BadVersion(version) => {
+                write!(f, "class version {version:#x} cannot be registered; the highest is 0x82")
+            }
+            Self::BadOui(oui) => write!(
+                f,
+                "classes 0x30 to 0x4f need a 24-bit OUI other than 0, and this is {oui:#x}; give \
+                 one with Registration::oui"
+            ),
+            Self::WrongInterface(class) => {
+                let right = Interface::of(*class);
+                let call = if right == Interface::Smi { "smi" } else { "gsi" };
+                write!(f, "class {class} travels on {right}; start from Registration::{call}")
+            }
+            Self::NoClass => {
+                f.write_str("methods belong to a class; name it with Registration::class")
+            }
+            Self::ResponseMethod(method) => write!(
+                f,
+                "method {method} is a response and cannot be claimed; a response goes to the agent \
+                 that sent its request"
+            ),
+            Self::NoSmi => f.write_str("this port has no QP0, so carries no subnet management"),
+            Self::MethodTaken(method) => {
+                write!(
+                    f,
+                    "another agent on this port owns method {method} of this class and version"
+                )
+            }
+            Self::ServiceTaken => f.write_str("this port already has that software agent"),
+            Self::TooManyOuis => {
+                write!(f, "this class and version already have {MAX_OUIS} OUIs registered")
+            }
+            Self::TooManyAgents => f.write_str(
+                "every place for an agent is in use; take an unregistered agent's events as far as \
+                 Closed, or raise Limits::agents",
+            ),
+            Self::QuotaUnavailable { available } => write!(
+                f,
+                "only {available} receives are not set aside for other agents; lower the receive \
+                 quota, or raise Limits::receives"
+            ),
+        }
+    }
+}
+
+impl core::error::Error for RegistrationError {}

@@ -1,0 +1,166 @@
+//! The part of a port that is not in the arena.
+
+use super::arena::Layout;
+use super::list::{List, QUEUE};
+use super::queue::{Attempts, Health, Patience, Queue, Step};
+use super::records::NIL;
+use super::{PortConfig, matching};
+use crate::Instant;
+use crate::directed::Station;
+use crate::driver::{DriverError, Interface, OpenedPort, PortAttributes, PortEvents};
+use crate::time::earliest;
+use crate::wire::PortState;
+
+pub(super) const INTERFACES: [Interface; 2] = [Interface::Smi, Interface::Gsi];
+
+/// Whether the driver has the port open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Device {
+    Open,
+    ReopenAt(Instant),
+    Lost,
+}
+
+pub(super) struct State {
+    pub config: PortConfig,
+    pub layout: Layout,
+    pub opened: OpenedPort,
+    pub attributes: PortAttributes,
+    pub seed: u64,
+    /// The latest time that the caller has given.
+    pub now: Instant,
+    pub first_deadline: Option<Instant>,
+    /// The last poll left completions or events behind.
+    pub unfinished: bool,
+    pub device: Device,
+    pub reopen_attempts: Attempts,
+    pub last_driver_error: Option<DriverError>,
+    /// Events that the agents will hear once `attributes` shows them.
+    pub held_events: PortEvents,
+    /// Set while `attributes` is out of date.
+    pub query: Option<Patience>,
+    smi: Queue,
+    gsi: Queue,
+    pub local: List<QUEUE>,
+    pub free_slots: u32,
+    /// Slots from here on have never been used, and hold whatever the storage did.
+    pub slots_touched: u32,
+    pub sends_in_use: u32,
+    pub replies_in_use: u32,
+    pub receives_reserved: u32,
+    pub timers_len: u32,
+    pub first_server: u32,
+    pub sma: u32,
+    pub pma: u32,
+    pub last_agent_id: u32,
+    pub registrations: u32,
+}
+
+impl State {
+    pub(super) fn new(config: PortConfig, now: Instant, opened: OpenedPort) -> Self {
+        // Handles and TIDs differ between ports, and between one life of a port and the next.
+        let seed = matching::scramble(config.seed() ^ matching::scramble(now.as_nanos()));
+        let seed = matching::scramble(seed ^ u64::from(config.number()) ^ 1 << 8);
+        let mut state = Self {
+            config,
+            layout: Layout::of(config.limits()),
+            opened,
+            attributes: PortAttributes::new(PortState::DOWN),
+            seed,
+            now,
+            first_deadline: None,
+            unfinished: false,
+            device: Device::Open,
+            reopen_attempts: Attempts::NONE,
+            last_driver_error: None,
+            held_events: PortEvents::new(),
+            query: None,
+            smi: Queue::new(Health::Closed),
+            gsi: Queue::new(Health::Closed),
+            local: List::EMPTY,
+            free_slots: NIL,
+            slots_touched: 0,
+            sends_in_use: 0,
+            replies_in_use: 0,
+            receives_reserved: 0,
+            timers_len: 0,
+            first_server: NIL,
+            sma: NIL,
+            pma: NIL,
+            last_agent_id: (seed >> 40) as u32,
+            registrations: (seed >> 16) as u32,
+        };
+        state.adopt(opened);
+        state
+    }
+
+    /// Takes over the fresh QPs that the driver has made.
+    pub(super) fn adopt(&mut self, opened: OpenedPort) {
+        self.opened = OpenedPort::new(opened.depths().min(self.config.depths()))
+            .with_smi(opened.has_smi())
+            .with_switch_ports(opened.switch_ports());
+        self.device = Device::Open;
+        self.query = Some(Patience::FRESH);
+        self.gsi.health = Health::Building(Step::Init);
+        self.smi.health = if opened.has_smi() { self.gsi.health } else { Health::Absent };
+    }
+
+    #[inline(always)]
+    pub(super) fn queue(&self, interface: Interface) -> &Queue {
+        match interface {
+            Interface::Smi => &self.smi,
+            Interface::Gsi => &self.gsi,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn queue_mut(&mut self, interface: Interface) -> &mut Queue {
+        match interface {
+            Interface::Smi => &mut self.smi,
+            Interface::Gsi => &mut self.gsi,
+        }
+    }
+
+    pub(super) fn has_room_for_reply(&self) -> bool {
+        self.replies_in_use < self.config.limits().replies
+    }
+
+    pub(super) fn station(&self) -> Station {
+        self.opened.switch_ports().map_or(Station::adapter(self.config.number()), Station::switch)
+    }
+
+    /// When receives are next to be posted, if any are missing. Receiving goes on in SQE.
+    #[inline]
+    pub(super) fn replenish_due(&self, interface: Interface) -> Option<Instant> {
+        let queue = self.queue(interface);
+        let is_short = (queue.receives_posted as usize) < self.opened.depths().receive();
+        let is_receiving =
+            matches!(queue.health, Health::Ready | Health::Resuming { doomed: false });
+        (is_short && is_receiving).then_some(queue.replenish.next_try)
+    }
+
+    fn queue_deadline(&self, interface: Interface) -> Option<Instant> {
+        let queue = self.queue(interface);
+        let has_command = match queue.health {
+            Health::Ready => queue.can_post(self.opened.depths().send()),
+            Health::Resuming { .. } | Health::Building(_) => true,
+            Health::Lost | Health::Absent => !queue.overflow.is_empty(),
+            Health::Closed => false,
+        };
+        earliest(has_command.then_some(queue.command.next_try), self.replenish_due(interface))
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        if self.unfinished || !self.local.is_empty() {
+            return Some(self.now);
+        }
+        let device = match self.device {
+            Device::Open => self.query.map(|query| query.next_try),
+            Device::ReopenAt(at) => Some(at),
+            Device::Lost => None,
+        };
+        let queues = INTERFACES.map(|interface| self.queue_deadline(interface));
+        let deadline = queues.into_iter().fold(earliest(device, self.first_deadline), earliest);
+        deadline.map(|deadline| deadline.max(self.now))
+    }
+}

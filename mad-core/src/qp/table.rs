@@ -1,0 +1,205 @@
+//! The QP state table: which transitions exist, and the attributes that each takes.
+
+use core::fmt;
+
+/// The service that a queue pair gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpType {
+    /// Reliable connected.
+    Rc,
+    /// Unreliable connected.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+    /// QP0, the subnet management interface.
+    Smi,
+    /// QP1, the general services interface.
+    Gsi,
+}
+
+impl fmt::Display for QpType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+            Self::Smi => "QP0",
+            Self::Gsi => "QP1",
+        })
+    }
+}
+
+/// The state of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// Empty and idle.
+    Reset,
+    /// Receives can be posted.
+    Init,
+    /// Ready to receive.
+    Rtr,
+    /// Ready to send.
+    Rts,
+    /// Send queue drained: new sends wait.
+    Sqd,
+    /// Send queue error: sends are flushed and receives go on. Only the hardware enters it.
+    Sqe,
+    /// Everything is flushed, until a reset.
+    Error,
+}
+
+impl QpState {
+    /// Every state.
+    pub const ALL: &[Self] =
+        &[Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Error];
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reset => "RESET",
+            Self::Init => "INIT",
+            Self::Rtr => "RTR",
+            Self::Rts => "RTS",
+            Self::Sqd => "SQD",
+            Self::Sqe => "SQE",
+            Self::Error => "ERR",
+        })
+    }
+}
+
+flags! {
+    /// A set of QP attributes, with the names and bits of verbs' `attr_mask`.
+    pub struct AttributeMask(u32) {
+        /// The state to enter.
+        STATE = 1;
+        /// The state that the hardware is in, whatever the driver's record says.
+        CUR_STATE = 1 << 1;
+        /// Whether to raise an event when the send queue has drained.
+        EN_SQD_ASYNC_NOTIFY = 1 << 2;
+        /// What the peer may do to local memory.
+        ACCESS_FLAGS = 1 << 3;
+        /// The primary path's P_Key index.
+        PKEY_INDEX = 1 << 4;
+        /// The primary path's port.
+        PORT = 1 << 5;
+        /// The Q_Key.
+        QKEY = 1 << 6;
+        /// The primary path's route.
+        AV = 1 << 7;
+        /// The MTU of both paths.
+        PATH_MTU = 1 << 8;
+        /// The primary path's ACK timeout.
+        TIMEOUT = 1 << 9;
+        /// Retries after a timeout or a sequence error.
+        RETRY_CNT = 1 << 10;
+        /// Retries after "receiver not ready".
+        RNR_RETRY = 1 << 11;
+        /// The first PSN expected.
+        RQ_PSN = 1 << 12;
+        /// Reads and atomics that this end may have open.
+        MAX_QP_RD_ATOMIC = 1 << 13;
+        /// The alternate path.
+        ALT_PATH = 1 << 14;
+        /// The wait that "receiver not ready" asks for.
+        MIN_RNR_TIMER = 1 << 15;
+        /// The first PSN sent.
+        SQ_PSN = 1 << 16;
+        /// Reads and atomics that the peer may have open.
+        MAX_DEST_RD_ATOMIC = 1 << 17;
+        /// The state of path migration.
+        PATH_MIG_STATE = 1 << 18;
+        /// The peer's queue pair.
+        DEST_QPN = 1 << 20;
+    }
+}
+
+/// The attributes that one transition takes. `STATE` is allowed everywhere and left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    required: AttributeMask,
+    optional: AttributeMask,
+}
+
+impl Rule {
+    /// The attributes that must be given.
+    pub const fn required(self) -> AttributeMask {
+        self.required
+    }
+
+    /// The attributes that may be given besides.
+    pub const fn optional(self) -> AttributeMask {
+        self.optional
+    }
+
+    pub(super) const fn allowed(self) -> AttributeMask {
+        self.required.union(self.optional)
+    }
+}
+
+macro_rules! mask {
+    ($($flag:ident)*) => { AttributeMask::NONE$(.union(AttributeMask::$flag))* };
+}
+
+macro_rules! rule {
+    ($($required:ident)*; $($optional:ident)*) => {
+        Rule { required: mask!($($required)*), optional: mask!($($optional)*) }
+    };
+}
+
+impl QpType {
+    /// The rule for a transition; `None` if there is no such transition.
+    pub const fn rule(self, from: QpState, to: QpState) -> Option<Rule> {
+        use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+        use QpType::{Gsi, Rc, Smi, Uc, Ud};
+
+        Some(match (from, to, self) {
+            (Reset, Error, _) => return None,
+            (_, Reset | Error, _) => rule!(;),
+
+            (Reset, Init, Rc | Uc) => rule!(PKEY_INDEX PORT ACCESS_FLAGS;),
+            (Reset, Init, Ud) => rule!(PKEY_INDEX PORT QKEY;),
+            (Reset, Init, Smi | Gsi) => rule!(PKEY_INDEX QKEY;),
+
+            (Init, Init, Rc | Uc) => rule!(; PKEY_INDEX PORT ACCESS_FLAGS),
+            (Init, Init, Ud) => rule!(; PKEY_INDEX PORT QKEY),
+            (Init, Init, Smi | Gsi) => rule!(; PKEY_INDEX QKEY),
+
+            (Init, Rtr, Rc) => rule!(
+                AV PATH_MTU DEST_QPN RQ_PSN MAX_DEST_RD_ATOMIC MIN_RNR_TIMER;
+                ALT_PATH ACCESS_FLAGS PKEY_INDEX
+            ),
+            (Init, Rtr, Uc) => rule!(AV PATH_MTU DEST_QPN RQ_PSN; ALT_PATH ACCESS_FLAGS PKEY_INDEX),
+            (Init, Rtr, Ud | Smi | Gsi) => rule!(; PKEY_INDEX QKEY),
+
+            (Rtr, Rts, Rc) => rule!(
+                SQ_PSN TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC;
+                CUR_STATE ALT_PATH ACCESS_FLAGS MIN_RNR_TIMER PATH_MIG_STATE
+            ),
+            (Rtr, Rts, Uc) => rule!(SQ_PSN; CUR_STATE ALT_PATH ACCESS_FLAGS PATH_MIG_STATE),
+            (Rtr, Rts, Ud | Smi | Gsi) => rule!(SQ_PSN; CUR_STATE QKEY),
+
+            (Rts | Sqd, Rts, Rc) => {
+                rule!(; CUR_STATE ALT_PATH ACCESS_FLAGS MIN_RNR_TIMER PATH_MIG_STATE)
+            }
+            (Rts | Sqd, Rts, Uc) => rule!(; CUR_STATE ALT_PATH ACCESS_FLAGS PATH_MIG_STATE),
+            (Rts | Sqd | Sqe, Rts, Ud | Smi | Gsi) => rule!(; CUR_STATE QKEY),
+
+            (Rts, Sqd, _) => rule!(; EN_SQD_ASYNC_NOTIFY),
+
+            (Sqd, Sqd, Rc) => rule!(
+                ; PORT AV TIMEOUT RETRY_CNT RNR_RETRY MAX_QP_RD_ATOMIC MAX_DEST_RD_ATOMIC ALT_PATH
+                ACCESS_FLAGS PKEY_INDEX MIN_RNR_TIMER PATH_MIG_STATE
+            ),
+            (Sqd, Sqd, Uc) => rule!(; AV ALT_PATH ACCESS_FLAGS PKEY_INDEX PATH_MIG_STATE),
+            (Sqd, Sqd, Ud | Smi | Gsi) => rule!(; PKEY_INDEX QKEY),
+
+            (Sqe, Rts, Rc) => rule!(;),
+            (Sqe, Rts, Uc) => rule!(; CUR_STATE ACCESS_FLAGS),
+
+            _ => return None,
+        })
+    }
+}

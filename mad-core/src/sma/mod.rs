@@ -1,0 +1,64 @@
+//! The subnet management agent, for a device whose firmware has none.
+
+mod blocks;
+mod port_info;
+mod responder;
+mod traps;
+
+pub use responder::SmaResponder;
+
+use crate::driver::Management;
+use crate::port::Service;
+use crate::{AgentId, Error, Instant, Port, Storage};
+
+/// A software SMA on one port. A [`Stack`](crate::Stack) runs one for each port of a driver that
+/// has [`Management`].
+///
+/// Like firmware, it sees Get, Set and TrapRepress before any registered agent, so a subnet
+/// manager can share its port. SMInfo and vendors' attributes go past it.
+#[derive(Debug)]
+pub struct Sma {
+    agent: AgentId,
+    responder: SmaResponder,
+}
+
+impl Sma {
+    /// Becomes the port's SMA. It takes one agent, and up to half of the receives.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Registration`]: the port has an SMA, has no QP0, or is full.
+    pub fn attach<S: Storage>(port: &mut Port<S>) -> Result<Self, Error> {
+        let agent = port.register_service(Service::Sma)?;
+        Ok(Self { agent, responder: SmaResponder::new(port.number()) })
+    }
+
+    /// Its agent. Unregister that to detach it.
+    pub const fn agent(&self) -> AgentId {
+        self.agent
+    }
+
+    /// Answers the SMPs that wait and sends the traps that are due, and says how many. Call it
+    /// after each [`Port::poll`].
+    pub fn poll<S: Storage>(
+        &mut self,
+        now: Instant,
+        port: &mut Port<S>,
+        device: &mut dyn Management,
+    ) -> usize {
+        let mut work = port.serve(self.agent, |request, reply| {
+            self.responder.respond(now, device, request, reply)
+        });
+        // A trap that finds no room is dropped, and repeated like any other that is lost.
+        while let Some((mut trap, address)) = self.responder.next_trap(now, device) {
+            port.send_own(&mut trap, address);
+            work = work.saturating_add(1);
+        }
+        work
+    }
+
+    /// When a trap is next to be repeated.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.responder.next_deadline()
+    }
+}

@@ -1,0 +1,147 @@
+//! What a Set of PortInfo may change. A Set with any invalid field changes nothing.
+
+use super::responder::Target;
+use crate::driver::PortEvent;
+use crate::wire::{Lid, Mtu, PhysicalState, PortInfo, PortState, Status};
+
+const ALL_WIDTHS: u8 = 0xff;
+const ALL_SPEEDS: u8 = 0xf;
+const ALL_EXTENDED_SPEEDS: u8 = 31;
+const NO_EXTENDED_SPEEDS: u8 = 30;
+const ALL_EXTENDED_SPEEDS2: u8 = 7;
+
+pub(super) fn set(target: &mut Target<'_>, port: u8, wanted: &PortInfo) -> Result<(), Status> {
+    let old = target.device.port_info(port);
+    let mut new = old;
+    let is_end_port = port == 0 || !target.is_switch();
+    if is_end_port {
+        merge_addresses(&mut new, wanted)?;
+    }
+    merge_link(&mut new, wanted)?;
+    merge_states(&mut new, wanted)?;
+    target.device.set_port_info(port, &new);
+
+    let changes = [
+        (PortEvent::LidChanged, (old.lid(), old.lmc()) != (new.lid(), new.lmc())),
+        (PortEvent::GidChanged, old.gid_prefix() != new.gid_prefix()),
+        (
+            PortEvent::SmChanged,
+            (old.sm_lid(), old.sm_service_level()) != (new.sm_lid(), new.sm_service_level()),
+        ),
+        (PortEvent::ClientReregister, wanted.client_reregister()),
+        (PortEvent::Active, old.state() != new.state() && new.state() == PortState::ACTIVE),
+    ];
+    for (event, happened) in changes {
+        if happened && is_end_port {
+            target.device.raise(port, event);
+        }
+    }
+    Ok(())
+}
+
+fn require(valid: bool) -> Result<(), Status> {
+    if valid { Ok(()) } else { Err(Status::INVALID_FIELD) }
+}
+
+fn merge_addresses(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
+    require(wanted.lid().max(wanted.sm_lid()) <= Lid::LAST_UNICAST)?;
+    // A violation count can be cleared, but not forged.
+    let kept = |count: u16, wanted: u16| if wanted == 0 { 0 } else { count };
+    let old = *info;
+    info.set_m_key(wanted.m_key())
+        .set_m_key_lease_period(wanted.m_key_lease_period())
+        .set_m_key_protection(wanted.m_key_protection())
+        .set_gid_prefix(wanted.gid_prefix())
+        .set_lid(wanted.lid())
+        .set_lmc(wanted.lmc())
+        .set_sm_lid(wanted.sm_lid())
+        .set_sm_service_level(wanted.sm_service_level())
+        .set_subnet_timeout(wanted.subnet_timeout())
+        .set_init_type_reply(wanted.init_type_reply())
+        .set_m_key_violations(kept(old.m_key_violations(), wanted.m_key_violations()))
+        .set_pkey_violations(kept(old.pkey_violations(), wanted.pkey_violations()))
+        .set_qkey_violations(kept(old.qkey_violations(), wanted.qkey_violations()));
+    Ok(())
+}
+
+/// The new value of an "enabled" mask, in which 0 changes nothing and `all` is all that is
+/// supported.
+fn enabled(wanted: u8, all: u8, current: u8, supported: u8) -> Result<u8, Status> {
+    match wanted {
+        0 => Ok(current),
+        _ if wanted == all => Ok(supported),
+        _ => require(wanted & !supported == 0).map(|()| wanted),
+    }
+}
+
+fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
+    let old = *info;
+    info.set_width_enabled(enabled(
+        wanted.width_enabled(),
+        ALL_WIDTHS,
+        old.width_enabled(),
+        old.width_supported(),
+    )?);
+    info.set_speed_enabled(enabled(
+        wanted.speed_enabled(),
+        ALL_SPEEDS,
+        old.speed_enabled(),
+        old.speed_supported(),
+    )?);
+    info.set_extended_speed_enabled(match wanted.extended_speed_enabled() {
+        NO_EXTENDED_SPEEDS => NO_EXTENDED_SPEEDS,
+        mask => enabled(
+            mask,
+            ALL_EXTENDED_SPEEDS,
+            old.extended_speed_enabled(),
+            old.extended_speed_supported(),
+        )?,
+    });
+    info.set_extended_speed2_enabled(enabled(
+        wanted.extended_speed2_enabled(),
+        ALL_EXTENDED_SPEEDS2,
+        old.extended_speed2_enabled(),
+        old.extended_speed2_supported(),
+    )?);
+
+    require(wanted.neighbor_mtu() <= old.mtu_capability())?;
+    if wanted.neighbor_mtu() >= Mtu::BYTES_256 {
+        info.set_neighbor_mtu(wanted.neighbor_mtu());
+    }
+    require(wanted.operational_vls() <= old.vl_capability())?;
+    if wanted.operational_vls() != 0 {
+        info.set_operational_vls(wanted.operational_vls());
+    }
+    info.set_vl_high_limit(wanted.vl_high_limit())
+        .set_vl_stall_count(wanted.vl_stall_count())
+        .set_head_of_queue_life(wanted.head_of_queue_life())
+        .set_enforce_inbound(wanted.enforce_inbound())
+        .set_enforce_outbound(wanted.enforce_outbound())
+        .set_filter_raw_inbound(wanted.filter_raw_inbound())
+        .set_filter_raw_outbound(wanted.filter_raw_outbound())
+        .set_physical_error_threshold(wanted.physical_error_threshold())
+        .set_overrun_error_threshold(wanted.overrun_error_threshold());
+    Ok(())
+}
+
+fn merge_states(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
+    match (info.state(), wanted.state()) {
+        (_, PortState::NO_CHANGE) => {}
+        // Asking again for the same state is allowed: the first answer may have been lost.
+        (_, PortState::DOWN)
+        | (PortState::INITIALIZE | PortState::ARMED, PortState::ARMED)
+        | (PortState::ARMED | PortState::ACTIVE, PortState::ACTIVE) => {
+            info.set_state(wanted.state());
+        }
+        _ => return Err(Status::INVALID_FIELD),
+    }
+    require(wanted.physical_state() <= PhysicalState::DISABLED)?;
+    if wanted.physical_state() != PhysicalState::NO_CHANGE {
+        info.set_physical_state(wanted.physical_state());
+    }
+    require(wanted.link_down_default_state() <= PhysicalState::POLLING)?;
+    if wanted.link_down_default_state() != PhysicalState::NO_CHANGE {
+        info.set_link_down_default_state(wanted.link_down_default_state());
+    }
+    Ok(())
+}
