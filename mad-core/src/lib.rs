@@ -10,6 +10,7 @@
 //! | run a device's ports from one loop | [`Stack`] |
 //! | write an agent | [`Port`], [`Registration`], [`SendOptions`], [`Handler`] |
 //! | write a driver | [`driver`], [`qp`] |
+//! | move data | [`verbs`] |
 //! | answer the SM without firmware | [`Sma`], [`Pma`], [`driver::Management`] |
 //! | use a port from an interrupt | [`Shared`], [`Mailbox`] |
 //! | read and write packets | [`wire`] |
@@ -35,6 +36,7 @@ mod macros;
 pub mod directed;
 pub mod driver;
 pub mod qp;
+pub mod verbs;
 pub mod wire;
 
 mod address;

@@ -12,13 +12,14 @@ mod port;
 mod work;
 
 pub use completion::{Completion, CompletionStatus, Completions, ReceiveInfo};
-pub use error::DriverError;
+pub use error::{DriverError, Users};
 pub use events::{DeviceEvent, PortEvent, PortEvents};
 pub use management::{Block, Management, PortCounter};
 pub use port::{OpenedPort, PortAttributes, QueueDepths};
 pub use work::{Incoming, Interface, MadOutcome, MadQp, SendRequest, WorkId};
 
 use crate::qp::QpAttributes;
+use crate::verbs::Verbs;
 use crate::wire::{Capabilities, Mad};
 
 /// A device with ports that carry MADs.
@@ -120,6 +121,11 @@ pub trait Driver {
     /// The device's registers and tables, if it needs the software SMA and PMA. By default it
     /// does not.
     fn management(&mut self) -> Option<&mut dyn Management> {
+        None
+    }
+
+    /// The device's data queue pairs. By default it has none.
+    fn verbs(&mut self) -> Option<&mut dyn Verbs> {
         None
     }
 }

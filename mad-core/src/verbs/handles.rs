@@ -1,0 +1,158 @@
+//! The names of a device's objects.
+
+use crate::wire::Qpn;
+
+/// A place in one of a driver's tables, and the generation of what it holds. Only drivers make
+/// and read these. They check every one, and trust nothing else that comes with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Handle {
+    index: u32,
+    generation: u32,
+}
+
+impl Handle {
+    /// Names what this place holds in this generation.
+    pub const fn new(index: u32, generation: u32) -> Self {
+        Self { index, generation }
+    }
+
+    /// The place.
+    pub const fn index(self) -> u32 {
+        self.index
+    }
+
+    /// The generation.
+    pub const fn generation(self) -> u32 {
+        self.generation
+    }
+}
+
+macro_rules! object {
+    ($(#[$meta:meta])* $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name {
+            handle: Handle,
+            $($field: $type,)*
+        }
+
+        impl $name {
+            /// For drivers: names one of their objects.
+            pub const fn new(handle: Handle, $($field: $type),*) -> Self {
+                Self { handle, $($field),* }
+            }
+
+            /// For drivers: which of their objects it is.
+            pub const fn handle(self) -> Handle {
+                self.handle
+            }
+
+            $(
+                $(#[$field_meta])*
+                pub const fn $field(self) -> $type {
+                    self.$field
+                }
+            )*
+        }
+    };
+}
+
+object! {
+    /// A protection domain.
+    Pd {}
+}
+
+object! {
+    /// A completion queue.
+    Cq {}
+}
+
+object! {
+    /// The destination port of a UD send.
+    AddressHandle {}
+}
+
+object! {
+    /// A data queue pair.
+    Qp {
+        /// Its number on the wire.
+        number: Qpn,
+    }
+}
+
+object! {
+    /// Memory that the device can reach.
+    Region {
+        /// Its size in bytes.
+        size: usize,
+        /// What a peer needs to reach its first byte.
+        remote: RemoteAddress,
+    }
+}
+
+impl Region {
+    /// Part of it. The driver checks the bounds when the part is posted.
+    pub const fn segment(self, offset: usize, len: u32) -> Segment {
+        Segment { region: self.handle, offset, len }
+    }
+
+    /// All of it.
+    pub fn all(self) -> Segment {
+        self.segment(0, u32::try_from(self.size).unwrap_or(u32::MAX))
+    }
+}
+
+/// Bytes of a local region: one entry of a gather or scatter list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    region: Handle,
+    offset: usize,
+    len: u32,
+}
+
+impl Segment {
+    /// The region's handle.
+    pub const fn region(self) -> Handle {
+        self.region
+    }
+
+    /// Where it starts in the region.
+    pub const fn offset(self) -> usize {
+        self.offset
+    }
+
+    /// Its size in bytes, which may be 0.
+    pub const fn size(self) -> u32 {
+        self.len
+    }
+}
+
+/// A place in a peer's memory, and the R_Key that opens it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RemoteAddress {
+    address: u64,
+    key: u32,
+}
+
+impl RemoteAddress {
+    /// The place that the peer told of.
+    pub const fn new(address: u64, key: u32) -> Self {
+        Self { address, key }
+    }
+
+    /// The virtual address.
+    pub const fn address(self) -> u64 {
+        self.address
+    }
+
+    /// The R_Key.
+    pub const fn key(self) -> u32 {
+        self.key
+    }
+
+    /// The place this many bytes further on.
+    #[must_use]
+    pub const fn plus(self, bytes: u64) -> Self {
+        Self { address: self.address.wrapping_add(bytes), key: self.key }
+    }
+}

@@ -1,0 +1,228 @@
+//! Work requests for data queue pairs.
+
+use super::{AddressHandle, RemoteAddress, Segment};
+use crate::driver::WorkId;
+use crate::wire::{QKey, Qpn};
+
+/// What a send queue's work request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Operation {
+    /// Sends a message, which takes one of the peer's receives.
+    Send,
+    /// Writes to the peer's memory. RC and UC.
+    Write(RemoteAddress),
+    /// Reads the peer's memory. RC.
+    Read(RemoteAddress),
+    /// Replaces 8 aligned bytes of the peer's if they are as expected. RC.
+    #[non_exhaustive]
+    CompareSwap {
+        /// Where they are.
+        target: RemoteAddress,
+        /// What they must be.
+        expected: u64,
+        /// What they become.
+        new: u64,
+    },
+    /// Adds to 8 aligned bytes of the peer's. RC.
+    #[non_exhaustive]
+    FetchAdd {
+        /// Where they are.
+        target: RemoteAddress,
+        /// What is added.
+        addend: u64,
+    },
+}
+
+/// The local bytes of a work request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Payload<'a> {
+    /// In regions, which the device reads or writes until the request completes.
+    Segments(&'a [Segment]),
+    /// Copied into the work request when it is posted.
+    Inline(&'a [u8]),
+}
+
+impl<'a> From<&'a [Segment]> for Payload<'a> {
+    fn from(segments: &'a [Segment]) -> Self {
+        Self::Segments(segments)
+    }
+}
+
+impl<'a, const N: usize> From<&'a [Segment; N]> for Payload<'a> {
+    fn from(segments: &'a [Segment; N]) -> Self {
+        Self::Segments(segments)
+    }
+}
+
+/// The destination of a UD send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    handle: AddressHandle,
+    qpn: Qpn,
+    qkey: QKey,
+}
+
+impl Datagram {
+    /// That QP at that port. A Q_Key with bit 31 set selects the sending QP's own.
+    pub const fn new(handle: AddressHandle, qpn: Qpn, qkey: QKey) -> Self {
+        Self { handle, qpn, qkey }
+    }
+
+    /// The port.
+    pub const fn address_handle(self) -> AddressHandle {
+        self.handle
+    }
+
+    /// The queue pair.
+    pub const fn qpn(self) -> Qpn {
+        self.qpn
+    }
+
+    /// The Q_Key.
+    pub const fn qkey(self) -> QKey {
+        self.qkey
+    }
+}
+
+/// A work request for a send queue. It gives a completion unless told otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendWork<'a> {
+    id: WorkId,
+    operation: Operation,
+    payload: Payload<'a>,
+    immediate: Option<u32>,
+    destination: Option<Datagram>,
+    signaled: bool,
+    solicited: bool,
+    fenced: bool,
+}
+
+impl<'a> SendWork<'a> {
+    const fn new(id: WorkId, operation: Operation, payload: Payload<'a>) -> Self {
+        Self {
+            id,
+            operation,
+            payload,
+            immediate: None,
+            destination: None,
+            signaled: true,
+            solicited: false,
+            fenced: false,
+        }
+    }
+
+    /// [`Operation::Send`] of a gather list or a [`Payload::Inline`].
+    pub fn send(id: WorkId, payload: impl Into<Payload<'a>>) -> Self {
+        Self::new(id, Operation::Send, payload.into())
+    }
+
+    /// [`Operation::Write`] of a gather list or a [`Payload::Inline`].
+    pub fn write(id: WorkId, payload: impl Into<Payload<'a>>, to: RemoteAddress) -> Self {
+        Self::new(id, Operation::Write(to), payload.into())
+    }
+
+    /// [`Operation::Read`] into a scatter list.
+    pub const fn read(id: WorkId, into: &'a [Segment], from: RemoteAddress) -> Self {
+        Self::new(id, Operation::Read(from), Payload::Segments(into))
+    }
+
+    /// [`Operation::CompareSwap`]. The 8 bytes of `old` get what was there. Both ends keep such a
+    /// number big-endian in memory, as it is on the wire.
+    pub const fn compare_swap(
+        id: WorkId,
+        old: &'a Segment,
+        target: RemoteAddress,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        let payload = Payload::Segments(core::slice::from_ref(old));
+        Self::new(id, Operation::CompareSwap { target, expected, new }, payload)
+    }
+
+    /// [`Operation::FetchAdd`]. The 8 bytes of `old` get what was there, big-endian.
+    pub const fn fetch_add(
+        id: WorkId,
+        old: &'a Segment,
+        target: RemoteAddress,
+        addend: u64,
+    ) -> Self {
+        let payload = Payload::Segments(core::slice::from_ref(old));
+        Self::new(id, Operation::FetchAdd { target, addend }, payload)
+    }
+
+    /// What its completion gives back.
+    pub const fn id(&self) -> WorkId {
+        self.id
+    }
+
+    /// What it does.
+    pub const fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// Its local bytes.
+    pub const fn payload(&self) -> Payload<'a> {
+        self.payload
+    }
+
+    /// The number that goes with a send or a write, if any.
+    pub const fn immediate(&self) -> Option<u32> {
+        self.immediate
+    }
+
+    /// Adds a number that the peer gets in its completion. A write then takes a receive too.
+    #[must_use]
+    pub const fn with_immediate(mut self, immediate: u32) -> Self {
+        self.immediate = Some(immediate);
+        self
+    }
+
+    /// Where a UD send goes.
+    pub const fn destination(&self) -> Option<Datagram> {
+        self.destination
+    }
+
+    /// Says where it goes, as a UD QP requires and a connected one forbids.
+    #[must_use]
+    pub const fn to(mut self, destination: Datagram) -> Self {
+        self.destination = Some(destination);
+        self
+    }
+
+    properties! {
+        /// Whether success gives a completion; a failure always does. One that is not signaled
+        /// keeps its place in the queue until a later one's completion is polled.
+        signaled, with_signaled: bool;
+        /// Whether it wakes a receiver that is armed with
+        /// [`Notify::Solicited`](super::Notify::Solicited).
+        solicited, with_solicited: bool;
+        /// Whether it waits for earlier reads and atomics to complete.
+        fenced, with_fenced: bool;
+    }
+}
+
+/// A work request for a receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReceiveWork<'a> {
+    id: WorkId,
+    segments: &'a [Segment],
+}
+
+impl<'a> ReceiveWork<'a> {
+    /// Receives one message into regions that allow local writes.
+    pub const fn new(id: WorkId, segments: &'a [Segment]) -> Self {
+        Self { id, segments }
+    }
+
+    /// What its completion gives back.
+    pub const fn id(&self) -> WorkId {
+        self.id
+    }
+
+    /// Its scatter list.
+    pub const fn segments(&self) -> &'a [Segment] {
+        self.segments
+    }
+}
