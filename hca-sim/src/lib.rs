@@ -1,1 +1,3 @@
 //! A deterministic InfiniBand fabric in virtual time.
+
+pub mod topology;

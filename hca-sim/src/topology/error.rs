@@ -1,0 +1,95 @@
+//! Errors and warnings, and the place in a file that they point at.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::limits::MAX_WARNINGS;
+
+/// A file, and perhaps a line of it. The name is safe to print.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(super) file: Arc<str>,
+    pub(super) line: Option<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.file)?;
+        self.line.map_or(Ok(()), |line| write!(f, ": line {line}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Message {
+    place: Option<Place>,
+    text: String,
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(place) = &self.place {
+            write!(f, "{place}: ")?;
+        }
+        f.write_str(&self.text)
+    }
+}
+
+/// Why a topology could not be read or built.
+///
+/// It prints as one line, `FILE: line N: CAUSE`, that is safe on a terminal.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TopologyError(Message);
+
+impl TopologyError {
+    pub(super) fn new(cause: impl Into<String>) -> Self {
+        Self(Message { place: None, text: cause.into() })
+    }
+
+    /// The file at fault, which may be an included one.
+    pub fn file(&self) -> Option<&str> {
+        self.0.place.as_ref().map(|place| &*place.file)
+    }
+
+    /// The line at fault, counted from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.0.place.as_ref()?.line
+    }
+}
+
+/// Something doubtful in a topology, and what was done about it.
+///
+/// It prints as one line that is safe on a terminal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning(Message);
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Collects warnings, up to a limit.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Warnings {
+    kept: Vec<Warning>,
+    dropped: usize,
+}
+
+impl Warnings {
+    pub(super) fn add(&mut self, place: Option<&Place>, text: impl FnOnce() -> String) {
+        if self.kept.len() < MAX_WARNINGS {
+            self.kept.push(Warning(Message { place: place.cloned(), text: text() }));
+        } else {
+            self.dropped += 1;
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Vec<Warning> {
+        if self.dropped > 0 {
+            let text = format!("{} more warnings are not shown", self.dropped);
+            self.kept.push(Warning(Message { place: None, text }));
+        }
+        self.kept
+    }
+}

@@ -1,0 +1,88 @@
+//! Finds the node that a person means.
+
+use mad_core::wire::Guid;
+
+use super::node::parse_id;
+use super::text::{excerpt, hexadecimal};
+use super::{Node, Topology};
+
+/// Policy: how many candidates an error lists.
+const CANDIDATES: usize = 5;
+
+/// A name that fits no node, or several. It prints with a few candidates.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct FindError {
+    message: String,
+}
+
+impl Topology {
+    /// The index of the node with this id (`H-0002c9...`), ibsim name, description, or node or
+    /// port GUID. They are tried in that order, and a GUID may lack its `0x` and leading zeros.
+    ///
+    /// # Errors
+    ///
+    /// If no node fits, or several have that description.
+    pub fn find(&self, name: &str) -> Result<usize, FindError> {
+        let bytes = name.as_bytes();
+        let id = parse_id(bytes);
+        let mut found = self.matching(|node| id == Some((node.kind(), node.guid())));
+        if found.is_empty() {
+            let named = self.names.iter().filter(|(known, _)| known == bytes);
+            found.extend(named.map(|&(_, index)| index));
+        }
+        if found.is_empty() {
+            found = self.matching(|node| node.description().text() == bytes);
+        }
+        if let (true, Some(guid)) = (found.is_empty(), parse_guid(name)) {
+            found = self.matching(|node| {
+                node.guid() == guid || node.end_ports().any(|(_, port)| port.guid() == guid)
+            });
+        }
+
+        let shown = excerpt(bytes);
+        let message = match found[..] {
+            [index] => return Ok(index),
+            [] => format!("no node is called \"{shown}\"; try {}", self.list(&self.nearest(name))),
+            _ => format!(
+                "{} nodes are called \"{shown}\"; use an id: {}",
+                found.len(),
+                self.list(&found)
+            ),
+        };
+        Err(FindError { message })
+    }
+
+    fn matching(&self, fits: impl Fn(&Node) -> bool) -> Vec<usize> {
+        (0..self.nodes.len()).filter(|&index| fits(&self.nodes[index])).collect()
+    }
+
+    /// The nodes whose id or description holds the longest start of the name; all, if none does.
+    fn nearest(&self, name: &str) -> Vec<usize> {
+        let name = name.to_lowercase();
+        let name = name.strip_prefix("0x").unwrap_or(&name).as_bytes();
+        let likeness = |node: &Node| {
+            let label = node.label().to_lowercase().into_bytes();
+            let shared = |at: usize| label[at..].iter().zip(name).take_while(|(a, b)| a == b);
+            (0..label.len()).map(|at| shared(at).count()).max()
+        };
+        let scores: Vec<_> = self.nodes.iter().map(likeness).collect();
+        let best = scores.iter().max();
+        (0..scores.len()).filter(|&index| Some(&scores[index]) == best).collect()
+    }
+
+    fn list(&self, indices: &[usize]) -> String {
+        let labels: Vec<_> =
+            indices.iter().take(CANDIDATES).map(|&index| self.nodes[index].label()).collect();
+        match indices.len() - labels.len() {
+            0 => labels.join(", "),
+            more => format!("{} or one of {more} more", labels.join(", ")),
+        }
+    }
+}
+
+fn parse_guid(name: &str) -> Option<Guid> {
+    let digits = name.strip_prefix("0x").or_else(|| name.strip_prefix("0X")).unwrap_or(name);
+    // sysfs and ibv_devinfo group the digits with colons.
+    hexadecimal(digits.replace(':', "").as_bytes()).map(Guid::new)
+}
