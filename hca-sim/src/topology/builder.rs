@@ -107,8 +107,23 @@ impl Builder {
     ///
     /// If either port does not exist, is a switch's port 0 or is linked elsewhere, or if both are
     /// the same port.
-    pub fn link(&mut self, a: PortId, b: PortId, rate: LinkRate) -> Result<(), TopologyError> {
-        self.link_at(a, b, rate, None)
+    pub fn link(&mut self, a: PortId, b: PortId, mut rate: LinkRate) -> Result<(), TopologyError> {
+        self.check_free(a, b)?;
+        self.check_free(b, a)?;
+        if a == b {
+            return Err(TopologyError::new(format!("{} is linked to itself", self.label(a))));
+        }
+        if let Some(earlier) = self.port(a)?.rate().filter(|&earlier| earlier != rate) {
+            let slower = rate.slower(earlier);
+            self.warn_of_rates([(a, rate), (b, earlier)], slower, None);
+            rate = slower;
+        }
+        for (near, peer) in [(a, b), (b, a)] {
+            if let Some(port) = self.nodes[near.node()].port_mut(near.number()) {
+                port.cable = Some(Cable { peer, rate });
+            }
+        }
+        Ok(())
     }
 
     /// Finishes the topology, and derives the port GUIDs that were not stated.
@@ -121,7 +136,12 @@ impl Builder {
             return Err(TopologyError::new("the topology has no nodes"));
         }
         self.derive_port_guids();
-        Ok(Topology { nodes: self.nodes, names: Vec::new(), warnings: self.warnings.finish() })
+        Ok(Topology {
+            nodes: self.nodes,
+            names: Vec::new(),
+            commands: Vec::new(),
+            warnings: self.warnings.finish(),
+        })
     }
 
     pub(super) fn set_port_guid(&mut self, port: PortId, guid: Guid) -> Result<(), TopologyError> {
@@ -160,32 +180,6 @@ impl Builder {
 
     pub(super) fn set_port_lid(&mut self, port: PortId, lid: Lid, lmc: u8) {
         self.update_end_port(port, |port| (port.lid, port.lmc) = (lid, lmc));
-    }
-
-    /// [`Builder::link`], with the place that a warning points at.
-    pub(super) fn link_at(
-        &mut self,
-        a: PortId,
-        b: PortId,
-        mut rate: LinkRate,
-        place: Option<&Place>,
-    ) -> Result<(), TopologyError> {
-        self.check_free(a, b)?;
-        self.check_free(b, a)?;
-        if a == b {
-            return Err(TopologyError::new(format!("{} is linked to itself", self.label(a))));
-        }
-        if let Some(earlier) = self.port(a)?.rate().filter(|&earlier| earlier != rate) {
-            let slower = rate.slower(earlier);
-            self.warn_of_rates([(a, rate), (b, earlier)], slower, place);
-            rate = slower;
-        }
-        for (near, peer) in [(a, b), (b, a)] {
-            if let Some(port) = self.nodes[near.node()].port_mut(near.number()) {
-                port.cable = Some(Cable { peer, rate });
-            }
-        }
-        Ok(())
     }
 
     pub(super) fn warn_of_rates(

@@ -8,8 +8,14 @@ use super::limits::MAX_WARNINGS;
 /// A file, and perhaps a line of it. The name is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
-    pub(super) file: Arc<str>,
-    pub(super) line: Option<usize>,
+    pub(crate) file: Arc<str>,
+    pub(crate) line: Option<usize>,
+}
+
+impl Place {
+    pub(super) fn error(&self, cause: impl Into<String>) -> TopologyError {
+        TopologyError::new(cause).at(self)
+    }
 }
 
 impl fmt::Display for Place {
@@ -44,6 +50,17 @@ pub struct TopologyError(Message);
 impl TopologyError {
     pub(super) fn new(cause: impl Into<String>) -> Self {
         Self(Message { place: None, text: cause.into() })
+    }
+
+    /// Points the error at a place, unless it has one.
+    pub(super) fn at(mut self, place: &Place) -> Self {
+        self.0.place.get_or_insert_with(|| place.clone());
+        self
+    }
+
+    pub(super) fn with_hint(mut self, hint: &str) -> Self {
+        self.0.text = format!("{}; {hint}", self.0.text);
+        self
     }
 
     /// The file at fault, which may be an included one.

@@ -11,3 +11,16 @@ pub(super) const MAX_NODES: usize = 1 << 16;
 pub(super) const MAX_PORTS: usize = 1 << 21;
 /// Policy: warnings beyond these are only counted.
 pub(super) const MAX_WARNINGS: usize = 1000;
+
+/// Policy: all files together. A full subnet is about 40 MiB, and twice that in UTF-16.
+pub(super) const MAX_BYTES: u64 = 256 << 20;
+/// Policy: ibnetdiscover's longest line has about 250 bytes.
+pub(super) const MAX_LINE_BYTES: usize = 1 << 16;
+/// Policy: a node's name, an alias or a module. ibsim keeps 64 bytes.
+pub(super) const MAX_NAME_BYTES: usize = 255;
+/// Policy: includes within includes.
+pub(super) const MAX_INCLUDE_DEPTH: usize = 16;
+/// Policy: includes in all, since a few files that repeat each other multiply.
+pub(super) const MAX_INCLUDES: usize = 4096;
+/// Policy: `do` lines.
+pub(super) const MAX_COMMANDS: usize = 1 << 16;

@@ -1,6 +1,23 @@
 //! What a fabric is made of: its nodes, their ports and the cables between them.
 //!
-//! A [`Topology`] is generated, or assembled with a [`Builder`].
+//! A [`Topology`] is read from ibnetdiscover's output or an ibsim file, generated, or assembled
+//! with a [`Builder`]. `docs/topologies.md` describes the formats and the limits.
+//!
+//! ```
+//! use hca_sim::topology::{Format, Topology};
+//!
+//! let topology: Topology = r#"
+//!     Switch 8 "edge"
+//!     [1] "alpha"[1] 4xHDR
+//!
+//!     Hca 1 "alpha"
+//! "#
+//! .parse()?;
+//! let alpha = &topology.nodes()[topology.find("alpha")?];
+//! assert_eq!(alpha.port(1).and_then(|port| port.rate()), Some("4xHDR".parse()?));
+//! topology.write(Format::Dot, std::io::stdout())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod builder;
 mod compare;
@@ -10,23 +27,35 @@ mod find;
 mod limits;
 mod node;
 mod rate;
+mod read;
 mod text;
+mod write;
 
 pub use builder::Builder;
 pub use error::{TopologyError, Warning};
 pub use find::FindError;
 pub use node::{Link, Node, NodePort, PortId};
 pub use rate::{LinkRate, LinkSpeed, LinkWidth};
+pub use write::Format;
+
+/// An ibsim console command from a `do` line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Command {
+    pub(crate) text: String,
+    pub(crate) place: error::Place,
+}
 
 /// Nodes and the links between them. No two nodes share a GUID, and every link has two ends.
 ///
 /// Two topologies are equal when they have the same nodes in the same order, LIDs and links
-/// included. Warnings and ibsim's names do not count. See also [`Topology::differences`].
+/// included. Warnings, ibsim's names and `do` lines do not count.
+/// See also [`Topology::differences`].
 #[derive(Clone, Debug)]
 pub struct Topology {
     nodes: Vec<Node>,
     /// The names that an ibsim file gave, each with the index of its node.
     names: Vec<(Vec<u8>, usize)>,
+    commands: Vec<Command>,
     warnings: Vec<Warning>,
 }
 
@@ -54,6 +83,12 @@ impl Topology {
     /// What was doubtful in the input, but did not stop it from loading.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
+    }
+
+    /// The `do` lines, in the order in which they were read.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the simulator does not apply them"))]
+    pub(crate) fn commands(&self) -> &[Command] {
+        &self.commands
     }
 }
 

@@ -173,16 +173,17 @@ impl LinkRate {
         std::cmp::min_by_key(self, other, |rate| (rate.megabits_per_second(), rate.speed))
     }
 
-    pub(super) fn from_bytes(text: &[u8]) -> Result<Self, TopologyError> {
-        LinkWidth::split_from(text)
-            .and_then(|(width, speed)| Some(Self::new(width, LinkSpeed::from_name(speed)?)))
-            .ok_or_else(|| {
-                TopologyError::new(format!(
-                    "`{}` is not a link rate: expected 1x, 2x, 4x, 8x or 12x, \
-                     then SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR or XDR",
-                    excerpt(text)
-                ))
-            })
+    pub(super) fn from_bytes(text: &[u8]) -> Option<Self> {
+        let (width, speed) = LinkWidth::split_from(text)?;
+        Some(Self::new(width, LinkSpeed::from_name(speed)?))
+    }
+
+    pub(super) fn refusal(text: &[u8]) -> TopologyError {
+        TopologyError::new(format!(
+            "`{}` is not a link rate: expected 1x, 2x, 4x, 8x or 12x, \
+             then SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR or XDR",
+            excerpt(text)
+        ))
     }
 }
 
@@ -196,6 +197,6 @@ impl FromStr for LinkRate {
     type Err = TopologyError;
 
     fn from_str(text: &str) -> Result<Self, TopologyError> {
-        Self::from_bytes(text.as_bytes())
+        Self::from_bytes(text.as_bytes()).ok_or_else(|| Self::refusal(text.as_bytes()))
     }
 }

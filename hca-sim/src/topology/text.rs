@@ -40,3 +40,8 @@ pub(super) fn hexadecimal(digits: &[u8]) -> Option<u64> {
         .iter()
         .try_fold(0, |value, &digit| Some(value << 4 | u64::from(char::from(digit).to_digit(16)?)))
 }
+
+/// Two hexadecimal digits for each byte.
+pub(super) fn hexadecimal_digits(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

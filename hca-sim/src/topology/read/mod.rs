@@ -1,0 +1,243 @@
+//! Reads topology files.
+//!
+//! `source` turns bytes into lines, `noise` undoes what terminals and mail did to them, and
+//! `syntax` says what each line states. `records` and `wiring` make a fabric of ibnetdiscover's
+//! usual output and of ibsim's files; `report` makes one of `ibnetdiscover -p`.
+
+mod comment;
+mod cursor;
+mod noise;
+mod port_rate;
+mod records;
+mod report;
+mod report_syntax;
+mod source;
+mod syntax;
+mod wiring;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use self::records::Records;
+use self::report::Report;
+use self::source::Budget;
+use self::syntax::Line;
+use super::error::Place;
+use super::limits::{MAX_COMMANDS, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE_BYTES};
+use super::text::{excerpt, printable};
+use super::{Builder, Command, Topology, TopologyError};
+
+type Result<T, E = TopologyError> = std::result::Result<T, E>;
+
+impl Topology {
+    /// Loads ibnetdiscover's output or an ibsim file, whichever it is.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is cut off, contradicts itself or is beyond a limit.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut reader = Reader::default();
+        let file = whole_file(path.as_os_str().as_encoded_bytes());
+        let text = reader.budget.read_file(path).map_err(|error| error.at(&file))?;
+        reader.open_files.push(identity(path));
+        reader.read_lines(&text, &file, path.parent())?;
+        reader.finish(&file)
+    }
+
+    /// Like [`Topology::load`], from a stream. Messages call it `name`, and its includes are
+    /// looked for in the working directory.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Topology::load`].
+    pub fn read(input: impl io::Read, name: &str) -> Result<Self> {
+        let mut reader = Reader::default();
+        let file = whole_file(name.as_bytes());
+        let text = reader.budget.read(input).map_err(|error| error.at(&file))?;
+        reader.read_lines(&text, &file, None)?;
+        reader.finish(&file)
+    }
+}
+
+impl FromStr for Topology {
+    type Err = TopologyError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::read(text.as_bytes(), "topology")
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    builder: Builder,
+    records: Records,
+    report: Report,
+    commands: Vec<Command>,
+    budget: Budget,
+    open_files: Vec<PathBuf>,
+    include_depth: usize,
+    include_count: usize,
+}
+
+impl Reader {
+    fn read_lines(&mut self, text: &[u8], file: &Place, directory: Option<&Path>) -> Result<()> {
+        let mut place = file.clone();
+        // The start of a line that standard error broke into.
+        let mut interrupted: Option<Vec<u8>> = None;
+        for raw in source::lines(text) {
+            place.line = Some(raw.number);
+            if raw.text.len() > MAX_LINE_BYTES {
+                let cause = format!("the line is longer than the limit of {MAX_LINE_BYTES} bytes");
+                return Err(place.error(cause));
+            }
+            let joined = interrupted
+                .take_if(|_| noise::diagnostic_start(raw.text) != Some(0))
+                .map(|start| [&start, raw.text].concat());
+            let cleaned = noise::clean(joined.as_deref().unwrap_or(raw.text));
+            let text = noise::unquote(&cleaned);
+
+            let line = syntax::parse(text);
+            if let (Err(_) | Ok(Line::Stray), None) = (&line, &joined)
+                && let Some(at) = noise::diagnostic_start(text).filter(|&at| at > 0)
+                && !matches!(syntax::parse(&text[..at]), Ok(Line::Stray))
+            {
+                self.skip(&text[at..], &place);
+                interrupted = Some(text[..at].to_vec());
+                continue;
+            }
+            let line = line.map_err(|error| {
+                let error = error.with_hint(&format!("the line is `{}`", excerpt(text))).at(&place);
+                if raw.ended { error } else { error.with_hint("the file seems cut off") }
+            })?;
+            match line {
+                Line::Stray => self.skip(text, &place),
+                line => self
+                    .apply(line, &place, raw.ended, directory)
+                    .map_err(|error| error.at(&place))?,
+            }
+        }
+        match interrupted {
+            Some(start) => {
+                Err(place.error(format!("the file is cut off at `{}`", excerpt(&start))))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn apply(
+        &mut self,
+        line: Line<'_>,
+        place: &Place,
+        ended: bool,
+        directory: Option<&Path>,
+    ) -> Result<()> {
+        match line {
+            Line::Nothing | Line::Stray => {}
+            Line::Origin(guid) => self.records.set_origin(guid),
+            Line::ExactDescription(exact) => self.records.refine(&mut self.builder, exact),
+            Line::Setting(setting) => self.records.set(setting, place)?,
+            Line::Node(node) => self.records.add_node(&mut self.builder, &node, place)?,
+            Line::Port(port) => self.records.add_port(&mut self.builder, port, place, ended)?,
+            Line::Alias(alias) => self.records.add_alias(&self.builder, &alias)?,
+            Line::Row(row) => self.report.add_row(row, place)?,
+            Line::Visit(visit) => self.report.add_visit(visit, place)?,
+            Line::Include(name) => self.include(name, directory)?,
+            Line::Command(text) => self.keep_command(text, place)?,
+        }
+        if self.report.has_rows() && !self.builder.nodes.is_empty() {
+            return Err(TopologyError::new(
+                "the file has both node records and the rows of `ibnetdiscover -p`; keep one form",
+            ));
+        }
+        Ok(())
+    }
+
+    fn skip(&mut self, text: &[u8], place: &Place) {
+        let message = || format!("skipped, as it is not topology: `{}`", excerpt(text));
+        self.builder.warnings.add(Some(place), message);
+    }
+
+    fn keep_command(&mut self, text: &[u8], place: &Place) -> Result<()> {
+        if self.commands.len() == MAX_COMMANDS {
+            return Err(place.error(format!("more than the limit of {MAX_COMMANDS} `do` lines")));
+        }
+        self.builder.warnings.add(Some(place), || format!("`do {}` is not applied", excerpt(text)));
+        let text = String::from_utf8_lossy(text).into_owned();
+        self.commands.push(Command { text, place: place.clone() });
+        Ok(())
+    }
+
+    fn include(&mut self, name: &[u8], directory: Option<&Path>) -> Result<()> {
+        let refuse =
+            |cause: &str| TopologyError::new(format!("include \"{}\": {cause}", excerpt(name)));
+        let relative =
+            Path::new(str::from_utf8(name).map_err(|_| refuse("the name is not UTF-8"))?);
+        let beside = directory.map(|directory| directory.join(relative));
+        let path = beside.as_deref().filter(|path| path.exists()).unwrap_or(relative);
+        if !path.exists() {
+            return Err(refuse("no such file beside this one or in the working directory"));
+        }
+        // A pipe or a terminal could block for ever.
+        if !path.is_file() {
+            return Err(refuse("not a regular file"));
+        }
+        let identity = identity(path);
+        if self.open_files.contains(&identity) {
+            return Err(refuse("the includes form a cycle"));
+        }
+        if self.include_depth == MAX_INCLUDE_DEPTH {
+            return Err(refuse(&format!("nested deeper than the limit of {MAX_INCLUDE_DEPTH}")));
+        }
+        if self.include_count == MAX_INCLUDES {
+            return Err(refuse(&format!("more than the limit of {MAX_INCLUDES} includes")));
+        }
+        let text = self.budget.read_file(path).map_err(|error| refuse(&error.to_string()))?;
+
+        self.include_count += 1;
+        self.include_depth += 1;
+        self.open_files.push(identity);
+        self.records.close();
+        self.read_lines(&text, &whole_file(path.as_os_str().as_encoded_bytes()), path.parent())?;
+        self.records.close();
+        self.open_files.pop();
+        self.include_depth -= 1;
+        Ok(())
+    }
+
+    fn finish(mut self, file: &Place) -> Result<Topology> {
+        let names = if self.report.has_rows() {
+            self.report.finish(&mut self.builder, file)?;
+            Vec::new()
+        } else if self.builder.nodes.is_empty() {
+            return Err(self.report.last_visit().or(self.records.unused_setting()).map_or_else(
+                || file.error("no nodes: expected ibnetdiscover's output or an ibsim file"),
+                |place| place.error("the file is cut off before its first node"),
+            ));
+        } else {
+            self.records.finish(&mut self.builder)?
+        };
+        Ok(Topology { names, commands: self.commands, ..self.builder.build()? })
+    }
+}
+
+fn whole_file(name: &[u8]) -> Place {
+    Place { file: printable(name).into(), line: None }
+}
+
+fn identity(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn do_lines_are_kept_with_their_line_numbers() {
+        let topology: Topology = "Hca 1 \"a\"\n\ndo Error \"a\"[1] 50\n".parse().unwrap();
+        let [command] = topology.commands() else { panic!("{:?}", topology.commands()) };
+        assert_eq!((command.text.as_str(), command.place.line), ("Error \"a\"[1] 50", Some(3)));
+    }
+}

@@ -1,0 +1,131 @@
+//! Undoes what terminals, web pages and mail do to a line, and tells chatter from damaged topology.
+
+use std::borrow::Cow;
+
+use super::cursor::{Cursor, position, quote_length, replace};
+use crate::topology::LinkRate;
+use crate::topology::node::parse_id;
+
+const ESCAPE: u8 = 0x1b;
+const BELL: u8 = 0x07;
+
+/// Drops terminal codes and NULs, and restores spaces if all of them were made no-break.
+pub(super) fn clean(line: &[u8]) -> Cow<'_, [u8]> {
+    let mut line = Cow::Borrowed(line);
+    if line.contains(&ESCAPE) || line.contains(&0) {
+        line = without_terminal_codes(&line).into();
+    }
+    if !line.is_ascii() {
+        let no_break: &[u8] = if str::from_utf8(&line).is_ok() { b"\xc2\xa0" } else { b"\xa0" };
+        let opens = |at: &usize| line[*at] == b'\'' || quote_length(&line[*at..]) > 0;
+        let before_quotes = &line[..(0..line.len()).find(opens).unwrap_or(line.len())];
+        // While an ordinary space survives, a no-break one in a description is the description's.
+        if position(before_quotes, no_break).is_some()
+            && !unquote(&line).trim_ascii().contains(&b' ')
+        {
+            line = replace(&line, no_break, b' ').into();
+        }
+    }
+    line
+}
+
+fn without_terminal_codes(mut rest: &[u8]) -> Vec<u8> {
+    fn after(text: &[u8], ends: impl Fn(&u8) -> bool) -> &[u8] {
+        text.iter().position(ends).map_or(&[], |at| &text[at + 1..])
+    }
+    let mut line = Vec::with_capacity(rest.len());
+    loop {
+        rest = match rest {
+            [] => return line,
+            [ESCAPE, b'[', code @ ..] => after(code, |byte| (b'@'..=b'~').contains(byte)),
+            [ESCAPE, b']', title @ ..] => {
+                let rest = after(title, |&byte| byte == BELL || byte == ESCAPE);
+                rest.strip_prefix(b"\\").unwrap_or(rest)
+            }
+            [ESCAPE, b'(', _, rest @ ..] | [ESCAPE, b'=' | b'>', rest @ ..] | [0, rest @ ..] => {
+                rest
+            }
+            [byte, rest @ ..] => {
+                line.push(*byte);
+                rest
+            }
+        };
+    }
+}
+
+/// Drops indentation and mail quoting.
+pub(super) fn unquote(line: &[u8]) -> &[u8] {
+    let mut cursor = Cursor::new(line);
+    while cursor.eat(">") {}
+    cursor.rest()
+}
+
+/// Where a message from libibmad or libibnetdisc starts. It can land in the middle of a line.
+pub(super) fn diagnostic_start(line: &[u8]) -> Option<usize> {
+    ["ibwarn: [", "src/query_smp.c:", "src/ibnetdisc.c:"]
+        .into_iter()
+        .filter_map(|marker| position(line, marker.as_bytes()))
+        .min()
+}
+
+/// Whether it is a code fence, or a shell prompt that runs a program to show a topology.
+pub(super) fn is_framing(line: &[u8]) -> bool {
+    if line.starts_with(b"```") || line.starts_with(b"~~~") {
+        return true;
+    }
+    // No topology has a quote before the end of a prompt.
+    let prompt_end = line.iter().position(|byte| b"$#%>\"".contains(byte));
+    prompt_end.is_some_and(|at| {
+        let (prompt, command) = (&line[..at], Cursor::new(&line[at + 1..]));
+        let is_user = prompt.contains(&b'@') && !prompt.starts_with(b"@");
+        let runs =
+            ["ibnetdiscover", "sudo", "cat"].iter().any(|name| { command }.eat_words(&[name]));
+        line[at] != b'"' && !looks_like_topology(prompt) && (is_user || runs || line[at] == b'$')
+    })
+}
+
+/// Whether a line that is none of the known ones could be one of them, damaged or wrapped.
+pub(super) fn looks_like_topology(line: &[u8]) -> bool {
+    let names_a_port = (0..line.len()).any(|at| {
+        let length = quote_length(&line[at..]);
+        length > 0 && {
+            let inside = &line[at + length..];
+            let mut after = Cursor::new(inside);
+            inside.get(..18).and_then(parse_id).is_some() || (after.eat("[") && after.is_at_digit())
+        }
+    });
+    names_a_port || is_like_a_header(line) || is_like_a_setting(line) || has_topology_words(line)
+}
+
+/// `Swich 8 "name"`
+fn is_like_a_header(line: &[u8]) -> bool {
+    let mut cursor = Cursor::new(line);
+    cursor.take_while(u8::is_ascii_alphabetic);
+    !cursor.take_while(u8::is_ascii_digit).is_empty() && cursor.is_at_quote()
+}
+
+/// `cagiud=0x1`
+fn is_like_a_setting(line: &[u8]) -> bool {
+    let mut cursor = Cursor::new(line);
+    !cursor.take_while(u8::is_ascii_lowercase).is_empty() && cursor.eat("=") && cursor.is_at_digit()
+}
+
+/// The end of a wrapped line, or a row of `-p` that has lost its start.
+fn has_topology_words(line: &[u8]) -> bool {
+    let mut cursor = Cursor::new(line);
+    let mut previous: &[u8] = b"";
+    while !cursor.is_at_end() {
+        let word = cursor.word();
+        let is_number = |word: &[u8]| word.iter().all(u8::is_ascii_digit);
+        let is_guid = |word: &[u8]| word.len() == 18 && word.starts_with(b"0x");
+        let starts_with_digit = word.first().is_some_and(u8::is_ascii_digit);
+        if (is_number(previous) && LinkRate::from_bytes(word).is_some())
+            || (previous == b"lmc" && is_number(word))
+            || (is_guid(previous) && starts_with_digit && word.ends_with(b"x"))
+        {
+            return true;
+        }
+        previous = word;
+    }
+    false
+}
