@@ -1,12 +1,13 @@
 //! Assembles a topology, and refuses whatever contradicts what it already holds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use mad_core::wire::{Guid, Lid, NodeType};
 
 use super::error::{Place, Warnings};
 use super::limits::{MAX_LMC, MAX_NODES, MAX_PORT_NUMBER, MAX_PORTS};
 use super::node::Cable;
+use super::port_table::PortTable;
 use super::{LinkRate, Node, NodePort, PortId, Topology, TopologyError};
 
 /// Where derived port GUIDs come from when the usual one is taken: locally administered EUI-64s.
@@ -32,8 +33,8 @@ pub struct Builder {
     port_total: usize,
     /// The node that each node GUID and each stated port GUID belongs to.
     owners: HashMap<Guid, usize>,
-    /// The end ports whose GUID was stated.
-    stated: HashSet<PortId>,
+    /// Whether each end port's GUID was stated.
+    stated: PortTable<bool>,
 }
 
 impl Builder {
@@ -73,6 +74,7 @@ impl Builder {
         let index = self.nodes.len();
         node.reset_ports();
         self.owners.insert(node.guid(), index);
+        self.stated.add_node(node.port_count());
         self.nodes.push(node);
         self.port_total = port_total;
         Ok(index)
@@ -148,7 +150,7 @@ impl Builder {
         let current = self.port(port)?.guid;
         let node = &self.nodes[port.node()];
         let port = if node.is_switch() { PortId::new(port.node(), 0) } else { port };
-        if self.stated.contains(&port) {
+        if self.stated[port] {
             if current == guid {
                 return Ok(());
             }
@@ -165,7 +167,7 @@ impl Builder {
                     .end_ports()
                     .filter(|(_, other)| other.guid == guid)
                     .map(|(number, _)| PortId::new(port.node(), number))
-                    .find(|other| self.stated.contains(other));
+                    .find(|&other| self.stated[other]);
                 if let Some(twin) = twin {
                     return Err(duplicate(guid, &self.label(port), &self.label(twin)));
                 }
@@ -173,7 +175,7 @@ impl Builder {
             None => {}
         }
         self.owners.insert(guid, port.node());
-        self.stated.insert(port);
+        self.stated[port] = true;
         self.update_end_port(port, |port| port.guid = guid);
         Ok(())
     }
@@ -244,7 +246,7 @@ impl Builder {
         let mut unstated = Vec::new();
         for (index, node) in self.nodes.iter().enumerate() {
             let ports = node.end_ports().map(|(number, _)| PortId::new(index, number));
-            unstated.extend(ports.filter(|port| !self.stated.contains(port)));
+            unstated.extend(ports.filter(|&port| !self.stated[port]));
         }
         // In GUID order, so that the order of the nodes does not change the result.
         unstated.sort_by_key(|port| self.nodes[port.node()].guid());

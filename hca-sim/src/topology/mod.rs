@@ -26,6 +26,7 @@ mod fat_tree;
 mod find;
 mod limits;
 mod node;
+mod port_table;
 mod rate;
 mod read;
 mod text;

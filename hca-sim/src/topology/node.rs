@@ -110,12 +110,7 @@ impl Node {
 
     /// The name that ibnetdiscover gives it: `S-`, `H-` or `R-`, then sixteen digits of GUID.
     pub fn id(&self) -> String {
-        let letter = match self.kind {
-            NodeType::SWITCH => 'S',
-            NodeType::ROUTER => 'R',
-            _ => 'H',
-        };
-        format!("{letter}-{:016x}", self.guid.get())
+        format_id(self.kind, self.guid)
     }
 
     /// The port with this number. They count from 0 on a switch, and from 1 elsewhere.
@@ -172,6 +167,15 @@ impl Node {
             text => format!("{} \"{}\"", self.id(), printable(text)),
         }
     }
+}
+
+pub(super) fn format_id(kind: NodeType, guid: Guid) -> String {
+    let letter = match kind {
+        NodeType::SWITCH => 'S',
+        NodeType::ROUTER => 'R',
+        _ => 'H',
+    };
+    format!("{letter}-{:016x}", guid.get())
 }
 
 /// The kind and GUID in a name that [`Node::id`] could have made.

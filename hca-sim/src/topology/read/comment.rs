@@ -48,20 +48,21 @@ pub(super) fn node_comment(mut cursor: Cursor<'_>) -> Result<NodeComment<'_>> {
 
 fn is_at_port0(mut cursor: Cursor<'_>) -> bool {
     is_at_number(cursor, "lid") || is_at_number(cursor, "lmc") || {
-        let _ = cursor.eat_words(&["base"]) || cursor.eat_words(&["enhanced"]);
+        let _ = cursor.eat_word("base") || cursor.eat_word("enhanced");
         cursor.eat_words(&["port", "0"])
     }
 }
 
+#[inline]
 fn is_at_number(mut cursor: Cursor<'_>, label: &str) -> bool {
-    cursor.eat_words(&[label]) && cursor.is_at_digit()
+    cursor.eat_word(label) && cursor.is_at_digit()
 }
 
 fn read_address(cursor: &mut Cursor<'_>, address: &mut Address) -> Result<()> {
-    if cursor.eat_words(&["lid"]) {
+    if cursor.eat_word("lid") {
         address.lid = Lid::new(cursor.integer("a LID up to 65535")?);
     }
-    if cursor.eat_words(&["lmc"]) {
+    if cursor.eat_word("lmc") {
         let start = *cursor;
         address.lmc = cursor.decimal("an LMC up to 7")?;
         if address.lmc > MAX_LMC {

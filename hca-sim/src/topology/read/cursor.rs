@@ -34,6 +34,7 @@ impl<'a> Cursor<'a> {
         self.rest.first().is_some_and(u8::is_ascii_digit)
     }
 
+    #[inline]
     fn advance(&mut self, length: usize) -> &'a [u8] {
         let (taken, mut rest) = self.rest.split_at(length);
         while let length @ 1.. = space_length(rest) {
@@ -43,6 +44,7 @@ impl<'a> Cursor<'a> {
         taken
     }
 
+    #[inline]
     pub(super) fn eat(&mut self, token: &str) -> bool {
         let found = self.rest.starts_with(token.as_bytes());
         if found {
@@ -51,16 +53,23 @@ impl<'a> Cursor<'a> {
         found
     }
 
+    #[inline]
+    pub(super) fn eat_word(&mut self, word: &str) -> bool {
+        let after = self.rest.strip_prefix(word.as_bytes());
+        after.is_some_and(|after| after.is_empty() || space_length(after) > 0) && self.eat(word)
+    }
+
     /// Takes these words if they all come next, however they are spaced.
     pub(super) fn eat_words(&mut self, words: &[&str]) -> bool {
         let mut ahead = *self;
-        let found = words.iter().all(|word| ahead.word() == word.as_bytes());
+        let found = words.iter().all(|word| ahead.eat_word(word));
         if found {
             *self = ahead;
         }
         found
     }
 
+    #[inline]
     pub(super) fn expect(&mut self, token: &str) -> Result<()> {
         if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
     }
@@ -78,7 +87,7 @@ impl<'a> Cursor<'a> {
 
     /// Everything up to the next space.
     pub(super) fn word(&mut self) -> &'a [u8] {
-        let mut length = 0;
+        let mut length = self.rest.iter().take_while(|byte| byte.is_ascii_graphic()).count();
         while length < self.rest.len() && space_length(&self.rest[length..]) == 0 {
             length += character_length(&self.rest[length..]);
         }
@@ -135,24 +144,32 @@ impl<'a> Cursor<'a> {
 
     fn close_quote(&mut self, last: bool) -> Option<&'a [u8]> {
         let (opening, inside) = self.rest.split_at(quote_length(self.rest));
-        let find = |closes: &dyn Fn(&[u8]) -> bool| {
-            let mut ends = (0..inside.len()).filter(|&at| closes(&inside[at..]));
-            if last { ends.next_back() } else { ends.next() }
-        };
         // A quote of another style than the opening one belongs to the text, if it can.
-        let end = find(&|text| match opening {
-            [b'"'] => text[0] == b'"',
-            [_] => text[0] != b'"' && quote_length(text) == 1,
-            _ => quote_length(text) > 1,
-        })
-        .or_else(|| find(&|text| text[0] == b'"' || quote_length(text) > 1))?;
+        let end = match opening {
+            [b'"'] => search(inside, last, |at| inside[at] == b'"'),
+            [_] => {
+                search(inside, last, |at| inside[at] != b'"' && quote_length(&inside[at..]) == 1)
+            }
+            _ => search(inside, last, |at| quote_length(&inside[at..]) > 1),
+        };
+        let any_quote = |at: usize| inside[at] == b'"' || quote_length(&inside[at..]) > 1;
+        let end = end.or_else(|| search(inside, last, any_quote))?;
         self.advance(opening.len() + end + quote_length(&inside[end..]));
         Some(&inside[..end])
     }
 }
 
+fn search(text: &[u8], backwards: bool, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    let mut found = (0..text.len()).filter(|&at| fits(at));
+    if backwards { found.next_back() } else { found.next() }
+}
+
+#[inline]
 fn digits(text: &[u8], radix: u32) -> Option<u64> {
-    u64::from_str_radix(str::from_utf8(text).ok()?, radix).ok()
+    text.first()?;
+    text.iter().try_fold(0u64, |value, &digit| {
+        value.checked_mul(radix.into())?.checked_add(char::from(digit).to_digit(radix)?.into())
+    })
 }
 
 /// The length of the UTF-8 sequence at the start, or 1.
@@ -166,8 +183,10 @@ fn character_length(text: &[u8]) -> usize {
 }
 
 /// Spaces include no-break and zero-width ones, a byte-order mark, and DOS's end of file.
+#[inline]
 fn space_length(text: &[u8]) -> usize {
     match text {
+        [b'!'..=b'~', ..] => 0,
         [b' ' | b'\t' | 0x0b | 0x0c | 0x1a | 0xa0, ..] => 1,
         [0xc2, 0xa0, ..] => 2,
         [0xe2, 0x80, 0x80..=0x8b | 0xaf, ..] | [0xe3, 0x80, 0x80, ..] | [0xef, 0xbb, 0xbf, ..] => 3,

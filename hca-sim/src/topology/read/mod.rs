@@ -6,6 +6,7 @@
 
 mod comment;
 mod cursor;
+mod name;
 mod noise;
 mod port_rate;
 mod records;
@@ -135,6 +136,7 @@ impl Reader {
     ) -> Result<()> {
         match line {
             Line::Nothing | Line::Stray => {}
+            Line::Signature => self.records.set_ours(),
             Line::Origin(guid) => self.records.set_origin(guid),
             Line::ExactDescription(exact) => self.records.refine(&mut self.builder, exact),
             Line::Setting(setting) => self.records.set(setting, place)?,

@@ -78,8 +78,7 @@ pub(super) fn is_framing(line: &[u8]) -> bool {
     prompt_end.is_some_and(|at| {
         let (prompt, command) = (&line[..at], Cursor::new(&line[at + 1..]));
         let is_user = prompt.contains(&b'@') && !prompt.starts_with(b"@");
-        let runs =
-            ["ibnetdiscover", "sudo", "cat"].iter().any(|name| { command }.eat_words(&[name]));
+        let runs = ["ibnetdiscover", "sudo", "cat"].iter().any(|name| { command }.eat_word(name));
         line[at] != b'"' && !looks_like_topology(prompt) && (is_user || runs || line[at] == b'$')
     })
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use mad_core::wire::{Guid, NodeDescription, NodeType};
 
 use super::Result;
+use super::name::Name;
 use super::port_rate::Enabled;
 use super::syntax::{AliasLine, NodeLine, PortLine, Setting};
 use super::wiring::{Declaration, Wiring};
@@ -42,6 +43,8 @@ pub(super) struct Records {
     /// The node that port lines belong to.
     open: Option<usize>,
     origin: Option<Guid>,
+    /// Whether our writer made the file. Without hosts, it names its last node as the origin.
+    is_ours: bool,
     /// The latest line of the latest record, if ibnetdiscover wrote that record.
     end_of_dump: Option<Place>,
     has_printed_rates: bool,
@@ -50,6 +53,10 @@ pub(super) struct Records {
 impl Records {
     pub(super) fn set_origin(&mut self, guid: Guid) {
         self.origin = Some(guid);
+    }
+
+    pub(super) fn set_ours(&mut self) {
+        self.is_ours = true;
     }
 
     pub(super) fn close(&mut self) {
@@ -107,7 +114,7 @@ impl Records {
         if line.name.is_empty() || line.name.iter().any(|byte| b"#@".contains(byte)) {
             return Err(place.error("a node's name cannot be empty, or hold `#` or `@`"));
         }
-        let name = self.qualify(line.name);
+        let name = Name::new(&self.module, line.name);
         self.wiring.check_unused(&name)?;
         let preamble = std::mem::take(&mut self.preamble);
         let stated = preamble.guids.filter(|&(kind, ..)| kind == line.kind);
@@ -116,7 +123,7 @@ impl Records {
 
         // ibnetdiscover leaves out a system GUID of zero; ibsim fills in the node's.
         let system_guid = preamble.system_guid.unwrap_or(if dumped { Guid::new(0) } else { guid });
-        let text = line.comment.description.unwrap_or(&name);
+        let text = line.comment.description.or(name.text()).unwrap_or(line.name);
         let node = Node::new(line.kind, guid, line.port_count)
             .with_description(fit_description(builder, text, place))
             .with_system_guid(system_guid)
@@ -131,7 +138,7 @@ impl Records {
         }
 
         let declaration = Declaration { place: place.clone(), dumped, enabled: self.enabled };
-        self.wiring.declare(name, declaration);
+        self.wiring.declare(name, line.port_count, declaration);
         self.open = Some(index);
         self.end_of_dump = dumped.then(|| place.clone());
         Ok(())
@@ -170,8 +177,9 @@ impl Records {
         ended: bool,
     ) -> Result<()> {
         let port = self.open_port(builder, line.number)?;
+        let peer = Name::new(&self.module, line.peer);
         let printed = line.details.rate.is_printed();
-        if !ended && !printed && self.has_printed_rates && parse_id(line.peer).is_some() {
+        if !ended && !printed && self.has_printed_rates && peer.is_id() {
             return Err(place.error("the file is cut off: its last line ends before the rate"));
         }
         self.has_printed_rates |= printed;
@@ -184,16 +192,13 @@ impl Records {
         if let Some(address) = line.details.address.filter(|_| !is_on_switch(builder, port)) {
             builder.set_port_lid(port, address.lid, address.lmc);
         }
-        self.wiring.state(port, self.qualify(line.peer), &line, place)
+        self.wiring.state(port, peer, &line, place)
     }
 
     pub(super) fn add_alias(&mut self, builder: &Builder, line: &AliasLine<'_>) -> Result<()> {
         let port = self.open_port(builder, line.number)?;
-        self.wiring.add_alias(
-            [&self.module, &b"@"[..], line.name].concat(),
-            port,
-            line.details.rate,
-        )
+        let name = Name::new(&self.module, &[b"@", line.name].concat());
+        self.wiring.add_alias(name, port, line.details.rate)
     }
 
     fn open_port(&self, builder: &Builder, number: u8) -> Result<PortId> {
@@ -202,17 +207,6 @@ impl Records {
         })?;
         let port = PortId::new(node, number);
         builder.port(port).map(|_| port)
-    }
-
-    /// ibsim's full name: `module#node` or `module@alias`.
-    fn qualify(&self, name: &[u8]) -> Vec<u8> {
-        if name.starts_with(b"@") {
-            [&self.module, name].concat()
-        } else if self.module.is_empty() || name.iter().any(|byte| b"#@".contains(byte)) {
-            name.to_vec()
-        } else {
-            [&self.module, &b"#"[..], name].concat()
-        }
     }
 
     /// Links the nodes, and returns their names.
@@ -241,12 +235,16 @@ impl Records {
             None if !is_linked || nodes.iter().all(Node::is_switch) => {
                 Err(end.error("the file is cut off: it ends before any host is linked"))
             }
-            Some(_) if ends_in_switch => {
+            Some(_) if self.is_ours || !ends_in_switch => Ok(()),
+            Some(_) if !is_linked => {
+                Err(end.error("the file is cut off before the switch's links"))
+            }
+            Some(_) => {
                 let text = "the dump ends with a switch; if hosts should follow, it is cut off";
                 builder.warnings.add(Some(end), || text.into());
                 Ok(())
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 }

@@ -95,7 +95,7 @@ impl Report {
             builder.set_port(port, row.near.guid, row.near.lid, 0).map_err(|e| e.at(place))?;
             if let Some(reverse) = reverses[index].filter(|&reverse| index <= reverse) {
                 let rates = [row.rate, self.rows[reverse].0.rate];
-                link(builder, [port, port_of(reverse)], rates, place, true)
+                link(builder, [port, port_of(reverse)], rates, place)
                     .map_err(|error| error.at(place))?;
             }
         }

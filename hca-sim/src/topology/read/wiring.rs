@@ -1,18 +1,17 @@
 //! Holds the port lines until every node is known, then checks them against each other.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use mad_core::wire::Guid;
 
 use super::Result;
 use super::comment::PortDetails;
+use super::name::Name;
 use super::port_rate::{Enabled, PortRate};
 use super::syntax::PortLine;
 use crate::topology::error::Place;
 use crate::topology::limits::MAX_PORTS;
-use crate::topology::node::parse_id;
-use crate::topology::text::excerpt;
+use crate::topology::port_table::PortTable;
 use crate::topology::{Builder, PortId, TopologyError};
 
 /// How a node was declared.
@@ -26,7 +25,7 @@ pub(super) struct Declaration {
 /// What a port's line says of its link.
 #[derive(PartialEq)]
 struct Claim {
-    peer: Vec<u8>,
+    peer: Name,
     peer_number: Option<u8>,
     peer_guid: Option<Guid>,
     details: PortDetails,
@@ -42,31 +41,32 @@ struct Statement {
 pub(super) struct Wiring {
     /// In the order of the nodes.
     declarations: Vec<Declaration>,
-    names: HashMap<Vec<u8>, usize>,
-    aliases: HashMap<Vec<u8>, (PortId, PortRate)>,
+    names: HashMap<Name, usize>,
+    aliases: HashMap<Name, (PortId, PortRate)>,
     statements: Vec<Statement>,
-    statement_of: HashMap<PortId, usize>,
+    statement_of: PortTable<Option<usize>>,
 }
 
 impl Wiring {
-    pub(super) fn check_unused(&self, name: &[u8]) -> Result<()> {
+    pub(super) fn check_unused(&self, name: &Name) -> Result<()> {
         self.names.get(name).map_or(Ok(()), |&index| {
-            let (name, first) = (excerpt(name), &self.declarations[index].place);
-            Err(TopologyError::new(format!("duplicate node \"{name}\", first declared at {first}")))
+            let first = &self.declarations[index].place;
+            Err(TopologyError::new(format!("duplicate node {name}, first declared at {first}")))
         })
     }
 
-    pub(super) fn declare(&mut self, name: Vec<u8>, declaration: Declaration) {
+    pub(super) fn declare(&mut self, name: Name, port_count: u8, declaration: Declaration) {
+        self.statement_of.add_node(port_count);
         self.names.insert(name, self.declarations.len());
         self.declarations.push(declaration);
     }
 
-    pub(super) fn add_alias(&mut self, name: Vec<u8>, port: PortId, rate: PortRate) -> Result<()> {
+    pub(super) fn add_alias(&mut self, name: Name, port: PortId, rate: PortRate) -> Result<()> {
         if self.aliases.len() == MAX_PORTS {
             return Err(TopologyError::new(format!("more than the limit of {MAX_PORTS} aliases")));
         }
         if self.aliases.contains_key(&name) {
-            return Err(TopologyError::new(format!("duplicate alias \"{}\"", excerpt(&name))));
+            return Err(TopologyError::new(format!("duplicate alias {name}")));
         }
         self.aliases.insert(name, (port, rate));
         Ok(())
@@ -75,44 +75,40 @@ impl Wiring {
     pub(super) fn state(
         &mut self,
         port: PortId,
-        peer: Vec<u8>,
+        peer: Name,
         line: &PortLine<'_>,
         place: &Place,
     ) -> Result<()> {
         let PortLine { peer_number, peer_guid, details, .. } = *line;
         let claim = Claim { peer, peer_number, peer_guid, details };
-        match self.statement_of.entry(port) {
-            Entry::Vacant(entry) => {
-                entry.insert(self.statements.len());
+        match self.statement_of[port].map(|index| &self.statements[index]) {
+            None => {
+                self.statement_of[port] = Some(self.statements.len());
                 self.statements.push(Statement { port, claim, place: place.clone() });
             }
-            Entry::Occupied(entry) => {
-                let first = &self.statements[*entry.get()];
-                if first.claim != claim {
-                    let (number, first) = (port.number(), &first.place);
-                    let cause =
-                        format!("port {number} is listed twice, and differently at {first}");
-                    return Err(place.error(cause));
-                }
+            Some(first) if first.claim != claim => {
+                let (number, first) = (port.number(), &first.place);
+                let cause = format!("port {number} is listed twice, and differently at {first}");
+                return Err(place.error(cause));
             }
+            Some(_) => {}
         }
         Ok(())
     }
 
     pub(super) fn connect(&self, builder: &mut Builder) -> Result<()> {
-        self.statements.iter().enumerate().try_for_each(|(index, statement)| {
-            self.connect_one(builder, index, statement).map_err(|error| error.at(&statement.place))
+        self.statements.iter().try_for_each(|statement| {
+            self.connect_one(builder, statement).map_err(|error| error.at(&statement.place))
         })
     }
 
-    fn connect_one(&self, builder: &mut Builder, index: usize, near: &Statement) -> Result<()> {
+    fn connect_one(&self, builder: &mut Builder, near: &Statement) -> Result<()> {
         let (peer, alias_rate) = self.resolve(&near.claim)?;
         let peer_lid = builder.port(peer)?.lid();
-        let far_index = self.statement_of.get(&peer).copied();
-        let far = far_index.map(|index| &self.statements[index]);
+        let far = self.statement_of[peer].map(|index| &self.statements[index]);
         let details = near.claim.details;
 
-        let names_by_id = parse_id(&near.claim.peer).is_some();
+        let names_by_id = near.claim.peer.is_id();
         let is_dump =
             self.declarations[peer.node()].dumped || (names_by_id && details.peer_lid.is_some());
         if far.is_none() && is_dump && peer.number() != 0 {
@@ -125,11 +121,12 @@ impl Wiring {
             builder.set_port_guid(peer, guid)?;
         }
 
-        let far_rate = far.map_or(alias_rate, |far| far.claim.details.rate);
-        let ends =
-            [self.with_defaults(near.port, details.rate), self.with_defaults(peer, far_rate)];
-        let is_first = far_index.is_none_or(|far_index| index < far_index);
-        link(builder, [near.port, peer], ends, &near.place, is_first)?;
+        if builder.port(near.port)?.peer() != Some(peer) {
+            let far_rate = far.map_or(alias_rate, |far| far.claim.details.rate);
+            let rates =
+                [self.with_defaults(near.port, details.rate), self.with_defaults(peer, far_rate)];
+            link(builder, [near.port, peer], rates, &near.place)?;
+        }
 
         if let Some(lid) = details.peer_lid.filter(|&lid| lid != peer_lid && far.is_some()) {
             let label = builder.label(peer);
@@ -147,12 +144,12 @@ impl Wiring {
             return Ok(alias);
         }
         let node = self.names.get(name).ok_or_else(|| {
-            let cause = if parse_id(name).is_some() {
+            let cause = if name.is_id() {
                 "the file is cut off or has lost that node"
             } else {
                 "the name is misspelt or the file is cut off"
             };
-            TopologyError::new(format!("the peer \"{}\" is not declared; {cause}", excerpt(name)))
+            TopologyError::new(format!("the peer {name} is not declared; {cause}"))
         })?;
         Ok((PortId::new(*node, claim.peer_number.unwrap_or(1)), PortRate::default()))
     }
@@ -168,26 +165,24 @@ impl Wiring {
 
     /// The names that are more than a node's id.
     pub(super) fn into_names(self) -> Vec<(Vec<u8>, usize)> {
-        let mut names: Vec<_> =
-            self.names.into_iter().filter(|(name, _)| parse_id(name).is_none()).collect();
+        let texts =
+            self.names.iter().filter_map(|(name, &index)| Some((name.text()?.into(), index)));
+        let mut names: Vec<_> = texts.collect();
         names.sort_by_key(|&(_, index)| index);
         names
     }
 }
 
-/// Links two ports at the rate that they settle on. Only a link's first statement warns.
+/// Links two ports at the rate that they settle on.
 pub(super) fn link(
     builder: &mut Builder,
     [a, b]: [PortId; 2],
     [near, far]: [PortRate; 2],
     place: &Place,
-    is_first: bool,
 ) -> Result<()> {
     let rate = near.settle(far);
     builder.link(a, b, rate)?;
-    if !is_first {
-        return Ok(());
-    }
+
     if near.facing(far) != far.facing(near) {
         builder.warn_of_rates([(a, near.facing(far)), (b, far.facing(near))], rate, Some(place));
     } else if near.is_unknown() || far.is_unknown() {

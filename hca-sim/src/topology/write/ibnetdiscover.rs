@@ -24,7 +24,7 @@ pub(super) fn write(topology: &Topology, out: &mut impl Write) -> io::Result<()>
     let first_host = of_kind(NodeType::CHANNEL_ADAPTER).next().filter(|&host| host != ordered[0]);
     if let Some(origin) = first_host.or(ordered.last().copied()) {
         let linked = origin.ports.iter().find(|port| port.peer().is_some());
-        let port = linked.or(origin.ports.first()).map_or(origin.guid(), NodePort::guid);
+        let port = linked.or(origin.port(0)).map_or(origin.guid(), NodePort::guid);
         let (node, port) = (origin.guid().get(), port.get());
         writeln!(out, "# Initiated from node {node:016x} port {port:016x}")?;
     }
