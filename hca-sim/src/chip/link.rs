@@ -1,0 +1,180 @@
+//! The link layer of one node: what its ports send, accept and count.
+
+use mad_core::driver::{PortCounter, PortEvent};
+use mad_core::wire::{Lid, Lrh, Notice, PhysicalState, PortState};
+
+use super::{Chip, ChipPort};
+use crate::Packet;
+
+/// Where a packet in the outbox goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exit {
+    /// Out of this port; the node made it.
+    Own(u8),
+    /// Out of this port; the switch is passing it on.
+    Transit(u8),
+    /// Back into the end port that sent it.
+    Loopback(u8),
+    /// A second way for a packet that has been seen leaving by another: back into this end port.
+    Echo(u8),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LinkChange {
+    /// Take the link down, and let it come up again if it can.
+    Retrain,
+    /// Bring the link up or down only if that is now called for.
+    Review,
+}
+
+/// A packet for this node's own queue pairs.
+pub(crate) struct Arrival {
+    /// The port whose queue pairs get it.
+    pub(crate) end_port: u8,
+    /// The port by which it came.
+    pub(crate) physical_port: u8,
+    pub(crate) packet: Packet,
+}
+
+impl ChipPort {
+    pub(crate) fn owns(&self, lid: Lid) -> bool {
+        lid.is_unicast() && (lid.to_u16() ^ self.info.lid().to_u16()) >> self.info.lmc() == 0
+    }
+
+    fn path_mask(&self) -> u16 {
+        (1 << self.info.lmc()) - 1
+    }
+
+    /// The LID that these path bits choose.
+    pub(crate) fn source_lid(&self, path_bits: u8) -> Lid {
+        Lid::new(self.info.lid().to_u16() | u16::from(path_bits) & self.path_mask())
+    }
+
+    pub(crate) fn path_bits(&self, destination: Lid) -> u8 {
+        (destination.to_u16() & self.path_mask()) as u8
+    }
+
+    /// Whether this end is willing to have a link.
+    pub(crate) fn can_train(&self) -> bool {
+        self.is_plugged && self.is_powered && self.info.physical_state() != PhysicalState::DISABLED
+    }
+
+    fn count_packet(&mut self, packet: &Packet, [data, all, unicast, multicast]: [PortCounter; 4]) {
+        let lrh = packet.lrh();
+        self.count(data, lrh.packet_words().into());
+        self.count(all, 1);
+        self.count(if lrh.destination().is_multicast() { multicast } else { unicast }, 1);
+    }
+}
+
+impl Chip {
+    /// Sends a packet from an end port's queue pair. Only a switch has a use for `exit_port`.
+    pub(crate) fn send(&mut self, end_port: u8, packet: Packet, exit_port: Option<u8>) {
+        let destination = packet.lrh().destination();
+        let port = self.port(end_port);
+        if !packet.is_management() && port.info.state() != PortState::ACTIVE {
+            return self.port_mut(end_port).count(PortCounter::TransmitDiscards, 1);
+        }
+        if port.owns(destination) {
+            return self.outbox.push((Exit::Loopback(end_port), packet));
+        }
+        if self.is_switch() {
+            return match exit_port {
+                Some(exit) => self.transmit(0, exit, packet),
+                None => self.forward(0, packet),
+            };
+        }
+        if destination.is_multicast() {
+            self.outbox.push((Exit::Echo(end_port), packet.clone()));
+        }
+        self.transmit(0, end_port, packet);
+    }
+
+    /// Puts a packet on a cable, if the port's state allows. `input` is 0 for the node's own.
+    pub(super) fn transmit(&mut self, input: u8, number: u8, mut packet: Packet) {
+        if !self.has_port(number) {
+            return;
+        }
+        let mut may_leave = self.port(number).has_link;
+        if !packet.is_management() {
+            let lane = self.lane(input, number, packet.lrh().service_level());
+            packet.edit_lrh(|lrh| lrh.set_virtual_lane(lane));
+            may_leave &=
+                lane != Lrh::MANAGEMENT_LANE && self.port(number).info.state() == PortState::ACTIVE;
+        }
+        let port = self.port_mut(number);
+        if !may_leave {
+            return port.count(PortCounter::TransmitDiscards, 1);
+        }
+        use PortCounter as C;
+        let counters = [
+            C::TransmitData,
+            C::TransmitPackets,
+            C::UnicastTransmitPackets,
+            C::MulticastTransmitPackets,
+        ];
+        port.count_packet(&packet, counters);
+        self.outbox
+            .push((if input == 0 { Exit::Own(number) } else { Exit::Transit(number) }, packet));
+    }
+
+    /// Takes a packet off a cable. It is dropped, passed on, or given back as the node's own.
+    pub(crate) fn accept(&mut self, number: u8, packet: Packet) -> Option<Arrival> {
+        let port = self.port_mut(number);
+        if !packet.is_whole() {
+            port.count(PortCounter::ReceiveErrors, 1);
+            return None;
+        }
+        if !packet.is_management() && port.info.state() < PortState::ARMED {
+            return None;
+        }
+        use PortCounter as C;
+        let counters = [
+            C::ReceiveData,
+            C::ReceivePackets,
+            C::UnicastReceivePackets,
+            C::MulticastReceivePackets,
+        ];
+        port.count_packet(&packet, counters);
+        if self.is_switch() {
+            return self.switch_packet(number, packet);
+        }
+        let destination = packet.lrh().destination();
+        let is_addressed = match packet.is_management() {
+            true => destination == Lid::PERMISSIVE,
+            false => destination.is_multicast(),
+        };
+        (is_addressed || self.port(number).owns(destination)).then_some(Arrival {
+            end_port: number,
+            physical_port: number,
+            packet,
+        })
+    }
+
+    /// Lets the link train, or holds it down.
+    pub(crate) fn set_powered(&mut self, number: u8, is_powered: bool) {
+        self.port_mut(number).is_powered = is_powered;
+        self.link_changes.push((number, LinkChange::Review));
+    }
+
+    /// The link has come up or gone down.
+    pub(crate) fn set_link(&mut self, number: u8, is_up: bool) {
+        let port = self.port_mut(number);
+        port.has_link = is_up;
+        if is_up {
+            port.info.set_state(PortState::INITIALIZE).set_physical_state(PhysicalState::LINK_UP);
+        } else {
+            port.link_epoch += 1;
+            port.count(PortCounter::LinkDowned, 1);
+            port.events.raise(PortEvent::Down);
+            port.info.set_state(PortState::DOWN);
+            if port.info.physical_state() != PhysicalState::DISABLED {
+                port.info.set_physical_state(PhysicalState::POLLING);
+            }
+        }
+        if let Some(switch) = &mut self.switch {
+            switch.set_port_state_change(true);
+            self.post_notice(0, &Notice::link_state_changed(self.port(0).info.lid()));
+        }
+    }
+}

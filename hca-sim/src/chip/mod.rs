@@ -1,0 +1,222 @@
+//! A node below its queue pairs: ports, links, tables and counters. Hosts and switches all have
+//! one, whichever device stands on it.
+
+mod link;
+mod management;
+mod rate;
+mod switch;
+
+use std::collections::BTreeMap;
+
+use mad_core::Instant;
+use mad_core::driver::{Block, PortCounter, PortEvents};
+use mad_core::wire::{
+    Capabilities, Gid, Guid, Mtu, NodeDescription, NodeInfo, NodeType, Notice, PhysicalState,
+    PortInfo, PortState, SwitchInfo,
+};
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+pub(crate) use self::link::{Arrival, Exit, LinkChange};
+pub(crate) use self::rate::active_rate;
+use crate::Packet;
+use crate::fault::{Fault, Faults, Site};
+use crate::topology::{self, LinkRate, LinkSpeed, LinkWidth, PortId};
+
+pub(crate) const PKEY_TABLE_LEN: u16 = 64;
+pub(crate) const GUID_TABLE_LEN: u8 = 32;
+const LINEAR_CAPACITY: u16 = 0xc000;
+const MULTICAST_CAPACITY: u16 = 1024;
+/// What a port with no cable shows.
+const IDLE_RATE: LinkRate = LinkRate::new(LinkWidth::X4, LinkSpeed::Sdr);
+
+pub(crate) struct Chip {
+    /// Without the two fields that depend on the port.
+    pub(crate) node: NodeInfo,
+    pub(crate) description: NodeDescription,
+    /// From port 0 on a switch, and from port 1 elsewhere.
+    ports: Vec<ChipPort>,
+    switch: Option<SwitchInfo>,
+    linear_forwarding: Vec<u8>,
+    /// The blocks of the other tables that have been written.
+    blocks: BTreeMap<Block, [u8; 64]>,
+    notices: Vec<(u8, Notice)>,
+    pub(crate) faults: Faults,
+    /// What the fabric is to carry away.
+    pub(crate) outbox: Vec<(Exit, Packet)>,
+    /// What the fabric is to do to both ends of a link.
+    pub(crate) link_changes: Vec<(u8, LinkChange)>,
+}
+
+pub(crate) struct ChipPort {
+    pub(crate) info: PortInfo,
+    pub(crate) guid: Guid,
+    pub(crate) events: PortEvents,
+    pub(crate) counters: [u64; PortCounter::ALL.len()],
+    pub(crate) rate: LinkRate,
+    pub(crate) peer: Option<PortId>,
+    pub(crate) is_plugged: bool,
+    /// Whether the device lets the link train. Some do not until their driver says so.
+    is_powered: bool,
+    /// Whether bits can cross now. The logical state can be Down a moment before this is false.
+    pub(crate) has_link: bool,
+    /// Changes when the link goes down, so that packets on the cable are lost.
+    pub(crate) link_epoch: u32,
+    /// When the last packet will have left.
+    pub(crate) busy_until: Instant,
+    random: SplitMix64,
+}
+
+impl ChipPort {
+    pub(crate) fn count(&mut self, counter: PortCounter, amount: u64) {
+        let count = &mut self.counters[counter as usize];
+        *count = count.saturating_add(amount);
+    }
+
+    pub(crate) fn random(&mut self) -> u64 {
+        self.random.next_u64()
+    }
+}
+
+impl Chip {
+    /// The node as it is after power-on: links trained, no subnet manager yet. It keeps the LIDs
+    /// of the topology, as a running cluster does when its subnet manager restarts.
+    pub(crate) fn new(source: &topology::Node, seed: u64) -> Self {
+        let is_switch = source.kind() == NodeType::SWITCH;
+        let mut node = NodeInfo::default();
+        node.set_base_version(1)
+            .set_class_version(1)
+            .set_node_type(source.kind())
+            .set_port_count(source.port_count())
+            .set_system_image_guid(source.system_guid())
+            .set_node_guid(source.guid())
+            .set_partition_capacity(PKEY_TABLE_LEN)
+            .set_device_id(source.device_id())
+            .set_vendor_id(source.vendor_id());
+
+        let numbers = u8::from(!is_switch)..=source.port_count();
+        let sources = numbers.filter_map(|number| Some((number, source.port(number)?)));
+        let rates: Vec<LinkRate> = sources.clone().filter_map(|(_, port)| port.rate()).collect();
+        let mut ports =
+            Vec::with_capacity(usize::from(source.port_count()) + usize::from(is_switch));
+        ports.extend(sources.map(|(number, port)| {
+            let mut port_seed = SplitMix64::seed_from_u64(seed);
+            let port_seed =
+                port_seed.next_u64() ^ source.guid().get().rotate_left(8) ^ u64::from(number);
+            ChipPort {
+                info: initial_port_info(source, number, port, &rates),
+                guid: port.guid(),
+                events: PortEvents::new(),
+                counters: [0; _],
+                rate: port.rate().unwrap_or(IDLE_RATE),
+                peer: port.peer(),
+                is_plugged: port.peer().is_some(),
+                is_powered: true,
+                has_link: port.peer().is_some(),
+                link_epoch: 0,
+                busy_until: Instant::ZERO,
+                random: SplitMix64::seed_from_u64(port_seed),
+            }
+        }));
+
+        let switch = is_switch.then(|| {
+            *SwitchInfo::default()
+                .set_linear_capacity(LINEAR_CAPACITY)
+                .set_multicast_capacity(MULTICAST_CAPACITY)
+                .set_port_state_change(true)
+                .set_enhanced_port0(source.enhanced_port0())
+        });
+        Self {
+            node,
+            description: *source.description(),
+            ports,
+            switch,
+            linear_forwarding: Vec::new(),
+            blocks: BTreeMap::new(),
+            notices: Vec::new(),
+            faults: Faults::default(),
+            outbox: Vec::new(),
+            link_changes: Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_switch(&self) -> bool {
+        self.switch.is_some()
+    }
+
+    /// The ports that have a LID and queue pairs.
+    pub(crate) fn end_ports(&self) -> std::ops::RangeInclusive<u8> {
+        if self.is_switch() { 0..=0 } else { 1..=self.node.port_count() }
+    }
+
+    pub(crate) fn has_port(&self, number: u8) -> bool {
+        (u8::from(!self.is_switch())..=self.node.port_count()).contains(&number)
+    }
+
+    /// A port that [`Self::has_port`].
+    pub(crate) fn port(&self, number: u8) -> &ChipPort {
+        &self.ports[usize::from(number) - usize::from(!self.is_switch())]
+    }
+
+    pub(crate) fn port_mut(&mut self, number: u8) -> &mut ChipPort {
+        let index = usize::from(number) - usize::from(!self.is_switch());
+        &mut self.ports[index]
+    }
+
+    /// The fault, if any, that strikes this port at this chance.
+    pub(crate) fn strike(
+        &mut self,
+        port: u8,
+        site: Site,
+        packet: Option<&mut Packet>,
+    ) -> Option<Fault> {
+        let index = usize::from(port) - usize::from(!self.is_switch());
+        self.faults.strike(port, site, packet, &mut self.ports[index].random)
+    }
+}
+
+fn initial_port_info(
+    node: &topology::Node,
+    number: u8,
+    port: &topology::NodePort,
+    rates: &[LinkRate],
+) -> PortInfo {
+    let is_switch = node.kind() == NodeType::SWITCH;
+    let mut info = PortInfo::default();
+    info.set_link_down_default_state(PhysicalState::POLLING)
+        .set_mtu_capability(Mtu::BYTES_4096)
+        .set_neighbor_mtu(Mtu::BYTES_2048)
+        .set_vl_capability(4)
+        .set_operational_vls(1)
+        .set_vl_arbitration_high_capacity(8)
+        .set_vl_arbitration_low_capacity(8);
+    rate::advertise(port.rate().unwrap_or(IDLE_RATE), &mut info);
+
+    let (state, physical_state) = match number {
+        // A base port 0 has no state machine, and always passes traffic.
+        0 if !node.enhanced_port0() => (PortState::ACTIVE, PhysicalState::LINK_UP),
+        _ if number == 0 || port.peer().is_some() => {
+            (PortState::INITIALIZE, PhysicalState::LINK_UP)
+        }
+        _ => (PortState::DOWN, PhysicalState::POLLING),
+    };
+    info.set_state(state).set_physical_state(physical_state);
+
+    if number == 0 || !is_switch {
+        let of_kind = match is_switch {
+            true => Capabilities::MULTICAST_TOP,
+            false => Capabilities::CLIENT_REREGISTRATION | Capabilities::CAPABILITY_NOTICE,
+        };
+        let common =
+            Capabilities::TRAP | Capabilities::SL_MAPPING | Capabilities::SYSTEM_IMAGE_GUID;
+        info.set_capabilities(common | of_kind)
+            .set_gid_prefix(Gid::DEFAULT_PREFIX)
+            .set_guid_capacity(GUID_TABLE_LEN)
+            .set_response_time(16);
+        if port.lid().is_unicast() {
+            info.set_lid(port.lid()).set_lmc(port.lmc());
+        }
+        rates.iter().for_each(|&rate| rate::add_capabilities(rate, &mut info));
+    }
+    info
+}

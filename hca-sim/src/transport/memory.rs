@@ -1,0 +1,74 @@
+//! Gathering from and scattering to the host's memory.
+
+use mad_core::driver::CompletionStatus;
+use mad_core::qp::Access;
+use mad_core::wire::Qpn;
+
+use super::{Host, Piece, Span};
+
+/// The part of `span` that lies within `len` bytes from `offset` of a list in which it starts at
+/// `start`, and where that part starts among those bytes.
+fn overlap(span: Span, start: u64, offset: u64, len: usize) -> Option<(Span, usize)> {
+    let from = offset.max(start);
+    let to = (offset + len as u64).min(start + u64::from(span.len));
+    (from < to).then(|| {
+        let address = span.address.wrapping_add(from - start);
+        (Span { key: span.key, address, len: (to - from) as u32 }, (from - offset) as usize)
+    })
+}
+
+/// `len` bytes from `offset` of a gather list that has them.
+pub(super) fn gather(
+    host: &mut dyn Host,
+    qpn: Qpn,
+    pieces: &[Piece],
+    offset: u64,
+    len: usize,
+) -> Result<Vec<u8>, CompletionStatus> {
+    let mut bytes = vec![0; len];
+    let mut start = 0;
+    for piece in pieces {
+        let whole = match piece {
+            Piece::Memory(span) => *span,
+            Piece::Inline(inline) => Span { key: 0, address: 0, len: inline.len() as u32 },
+        };
+        if let Some((part, at)) = overlap(whole, start, offset, len) {
+            let into = &mut bytes[at..][..part.len as usize];
+            match piece {
+                Piece::Inline(inline) => {
+                    into.copy_from_slice(&inline[part.address as usize..][..into.len()])
+                }
+                Piece::Memory(_) if host.permits(qpn, part, Access::NONE) => {
+                    host.read(part.key, part.address, into);
+                }
+                Piece::Memory(_) => return Err(CompletionStatus::LOCAL_PROTECTION_ERROR),
+            }
+        }
+        start += piece.len();
+    }
+    Ok(bytes)
+}
+
+/// Writes `bytes` at `offset` of a scatter list. Nothing is written if they do not fit.
+pub(super) fn scatter(
+    host: &mut dyn Host,
+    qpn: Qpn,
+    spans: &[Span],
+    offset: u64,
+    bytes: &[u8],
+) -> Result<(), CompletionStatus> {
+    if offset + bytes.len() as u64 > spans.iter().map(|span| u64::from(span.len)).sum() {
+        return Err(CompletionStatus::LOCAL_LENGTH_ERROR);
+    }
+    let mut start = 0;
+    for &span in spans {
+        if let Some((part, at)) = overlap(span, start, offset, bytes.len()) {
+            if !host.permits(qpn, part, Access::LOCAL_WRITE) {
+                return Err(CompletionStatus::LOCAL_PROTECTION_ERROR);
+            }
+            host.write(part.key, part.address, &bytes[at..][..part.len as usize]);
+        }
+        start += u64::from(span.len);
+    }
+    Ok(())
+}

@@ -1,0 +1,221 @@
+//! Work requests and their results, in no device's layout.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use mad_core::Route;
+use mad_core::driver::{CompletionStatus, Interface, ReceiveInfo};
+use mad_core::verbs::{RemoteAddress, WorkKind};
+use mad_core::wire::{QKey, Qpn};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Rc,
+    Uc,
+    Ud,
+    /// QP0 or QP1 of this port. Its own number must be above 1.
+    Management(u8, Interface),
+}
+
+/// Bytes of the host's memory, under a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) key: u32,
+    pub(crate) address: u64,
+    pub(crate) len: u32,
+}
+
+/// One entry of a send's gather list.
+#[derive(Clone, Debug)]
+pub(crate) enum Piece {
+    Memory(Span),
+    Inline(Vec<u8>),
+}
+
+impl Piece {
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Memory(span) => span.len.into(),
+            Self::Inline(bytes) => bytes.len() as u64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Destination {
+    pub(crate) route: Route,
+    pub(crate) qpn: Qpn,
+    pub(crate) qkey: QKey,
+    /// For a management QP, which chooses for each send; any other uses its own.
+    pub(crate) pkey_index: Option<u16>,
+    /// For a switch's directed SMP.
+    pub(crate) exit_port: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    /// A message on a connected QP.
+    Send,
+    Datagram(Destination),
+    /// On a management QP: the gather list is the whole packet, through the place of its ICRC.
+    /// Its lane is 15 if `management_lane` and otherwise comes from the SL to VL table. Unless
+    /// `keeps_source`, its SLID holds only path bits and the port adds its LID.
+    Raw {
+        management_lane: bool,
+        keeps_source: bool,
+    },
+    Write(RemoteAddress),
+    Read(RemoteAddress),
+    CompareSwap {
+        target: RemoteAddress,
+        expected: u64,
+        new: u64,
+    },
+    FetchAdd {
+        target: RemoteAddress,
+        addend: u64,
+    },
+    /// A request that the front end could not decode. It fails with this status in its turn.
+    Invalid(CompletionStatus),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Send {
+    /// The front end's name for it.
+    pub(crate) tag: u64,
+    pub(crate) action: Action,
+    pub(crate) pieces: Vec<Piece>,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) signaled: bool,
+    pub(crate) solicited: bool,
+    pub(crate) fenced: bool,
+}
+
+impl Send {
+    /// A signaled request with no options.
+    pub(crate) fn new(tag: u64, action: Action, pieces: Vec<Piece>) -> Self {
+        Self {
+            tag,
+            action,
+            pieces,
+            immediate: None,
+            signaled: true,
+            solicited: false,
+            fenced: false,
+        }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.pieces.iter().map(Piece::len).sum()
+    }
+
+    /// Whether the peer answers it with data.
+    pub(super) fn fetches(&self) -> bool {
+        matches!(
+            self.action,
+            Action::Read(_) | Action::CompareSwap { .. } | Action::FetchAdd { .. }
+        )
+    }
+
+    pub(super) fn done(&self, status: CompletionStatus) -> Done {
+        let kind = match self.action {
+            Action::Write(_) => WorkKind::Write,
+            Action::Read(_) => WorkKind::Read,
+            Action::CompareSwap { .. } => WorkKind::CompareSwap,
+            Action::FetchAdd { .. } => WorkKind::FetchAdd,
+            _ => WorkKind::Send,
+        };
+        Done {
+            signaled: self.signaled,
+            length: self.len() as u32,
+            immediate: self.immediate,
+            ..Done::new(self.tag, Queue::Send, kind, status)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Receive {
+    /// The front end's name for it.
+    pub(crate) tag: u64,
+    pub(crate) spans: Rc<[Span]>,
+}
+
+/// Posted receives. A run of equal ones is kept as a count, so that an idle node's thousand cost
+/// nothing.
+#[derive(Default)]
+pub(super) struct ReceiveQueue(VecDeque<(Receive, usize)>);
+
+impl ReceiveQueue {
+    pub(super) fn push(&mut self, receive: Receive) {
+        match self.0.back_mut() {
+            Some((last, count)) if *last == receive => *count += 1,
+            _ => self.0.push_back((receive, 1)),
+        }
+    }
+
+    pub(super) fn front(&self) -> Option<&Receive> {
+        self.0.front().map(|(receive, _)| receive)
+    }
+
+    /// Removes the oldest, and gives its tag.
+    pub(super) fn pop(&mut self) -> Option<u64> {
+        let (receive, count) = self.0.front_mut()?;
+        let tag = receive.tag;
+        *count -= 1;
+        if *count == 0 {
+            self.0.pop_front();
+        }
+        Some(tag)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    Send,
+    Receive,
+}
+
+/// The end of a work request. After a failure only the first three fields mean anything.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Done {
+    pub(crate) tag: u64,
+    pub(crate) queue: Queue,
+    pub(crate) status: CompletionStatus,
+    pub(crate) kind: WorkKind,
+    /// Whether success is to give a completion.
+    pub(crate) signaled: bool,
+    /// Whether a received message asked for an event.
+    pub(crate) solicited: bool,
+    /// The bytes of the message; for a received datagram, 40 more.
+    pub(crate) length: u32,
+    pub(crate) immediate: Option<u32>,
+    /// For a receive, the headers and the BTH opcode of its last packet.
+    pub(crate) source: Option<(ReceiveInfo, u8)>,
+}
+
+impl Done {
+    pub(super) fn new(tag: u64, queue: Queue, kind: WorkKind, status: CompletionStatus) -> Self {
+        Self {
+            tag,
+            queue,
+            status,
+            kind,
+            signaled: true,
+            solicited: false,
+            length: 0,
+            immediate: None,
+            source: None,
+        }
+    }
+}
+
+/// What happens to a QP outside any work request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum QpEvent {
+    Established,
+    /// It is raised whether or not the front end was asked to pass it on.
+    SendQueueDrained,
+    InvalidRequest,
+    AccessError,
+}
