@@ -57,7 +57,11 @@ pub(crate) enum Site {
 }
 
 impl Fault {
-    pub(crate) fn site(self) -> Site {
+    pub(crate) fn is_of_link(self) -> bool {
+        self.site() == Site::Departure
+    }
+
+    fn site(self) -> Site {
         match self {
             Self::Drop
             | Self::Delay(_)

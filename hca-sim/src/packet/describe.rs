@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use mad_core::wire::{Class, DirectedPath, Mad, Status};
+use mad_core::wire::{Class, Mad, Status};
 
 use super::Packet;
 
@@ -11,13 +11,7 @@ impl fmt::Display for Packet {
         let (lrh, bth) = (self.lrh(), self.bth());
         let mad = self.mad();
         match mad.as_ref().and_then(Mad::directed) {
-            Some(smp) => {
-                let ports = smp.initial_path().get(1..=usize::from(smp.hop_count()));
-                match ports.and_then(DirectedPath::from_ports) {
-                    Some(path) => write!(f, "path {path}")?,
-                    None => write!(f, "path of {} hops", smp.hop_count())?,
-                }
-            }
+            Some(smp) => write!(f, "path {}", smp.path())?,
             None => write!(f, "lid {} -> {}", lrh.source(), lrh.destination())?,
         }
         match mad {

@@ -36,7 +36,7 @@ pub(super) fn gather(
             let into = &mut bytes[at..][..part.len as usize];
             match piece {
                 Piece::Inline(inline) => {
-                    into.copy_from_slice(&inline[part.address as usize..][..into.len()])
+                    into.copy_from_slice(&inline[part.address as usize..][..into.len()]);
                 }
                 Piece::Memory(_) if host.permits(qpn, part, Access::NONE) => {
                     host.read(part.key, part.address, into);

@@ -72,10 +72,10 @@ impl Qp {
         match (from, wanted.state()) {
             (_, QpState::Reset) => *self = Self::new(self.number, self.service),
             (QpState::Init, QpState::Rtr) => {
-                self.responder.expected = Sequence(wanted.receive_psn().get())
+                self.responder.expected = Sequence(wanted.receive_psn().get());
             }
             (QpState::Rtr, QpState::Rts) => {
-                self.requester.start_at(Sequence(wanted.send_psn().get()))
+                self.requester.start_at(Sequence(wanted.send_psn().get()));
             }
             _ => {}
         }

@@ -124,7 +124,7 @@ impl Qp {
     ) -> Result<(), Refusal> {
         match *frame {
             Frame::ReadRequest { source, len } => {
-                self.serve_read(env, psn, source, len).map(drop)?
+                self.serve_read(env, psn, source, len).map(drop)?;
             }
             Frame::Atomic { .. } => {
                 if let Some(&(_, old)) =

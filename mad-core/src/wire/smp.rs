@@ -132,6 +132,12 @@ impl<M: Borrow<Mad>> DirectedSmp<M> {
         self.as_bytes().get(INITIAL_PATH).unwrap_or_default()
     }
 
+    /// The hops of [`Self::initial_path`] that are in use; at most [`DirectedPath::MAX_HOPS`].
+    pub fn path(&self) -> DirectedPath {
+        let hops = usize::from(self.hop_count()).min(DirectedPath::MAX_HOPS);
+        self.initial_path().get(1..=hops).and_then(DirectedPath::from_ports).unwrap_or_default()
+    }
+
     /// The port at which each hop arrived on the way out. Entry 0 is unused.
     pub fn return_path(&self) -> &[u8] {
         self.as_bytes().get(RETURN_PATH).unwrap_or_default()

@@ -1,0 +1,100 @@
+//! `hca-sim demo`: short stories, told from what the packets and the counters show.
+
+mod bring_up;
+mod sqe_recovery;
+
+use std::fmt::Display;
+use std::io::Write;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use hca_sim::Fabric;
+use hca_sim::topology::Topology;
+use mad_core::Instant;
+
+use crate::simulation::{Options, Simulation, timestamp};
+
+/// Two spines and two leaves, with two-port hosts on both leaves.
+const FABRIC: &str = r#"
+Hca 2 "alpha"
+[1] "leaf1"[1] 4xEDR
+[2] "leaf2"[1] 4xEDR
+
+Hca 2 "bravo"
+[1] "leaf1"[2] 4xEDR
+[2] "leaf2"[2] 4xEDR
+
+Hca 1 "charlie"
+[1] "leaf1"[3] 4xEDR
+
+Hca 1 "delta"
+[1] "leaf2"[3] 4xEDR
+
+Switch 8 "leaf1"
+[7] "spine1"[1] 4xEDR
+[8] "spine2"[1] 4xEDR
+
+Switch 8 "leaf2"
+[7] "spine1"[2] 4xEDR
+[8] "spine2"[2] 4xEDR
+
+Switch 8 "spine1"
+
+Switch 8 "spine2"
+"#;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Scenario {
+    /// The subnet manager brings a fabric up, and routes around a pulled cable
+    BringUp,
+    /// A send fails in the hardware, and the sends behind it still arrive
+    SqeRecovery,
+}
+
+/// What happened, and when.
+#[derive(Default)]
+struct Timeline(Vec<(Instant, String)>);
+
+impl Timeline {
+    fn note(&mut self, time: Instant, what: impl Display) {
+        self.0.push((time, what.to_string()));
+    }
+
+    fn write(mut self, output: &mut dyn Write) -> std::io::Result<()> {
+        self.0.sort_by_key(|(time, _)| *time);
+        self.0.iter().try_for_each(|(time, what)| writeln!(output, "{}  {what}", timestamp(*time)))
+    }
+}
+
+impl Scenario {
+    fn play(self, fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
+        match self {
+            Self::BringUp => bring_up::play(fabric, timeline),
+            Self::SqeRecovery => sqe_recovery::play(fabric, timeline),
+        }
+    }
+}
+
+/// The scenarios share one fabric, so that one capture and one set of statistics cover them all.
+pub(crate) fn run(scenario: Option<Scenario>, options: &Options) -> Result<()> {
+    options.protect(None)?;
+    let mut simulation = Simulation::start(FABRIC.parse::<Topology>()?, options)?;
+    let scenarios = scenario.as_ref().map_or(Scenario::value_variants(), std::slice::from_ref);
+    let played = scenarios.iter().enumerate().try_for_each(|(index, scenario)| {
+        let mut timeline = Timeline::default();
+        let result = scenario.play(&mut simulation.fabric, &mut timeline);
+        let value = scenario.to_possible_value().unwrap_or_default();
+        crate::print(|output| {
+            let gap = if index == 0 { "" } else { "\n" };
+            writeln!(
+                output,
+                "{gap}{}: {}",
+                value.get_name(),
+                value.get_help().cloned().unwrap_or_default()
+            )?;
+            timeline.write(output)
+        })?;
+        result
+    });
+    played.and(simulation.finish())
+}

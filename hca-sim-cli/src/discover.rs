@@ -1,0 +1,53 @@
+//! `hca-sim discover`.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use hca_sim::topology::{Format, Topology};
+
+use crate::simulation::{Options, Simulation};
+
+/// More than this many complaints would only hide the first.
+const MAX_PROBLEMS_SHOWN: usize = 10;
+
+pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> {
+    let input = Some(file).filter(|file| *file != Path::new("-"));
+    options.protect(input)?;
+    let topology = match input {
+        Some(file) => Topology::load(file)?,
+        None => Topology::read(io::stdin().lock(), "standard input")?,
+    };
+    for warning in topology.warnings() {
+        crate::report(format_args!("hca-sim: warning: {warning}"));
+    }
+    let nodes_in_file = topology.nodes().len();
+
+    let mut simulation = Simulation::start(topology, options)?;
+    simulation.show_progress("discovering")?;
+    let origin = simulation.fabric.first_host();
+    let discovery = simulation.fabric.discover(origin);
+    let finished = simulation.finish();
+    let discovery = discovery.context("the discovery could not start")?;
+    crate::print(|output| discovery.topology().write(format, output))?;
+    finished?;
+
+    let (found, problems) = (discovery.topology().nodes(), discovery.problems());
+    for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) {
+        crate::report(format_args!("hca-sim: {problem}"));
+    }
+    ensure!(
+        problems.is_empty(),
+        "the result may be incomplete: {} of {nodes_in_file} nodes answered, with {} problems on the way",
+        found.len(),
+        problems.len()
+    );
+    if found.len() < nodes_in_file {
+        crate::report(format_args!(
+            "hca-sim: warning: no route from \"{}\" reaches {} of the file's {nodes_in_file} nodes",
+            found[0].description(),
+            nodes_in_file - found.len()
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! Carries packets between nodes, and brings links up and down.
+
+use std::time::Duration;
+
+use super::Fabric;
+use super::schedule::Happening;
+use crate::Packet;
+use crate::chip::{Exit, LinkChange};
+use crate::fault::{Fault, Site};
+use crate::topology::PortId;
+
+/// From the last bit leaving one port to the next node acting on it.
+const HOP_LATENCY: Duration = Duration::from_nanos(150);
+const REORDER_LIMIT: Duration = Duration::from_millis(1);
+/// Time for the reply to the SMP that takes a link down to get across it.
+const RETRAIN_GRACE: Duration = Duration::from_micros(10);
+const TRAINING_TIME: Duration = Duration::from_millis(1);
+
+impl Fabric {
+    /// Takes away what a node's chip has put out.
+    pub(super) fn collect(&mut self, node: usize) {
+        let chip = self.nodes[node].chip_mut();
+        let mut outbox = std::mem::take(&mut chip.outbox);
+        for (port, change) in std::mem::take(&mut chip.link_changes) {
+            self.schedule
+                .add(self.now + RETRAIN_GRACE, Happening::Link(PortId::new(node, port), change));
+        }
+        for (exit, mut packet) in outbox.drain(..) {
+            match exit {
+                Exit::Own(port) => {
+                    self.observe(PortId::new(node, port), &mut packet);
+                    self.depart(PortId::new(node, port), Site::Departure, packet);
+                }
+                Exit::Transit(port) => self.depart(PortId::new(node, port), Site::Transit, packet),
+                Exit::Loopback(port) | Exit::Echo(port) => {
+                    let at = PortId::new(node, port);
+                    if exit == Exit::Loopback(port) {
+                        self.observe(at, &mut packet);
+                    }
+                    self.schedule.add(self.now + HOP_LATENCY, Happening::Loopback { at, packet });
+                }
+            }
+        }
+        self.nodes[node].chip_mut().outbox = outbox;
+    }
+
+    fn observe(&mut self, source: PortId, packet: &mut Packet) {
+        self.packets_sent += 1;
+        if self.capture.is_some() || !self.observers.is_empty() {
+            packet.seal();
+            self.capture.iter_mut().for_each(|capture| capture.record(self.now, packet));
+            self.observers.iter_mut().for_each(|observer| observer(self.now, source, packet));
+        }
+    }
+
+    fn depart(&mut self, from: PortId, site: Site, mut packet: Packet) {
+        let chip = self.nodes[from.node()].chip_mut();
+        let fault = chip.strike(from.number(), site, Some(&mut packet));
+        let mut delay = Duration::ZERO;
+        match fault {
+            Some(Fault::Drop) => return self.packets_dropped += 1,
+            Some(Fault::LinkDown) => return self.link_down(from),
+            Some(Fault::Corrupt) => packet.corrupt(chip.port_mut(from.number()).random()),
+            Some(Fault::Delay(extra)) => delay = extra,
+            Some(Fault::Duplicate) => self.put_on_cable(from, packet.clone(), delay),
+            Some(Fault::Reorder) if !self.held.contains_key(&from) => {
+                self.held.insert(from, packet);
+                return self.schedule.add(self.now + REORDER_LIMIT, Happening::Release(from));
+            }
+            _ => {}
+        }
+        self.put_on_cable(from, packet, delay);
+        self.release(from);
+    }
+
+    pub(super) fn release(&mut self, from: PortId) {
+        if let Some(packet) = self.held.remove(&from) {
+            self.put_on_cable(from, packet, Duration::ZERO);
+        }
+    }
+
+    fn put_on_cable(&mut self, from: PortId, packet: Packet, delay: Duration) {
+        let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
+        let Some(at) = port.peer.filter(|_| port.has_link) else { return };
+        let bits = packet.as_bytes().len() as u64 * 8;
+        let on_the_wire =
+            Duration::from_nanos((bits * 1000).div_ceil(port.rate.megabits_per_second().into()));
+        port.busy_until = port.busy_until.max(self.now) + on_the_wire;
+        // Both ends go down together, so their epochs agree.
+        let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
+        self.schedule.add(arrival, Happening::Arrival { at, link_epoch, packet });
+    }
+
+    /// Makes a link as its two ends and its cable now call for.
+    pub(super) fn change_link(&mut self, near: PortId, change: LinkChange) {
+        let port = |id: PortId| self.nodes[id.node()].chip().port(id.number());
+        let Some(far) = port(near).peer else { return };
+        let (is_up, can_be_up) =
+            (port(near).has_link, port(near).can_train() && port(far).can_train());
+        let is_retraining = change == LinkChange::Retrain && is_up;
+        if is_retraining {
+            self.schedule.add(self.now + TRAINING_TIME, Happening::Link(near, LinkChange::Review));
+        }
+        let will_be_up = can_be_up && !is_retraining;
+        if will_be_up != is_up {
+            for end in [near, far] {
+                self.nodes[end.node()].chip_mut().set_link(end.number(), will_be_up);
+                self.wake(end.node(), self.now);
+            }
+        }
+    }
+
+    #[track_caller]
+    fn set_plugged(&mut self, port: PortId, is_plugged: bool) {
+        let Some(peer) = self.chip_with(port).port(port.number()).peer else {
+            panic!("{} has no cable", self.name(port));
+        };
+        for end in [port, peer] {
+            self.nodes[end.node()].chip_mut().port_mut(end.number()).is_plugged = is_plugged;
+        }
+        self.change_link(port, LinkChange::Review);
+    }
+
+    /// Pulls the port's cable. Both ends go Down, and the packets on it are lost.
+    ///
+    /// # Panics
+    ///
+    /// If the topology gives the port no cable.
+    #[track_caller]
+    pub fn link_down(&mut self, port: PortId) {
+        self.set_plugged(port, false);
+    }
+
+    /// Puts the port's cable back. Both ends go to Initialize, for a subnet manager to activate.
+    ///
+    /// # Panics
+    ///
+    /// If the topology gives the port no cable.
+    #[track_caller]
+    pub fn link_up(&mut self, port: PortId) {
+        self.set_plugged(port, true);
+    }
+}

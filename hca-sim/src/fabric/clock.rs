@@ -1,0 +1,115 @@
+//! Moves virtual time forward.
+
+use std::time::Duration;
+
+use mad_core::{AgentId, Event, Instant};
+
+use super::Fabric;
+use super::schedule::Happening;
+use crate::chip::Arrival;
+use crate::topology::PortId;
+
+impl Fabric {
+    /// The virtual time. It starts at zero, and moves only in calls that say so.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// Lets this much time pass. Idle time costs nothing.
+    pub fn run_for(&mut self, duration: Duration) {
+        self.run_until(duration, |_| false);
+    }
+
+    /// Lets time pass until `is_done` says so, and returns whether that was within `limit`. It is
+    /// asked first, and then after each thing that happens.
+    pub fn run_until(
+        &mut self,
+        limit: Duration,
+        mut is_done: impl FnMut(&mut Self) -> bool,
+    ) -> bool {
+        let end = self.now + limit;
+        loop {
+            if is_done(self) {
+                return true;
+            }
+            // What the caller did to a node happens now. It is settled here rather than through
+            // the schedule, so that a condition that only looks at a port lets time move on.
+            let mut has_touched = false;
+            while let Some(node) = self.touched.pop_first() {
+                self.settle(node);
+                has_touched = true;
+            }
+            if has_touched && is_done(self) {
+                return true;
+            }
+            let Some((time, happening)) = self.schedule.take(end) else {
+                self.now = self.now.max(end);
+                return false;
+            };
+            self.now = self.now.max(time);
+            self.happen(happening);
+        }
+    }
+
+    /// Lets time pass until the agent has an event, and takes it; `None` if `limit` passes first.
+    ///
+    /// # Panics
+    ///
+    /// As [`Fabric::port`].
+    #[track_caller]
+    pub fn next_event(&mut self, port: PortId, agent: AgentId, limit: Duration) -> Option<Event> {
+        let mut event = self.port(port).next_event(agent);
+        self.run_until(limit, |fabric| {
+            event = event.take().or_else(|| fabric.open_port(port).next_event(agent));
+            event.is_some()
+        });
+        event
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Arrival { at, link_epoch, packet } => {
+                let chip = self.nodes[at.node()].chip_mut();
+                if chip.port(at.number()).link_epoch == link_epoch {
+                    match chip.accept(at.number(), packet) {
+                        Some(arrival) => self.deliver(at.node(), arrival),
+                        None => self.collect(at.node()),
+                    }
+                }
+            }
+            Happening::Loopback { at, packet } => {
+                self.deliver(
+                    at.node(),
+                    Arrival { end_port: at.number(), physical_port: at.number(), packet },
+                );
+            }
+            Happening::Release(port) => self.release(port),
+            Happening::Link(port, change) => self.change_link(port, change),
+            Happening::Wake(node) => {
+                if self.nodes[node].wake_at.take_if(|at| *at <= self.now).is_some() {
+                    self.settle(node);
+                }
+            }
+        }
+    }
+
+    fn deliver(&mut self, node: usize, arrival: Arrival) {
+        self.nodes[node].start(self.now, self.seed).receive(arrival);
+        self.settle(node);
+    }
+
+    fn settle(&mut self, node: usize) {
+        if let Some(deadline) = self.nodes[node].start(self.now, self.seed).settle(self.now) {
+            self.wake(node, deadline);
+        }
+        self.collect(node);
+    }
+
+    /// Has the node visited at `at`, unless it will be sooner.
+    pub(super) fn wake(&mut self, node: usize, at: Instant) {
+        if self.nodes[node].wake_at.is_none_or(|planned| at < planned) {
+            self.nodes[node].wake_at = Some(at);
+            self.schedule.add(at, Happening::Wake(node));
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! One node: its chip, and from the first time that it is needed, its device and MAD layer.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use mad_core::{Instant, Limits, Port, PortConfig, Stack, StackPort};
+
+use super::DriverKind;
+use crate::chip::{Arrival, Chip};
+use crate::device::{Device, FaultyDriver};
+use crate::hca::SimHca;
+
+/// The storage of a simulated port.
+pub type Arena = Box<[u8]>;
+
+/// What a node needs for its SMA and PMA alone. A port grows when an agent moves in.
+const IDLE_LIMITS: Limits =
+    Limits::SMALL.with_agents(2).with_sends(0).with_receives(4).with_replies(4);
+const POLL_BUDGET: usize = 64;
+/// A node that is still busy after so many rounds at one instant is made to let time pass.
+const MAX_ROUNDS: usize = 10_000;
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+
+/// Code that lives on a port and is run whenever its node has work.
+pub(crate) trait Resident {
+    /// Says how much it did.
+    fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize;
+
+    fn next_deadline(&self) -> Option<Instant> {
+        None
+    }
+}
+
+pub(crate) struct Node {
+    /// Only while the node has not been started.
+    dormant: Option<Box<Chip>>,
+    running: Option<Box<Running>>,
+    pub(super) driver: DriverKind,
+    /// When the event queue will next visit it.
+    pub(super) wake_at: Option<Instant>,
+}
+
+pub(crate) struct Running {
+    pub(crate) driver: FaultyDriver,
+    pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>>,
+    pub(crate) residents: Vec<(u8, Rc<RefCell<dyn Resident>>)>,
+}
+
+pub(crate) fn arena_for(limits: Limits) -> Arena {
+    vec![0; limits.arena_len()].into()
+}
+
+impl Node {
+    pub(super) fn new(chip: Chip) -> Self {
+        Self {
+            dormant: Some(Box::new(chip)),
+            running: None,
+            driver: DriverKind::Sim,
+            wake_at: None,
+        }
+    }
+
+    pub(crate) fn chip(&self) -> &Chip {
+        match &self.running {
+            Some(running) => running.driver.device.chip(),
+            None => self.dormant.as_ref().expect("a node is dormant or running"),
+        }
+    }
+
+    pub(crate) fn chip_mut(&mut self) -> &mut Chip {
+        match &mut self.running {
+            Some(running) => running.driver.device.chip_mut(),
+            None => self.dormant.as_mut().expect("a node is dormant or running"),
+        }
+    }
+
+    pub(crate) fn running(&self) -> Option<&Running> {
+        self.running.as_deref()
+    }
+
+    /// The device and the MAD layer, which are started if they have not been.
+    pub(crate) fn start(&mut self, now: Instant, seed: u64) -> &mut Running {
+        let running = self.running.get_or_insert_with(|| {
+            let chip = self.dormant.take().expect("a node is dormant or running");
+            Box::new(Running::boot(*chip, self.driver, now, seed))
+        });
+        running.driver.set_time(now);
+        running
+    }
+}
+
+impl Running {
+    fn boot(mut chip: Chip, kind: DriverKind, now: Instant, seed: u64) -> Self {
+        // Faults are for a running node, and must not depend on when it is first needed.
+        let faults = std::mem::take(&mut chip.faults);
+        let (ports, seed) = (chip.end_ports(), seed ^ chip.node.node_guid().get());
+        let device: Box<dyn Device> = match kind {
+            DriverKind::Sim => Box::new(SimHca::new(chip)),
+        };
+        let mut driver = FaultyDriver::new(device);
+        driver.set_time(now);
+        let port = |number| {
+            StackPort::new(
+                PortConfig::new(number, IDLE_LIMITS).with_seed(seed),
+                arena_for(IDLE_LIMITS),
+            )
+        };
+        let mut stack = Stack::new(ports.map(port).collect::<Vec<_>>());
+        stack.open(now, &mut driver).expect("a fresh device with no faults opens");
+        driver.device.chip_mut().faults = faults;
+        Self { driver, stack, residents: Vec::new() }
+    }
+
+    pub(super) fn receive(&mut self, arrival: Arrival) {
+        self.driver.device.receive(arrival);
+    }
+
+    /// Runs the software and the hardware in turn until neither has more to do now, and says when
+    /// to come back.
+    pub(super) fn settle(&mut self, now: Instant) -> Option<Instant> {
+        for _ in 0..MAX_ROUNDS {
+            let mut work = self.stack.poll(now, &mut self.driver, POLL_BUDGET);
+            for (number, resident) in &self.residents {
+                if let Some(port) = self.stack.port(*number) {
+                    work += resident.borrow_mut().poll(now, port);
+                }
+            }
+            let is_hardware_busy = self.driver.device.run();
+            if work == 0 && !is_hardware_busy {
+                match self.next_deadline() {
+                    Some(deadline) if deadline <= now => {}
+                    later => return later,
+                }
+            }
+        }
+        Some(now + BUSY_PAUSE)
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        let residents =
+            self.residents.iter().map(|(_, resident)| resident.borrow().next_deadline());
+        residents
+            .chain([self.stack.next_deadline(), self.driver.device.next_deadline()])
+            .flatten()
+            .min()
+    }
+}

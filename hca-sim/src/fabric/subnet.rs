@@ -1,0 +1,87 @@
+//! Runs the built-in subnet manager, and discoveries.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use mad_core::driver::Driver;
+use mad_core::wire::{Capabilities, NodeType};
+
+use super::{Fabric, Resident};
+use crate::manager::{Discovery, Explorer, SubnetError, SubnetManager};
+use crate::topology::PortId;
+
+/// Every SMP ends, so every sweep does. This only keeps a bug from hanging the caller.
+const SWEEP_LIMIT: Duration = Duration::from_secs(1_000_000);
+
+impl Fabric {
+    /// The first host in the topology that has a cable, and its first such port. A topology with
+    /// no such host gives its first node.
+    ///
+    /// # Panics
+    ///
+    /// If the topology has no nodes.
+    pub fn first_host(&self) -> PortId {
+        let is_cabled_host = |port: &PortId| {
+            let chip = self.nodes[port.node()].chip();
+            chip.node.node_type() == NodeType::CHANNEL_ADAPTER
+                && chip.port(port.number()).peer.is_some()
+        };
+        let mut ports = (0..self.nodes.len()).map(|node| self.end_port_of(node));
+        ports.find(is_cabled_host).unwrap_or_else(|| self.end_port_of(0))
+    }
+
+    /// [`bring_up_from`](Self::bring_up_from) the [`first_host`](Self::first_host).
+    ///
+    /// # Errors
+    ///
+    /// As that.
+    pub fn bring_up(&mut self) -> Result<(), SubnetError> {
+        self.bring_up_from(self.first_host())
+    }
+
+    /// Starts the built-in subnet manager on an end port, and lets time pass until it has given
+    /// out LIDs, routed by fewest hops and activated every port that it can reach.
+    ///
+    /// It keeps running, and sweeps again when a trap tells it of a change. There is only one, so
+    /// a later call has it sweep again from where it is.
+    ///
+    /// # Errors
+    ///
+    /// The sweep was not whole. The manager tries again each second, as time passes.
+    #[track_caller]
+    pub fn bring_up_from(&mut self, port: PortId) -> Result<(), SubnetError> {
+        let manager = match &self.manager {
+            Some(manager) => Rc::clone(manager),
+            None => {
+                let manager = Rc::new(RefCell::new(SubnetManager::new(port, self.port(port))?));
+                let driver = &mut self.touch(port).driver;
+                driver
+                    .modify_capabilities(port.number(), Capabilities::IS_SM, Capabilities::NONE)
+                    .map_err(mad_core::Error::from)?;
+                self.house(port, manager.clone());
+                self.manager.insert(manager).clone()
+            }
+        };
+        manager.borrow_mut().request_sweep();
+        self.touch(manager.borrow().home());
+        self.run_until(SWEEP_LIMIT, |_| manager.borrow().outcome().is_some());
+        manager.borrow().outcome().unwrap_or_else(|| Err(SubnetError::unfinished()))
+    }
+
+    /// Walks the fabric from an end port with directed-route SMPs, letting time pass, and gives
+    /// what the answers said. It changes nothing, and needs no subnet manager.
+    ///
+    /// # Errors
+    ///
+    /// The port has no room for another agent, or not even its own node answered.
+    #[track_caller]
+    pub fn discover(&mut self, from: PortId) -> Result<Discovery, SubnetError> {
+        let explorer = Rc::new(RefCell::new(Explorer::new(self.port(from))?));
+        let resident: Rc<RefCell<dyn Resident>> = explorer.clone();
+        self.house(from, Rc::clone(&resident));
+        self.run_until(SWEEP_LIMIT, |_| explorer.borrow().has_left());
+        self.touch(from).residents.retain(|(_, other)| !Rc::ptr_eq(other, &resident));
+        explorer.borrow().discovery()
+    }
+}

@@ -1,0 +1,104 @@
+//! A survey for its own sake, turned into a topology.
+
+use mad_core::{Error, Instant, Port};
+
+use super::SubnetError;
+use super::requests::Requests;
+use super::survey::{Purpose, Survey};
+use crate::Arena;
+use crate::fabric::Resident;
+use crate::topology::{Node, Topology, TopologyError};
+
+/// What a walk of the fabric found.
+#[derive(Clone, Debug)]
+pub struct Discovery {
+    topology: Topology,
+    problems: Vec<String>,
+}
+
+impl Discovery {
+    /// The nodes and links that answered, with the walk's own node first.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// A sentence for each SMP that got no good answer. If there are any, something may be missing.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+pub(crate) struct Explorer {
+    requests: Requests<Purpose>,
+    survey: Survey,
+}
+
+impl Explorer {
+    pub(crate) fn new(port: &mut Port<Arena>) -> Result<Self, Error> {
+        let mut requests = Requests::new(port)?;
+        Ok(Self { survey: Survey::start(&mut requests), requests })
+    }
+
+    /// Whether it has finished, and its agent is gone.
+    pub(crate) fn has_left(&self) -> bool {
+        self.requests.is_closed()
+    }
+
+    pub(crate) fn discovery(&self) -> Result<Discovery, SubnetError> {
+        let mut problems = self.survey.problems.clone();
+        if self.survey.nodes.is_empty() {
+            return Err(SubnetError::new(problems));
+        }
+        let topology = self
+            .survey
+            .topology(&mut problems)
+            .map_err(|error| SubnetError::new(vec![error.to_string()]))?;
+        Ok(Discovery { topology, problems })
+    }
+}
+
+impl Resident for Explorer {
+    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
+        let mut work = 0;
+        while let Some((purpose, answer)) = self.requests.next(port) {
+            self.survey.take(purpose, answer, &mut self.requests);
+            work += 1;
+        }
+        work + usize::from(self.requests.is_idle() && port.unregister(self.requests.agent).is_ok())
+    }
+}
+
+impl Survey {
+    fn topology(&self, problems: &mut Vec<String>) -> Result<Topology, TopologyError> {
+        let mut builder = Topology::builder();
+        for found in &self.nodes {
+            let info = &found.info;
+            builder.add(
+                Node::new(info.node_type(), info.node_guid(), info.port_count())
+                    .with_description(found.description)
+                    .with_system_guid(info.system_image_guid())
+                    .with_vendor_id(info.vendor_id())
+                    .with_device_id(info.device_id())
+                    .with_enhanced_port0(
+                        found.switch.is_some_and(|switch| switch.enhanced_port0()),
+                    ),
+            )?;
+        }
+        for (id, port) in self.ports() {
+            if let Some((_, guid)) = port.reached.as_deref() {
+                let info = port.info.unwrap_or_default();
+                builder.set_port(id, *guid, info.lid(), info.lmc())?;
+            }
+            let Some(peer) = port.peer.filter(|&peer| id < peer) else { continue };
+            match self.rate(id).or(self.rate(peer)) {
+                Some(rate) => builder.link(id, peer, rate)?,
+                None => problems.push(format!(
+                    "the link at port {} of {} is left out, as neither end told its rate",
+                    id.number(),
+                    self.nodes[id.node()].info.node_guid()
+                )),
+            }
+        }
+        builder.build()
+    }
+}

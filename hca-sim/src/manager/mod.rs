@@ -1,0 +1,173 @@
+//! A small subnet manager, so that a test needs no other. It is an ordinary agent, and knows the
+//! fabric only by its answers.
+
+mod discovery;
+mod lids;
+mod requests;
+mod routes;
+mod survey;
+mod sweep;
+
+use std::fmt;
+use std::time::Duration;
+
+use mad_core::driver::PortEvent;
+use mad_core::wire::{Class, Mad, Method, Notice, Status, TrapNumber};
+use mad_core::{AgentId, Error, Event, Instant, Port, Registration};
+
+pub use self::discovery::Discovery;
+pub(crate) use self::discovery::Explorer;
+use self::lids::LidBook;
+use self::requests::Requests;
+use self::survey::Purpose;
+use self::sweep::Sweep;
+use crate::Arena;
+use crate::fabric::Resident;
+use crate::topology::PortId;
+
+/// The pause after a sweep that was not whole (policy).
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// Why a subnet could not be brought up or discovered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SubnetError {
+    problems: Vec<String>,
+}
+
+impl SubnetError {
+    fn new(problems: Vec<String>) -> Self {
+        Self { problems }
+    }
+
+    pub(crate) fn unfinished() -> Self {
+        Self::new(vec!["the sweeps did not come to an end".into()])
+    }
+
+    /// A sentence for each thing that went wrong. The error's message gives only the first.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+}
+
+impl fmt::Display for SubnetError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.problems.as_slice() {
+            [] => f.write_str("no node answered"),
+            [only] => f.write_str(only),
+            [first, others @ ..] => write!(f, "{first} (and {} more)", others.len()),
+        }
+    }
+}
+
+impl std::error::Error for SubnetError {}
+
+impl From<Error> for SubnetError {
+    fn from(error: Error) -> Self {
+        Self::new(vec![error.to_string()])
+    }
+}
+
+pub(crate) struct SubnetManager {
+    home: PortId,
+    trap_agent: AgentId,
+    requests: Requests<Purpose>,
+    book: LidBook,
+    sweep: Option<Sweep>,
+    /// When the next sweep starts, once the present one is over.
+    next_sweep: Option<Instant>,
+    /// How the latest sweep went that began after [`Self::request_sweep`].
+    outcome: Option<Result<(), SubnetError>>,
+    is_sweep_requested: bool,
+}
+
+impl SubnetManager {
+    pub(crate) fn new(home: PortId, port: &mut Port<Arena>) -> Result<Self, Error> {
+        let traps = Registration::smi()
+            .class(Class::SUBNET_LID_ROUTED, Mad::SMP_CLASS_VERSION)
+            .methods([Method::TRAP]);
+        let trap_agent = port.register(traps)?;
+        let requests = Requests::new(port).inspect_err(|_| _ = port.unregister(trap_agent))?;
+        Ok(Self {
+            home,
+            trap_agent,
+            requests,
+            book: LidBook::default(),
+            sweep: None,
+            next_sweep: None,
+            outcome: None,
+            is_sweep_requested: false,
+        })
+    }
+
+    pub(crate) fn home(&self) -> PortId {
+        self.home
+    }
+
+    pub(crate) fn request_sweep(&mut self) {
+        (self.next_sweep, self.outcome, self.is_sweep_requested) =
+            (Some(Instant::ZERO), None, true);
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<(), SubnetError>> {
+        self.outcome.clone()
+    }
+
+    fn take_traps(&mut self, port: &mut Port<Arena>) -> usize {
+        let mut work = 0;
+        while let Some(event) = port.next_event(self.trap_agent) {
+            work += 1;
+            match event {
+                Event::Received(trap) => {
+                    // If there is no room for the TrapRepress, the trap will come again.
+                    let _ =
+                        port.send(self.trap_agent, &trap.mad().response(Status::OK), trap.source());
+                    if trap.mad().attribute::<Notice>().trap_number()
+                        == TrapNumber::LINK_STATE_CHANGED
+                    {
+                        self.next_sweep = Some(Instant::ZERO);
+                    }
+                }
+                // No trap can get through our own link.
+                Event::Port(PortEvent::Down) => self.next_sweep = Some(Instant::ZERO),
+                _ => {}
+            }
+        }
+        work
+    }
+}
+
+impl Resident for SubnetManager {
+    fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize {
+        let mut work = self.take_traps(port);
+        if self.sweep.is_none() && self.next_sweep.take_if(|at| *at <= now).is_some() {
+            (self.sweep, self.is_sweep_requested) = (Some(Sweep::start(&mut self.requests)), false);
+        }
+        while let Some(sweep) = &mut self.sweep {
+            if let Some(problems) = sweep.advance(&mut self.book, &mut self.requests) {
+                if !problems.is_empty() {
+                    self.next_sweep.get_or_insert(now + RETRY_PAUSE);
+                }
+                if !self.is_sweep_requested {
+                    self.outcome = Some(if problems.is_empty() {
+                        Ok(())
+                    } else {
+                        Err(SubnetError::new(problems))
+                    });
+                }
+                self.sweep = None;
+            } else if let Some((purpose, answer)) = self.requests.next(port) {
+                sweep.take(purpose, answer, &mut self.requests);
+            } else {
+                return work;
+            }
+            work += 1;
+        }
+        // The last sends end after their answers have come.
+        while self.requests.next(port).is_some() {}
+        work
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.next_sweep.filter(|_| self.sweep.is_none())
+    }
+}

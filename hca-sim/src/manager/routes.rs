@@ -1,0 +1,95 @@
+//! Forwarding tables by fewest hops, spread over the ports that tie.
+
+use std::collections::VecDeque;
+
+use mad_core::wire::LinearForwardingTable;
+
+use super::lids::LidRange;
+use super::survey::Survey;
+use crate::topology::PortId;
+
+const UNREACHABLE: u8 = u8::MAX;
+
+/// Switches are numbered here in the order in which the survey found them.
+pub(super) struct Routes {
+    /// For each switch, its index in the survey.
+    pub(super) switches: Vec<usize>,
+    /// For each switch, its ports that lead to a switch, and to which.
+    trunks: Vec<Vec<(u8, usize)>>,
+    /// For each switch, the LIDs that end at it, with their ports.
+    endings: Vec<Vec<(LidRange, u8)>>,
+    /// For each switch, the hops to each other.
+    distances: Vec<Vec<u8>>,
+    /// The highest LID.
+    pub(super) top: usize,
+}
+
+impl Routes {
+    pub(super) fn new(survey: &Survey, lids: &[(PortId, LidRange)]) -> Self {
+        let switches: Vec<usize> =
+            (0..survey.nodes.len()).filter(|&node| survey.nodes[node].is_switch()).collect();
+        let number_of = |node: usize| switches.binary_search(&node).ok();
+
+        let mut trunks = vec![Vec::new(); switches.len()];
+        for (id, port) in survey.ports() {
+            if let Some((near, far)) =
+                number_of(id.node()).zip(port.peer.and_then(|peer| number_of(peer.node())))
+            {
+                trunks[near].push((id.number(), far));
+            }
+        }
+        let mut endings = vec![Vec::new(); switches.len()];
+        for &(id, range) in lids {
+            let last_hop = if id.number() == 0 { Some(id) } else { survey.port(id).peer };
+            if let Some((switch, hop)) =
+                last_hop.and_then(|hop| Some((number_of(hop.node())?, hop)))
+            {
+                endings[switch].push((range, hop.number()));
+            }
+        }
+        let distances = (0..switches.len()).map(|from| distances_from(from, &trunks)).collect();
+        let top = lids.iter().map(|(_, range)| range.numbers().end - 1).max().unwrap_or(0);
+        Self { switches, trunks, endings, distances, top }
+    }
+
+    /// One switch's whole table, in whole blocks.
+    pub(super) fn table(&self, switch: usize) -> Vec<u8> {
+        let len = (self.top + 1).next_multiple_of(LinearForwardingTable::ENTRIES);
+        let mut table = vec![LinearForwardingTable::NO_ROUTE; len];
+        let mut turn = 0;
+        let mut exits = Vec::new();
+        for (target, endings) in self.endings.iter().enumerate() {
+            let to_target = &self.distances[target];
+            let is_nearer = |(_, next): &&(u8, usize)| to_target[*next] < to_target[switch];
+            exits.clear();
+            exits.extend(self.trunks[switch].iter().filter(is_nearer).map(|&(port, _)| port));
+            for &(range, last_port) in endings {
+                for entry in &mut table[range.numbers()] {
+                    if target == switch {
+                        *entry = last_port;
+                    } else if !exits.is_empty() {
+                        *entry = exits[turn % exits.len()];
+                        turn += 1;
+                    }
+                }
+            }
+        }
+        table
+    }
+}
+
+fn distances_from(start: usize, trunks: &[Vec<(u8, usize)>]) -> Vec<u8> {
+    let mut distances = vec![UNREACHABLE; trunks.len()];
+    distances[start] = 0;
+    let mut frontier = VecDeque::from([start]);
+    while let Some(switch) = frontier.pop_front() {
+        for &(_, next) in &trunks[switch] {
+            if distances[next] == UNREACHABLE {
+                // A survey reaches 63 hops, so no two switches are more than 126 apart.
+                distances[next] = distances[switch] + 1;
+                frontier.push_back(next);
+            }
+        }
+    }
+    distances
+}

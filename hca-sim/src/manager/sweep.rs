@@ -1,0 +1,149 @@
+//! One pass of the subnet manager: survey, address, route, arm, activate.
+
+use mad_core::wire::{Gid, Lid, LinearForwardingTable, PhysicalState, PortInfo, PortState};
+
+use super::lids::LidBook;
+use super::requests::{Answer, Requests};
+use super::routes::Routes;
+use super::survey::{Purpose, Survey};
+use crate::topology::PortId;
+
+/// About a second, as OpenSM sets it.
+const SUBNET_TIMEOUT: u8 = 18;
+
+enum Phase {
+    Surveying,
+    /// Tables are worked out one switch at a time, as the queue drains, to bound the memory.
+    Routing {
+        routes: Routes,
+        next_switch: usize,
+    },
+    Arming,
+    Activating,
+}
+
+pub(super) struct Sweep {
+    survey: Survey,
+    phase: Phase,
+}
+
+impl Sweep {
+    pub(super) fn start(requests: &mut Requests<Purpose>) -> Self {
+        Self { survey: Survey::start(requests), phase: Phase::Surveying }
+    }
+
+    pub(super) fn take(
+        &mut self,
+        purpose: Purpose,
+        answer: Answer,
+        requests: &mut Requests<Purpose>,
+    ) {
+        self.survey.take(purpose, answer, requests);
+    }
+
+    /// Queues what can be sent next. When the sweep is over it gives its problems.
+    pub(super) fn advance(
+        &mut self,
+        book: &mut LidBook,
+        requests: &mut Requests<Purpose>,
+    ) -> Option<Vec<String>> {
+        loop {
+            match &mut self.phase {
+                Phase::Routing { routes, next_switch } if *next_switch < routes.switches.len() => {
+                    if !requests.wants_more() {
+                        return None;
+                    }
+                    write_table(&self.survey, routes, *next_switch, requests);
+                    *next_switch += 1;
+                }
+                _ if !requests.is_idle() => return None,
+                Phase::Surveying => match self.address(book, requests) {
+                    Ok(routes) => self.phase = Phase::Routing { routes, next_switch: 0 },
+                    Err(problem) => {
+                        self.survey.problems.push(problem);
+                        break;
+                    }
+                },
+                Phase::Routing { .. } => {
+                    self.raise_ports(PortState::ARMED, requests);
+                    self.phase = Phase::Arming;
+                }
+                Phase::Arming => {
+                    self.raise_ports(PortState::ACTIVE, requests);
+                    self.phase = Phase::Activating;
+                }
+                Phase::Activating => break,
+            }
+        }
+        Some(std::mem::take(&mut self.survey.problems))
+    }
+
+    fn address(
+        &mut self,
+        book: &mut LidBook,
+        requests: &mut Requests<Purpose>,
+    ) -> Result<Routes, String> {
+        let lids = book.assign(&self.survey)?;
+        let own = lids.iter().find(|(id, _)| Some(*id) == self.survey.origin);
+        let &(origin, own_lids) = own.ok_or("the subnet manager's own port did not answer")?;
+        if self.survey.port(origin).info.is_some_and(|info| info.state() == PortState::DOWN) {
+            return Err("the subnet manager's own link is down".into());
+        }
+        for &(id, range) in &lids {
+            self.change_port(id, PortState::NO_CHANGE, requests, |info| {
+                info.set_lid(range.base)
+                    .set_lmc(range.lmc)
+                    .set_sm_lid(own_lids.base)
+                    .set_gid_prefix(Gid::DEFAULT_PREFIX)
+                    .set_subnet_timeout(SUBNET_TIMEOUT);
+            });
+        }
+        Ok(Routes::new(&self.survey, &lids))
+    }
+
+    /// Moves up to `state` each port that is one step below it and whose link leads to a known node.
+    fn raise_ports(&mut self, state: PortState, requests: &mut Requests<Purpose>) {
+        let below = PortState::new(state.get() - 1);
+        let ports = self.survey.ports().filter(|(id, port)| {
+            (id.number() == 0 || port.peer.is_some())
+                && port.info.is_some_and(|info| info.state() == below)
+        });
+        for id in ports.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.change_port(id, state, requests, |info| {
+                info.set_state(state);
+            });
+        }
+    }
+
+    /// Edits what is known of a port, and sends it if that changes anything.
+    fn change_port(
+        &mut self,
+        id: PortId,
+        state: PortState,
+        requests: &mut Requests<Purpose>,
+        edit: impl FnOnce(&mut PortInfo),
+    ) {
+        let Some(known) = &mut self.survey.port_mut(id).info else { return };
+        let before = *known;
+        edit(known);
+        let mut wanted = *known;
+        if let Some(path) = self.survey.path(id).filter(|_| wanted != before) {
+            wanted.set_state(state).set_physical_state(PhysicalState::NO_CHANGE);
+            requests.set(path, id.number().into(), &wanted, Purpose::Configure);
+        }
+    }
+}
+
+fn write_table(survey: &Survey, routes: &Routes, switch: usize, requests: &mut Requests<Purpose>) {
+    let node = routes.switches[switch];
+    let Some((path, mut info)) = survey.path(PortId::new(node, 0)).zip(survey.nodes[node].switch)
+    else {
+        return;
+    };
+    for (block, ports) in (0..).zip(routes.table(switch).chunks(LinearForwardingTable::ENTRIES)) {
+        let table = LinearForwardingTable::from_prefix(ports).unwrap_or_default();
+        requests.set(path, block, &table, Purpose::Configure);
+    }
+    // Writing PortStateChange back as it was read clears it.
+    requests.set(path, 0, info.set_linear_top(Lid::new(routes.top as u16)), Purpose::Configure);
+}
