@@ -184,3 +184,26 @@ impl Dispatcher<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::state::State;
+    use super::*;
+    use crate::driver::{OpenedPort, QueueDepths};
+    use crate::{Instant, Limits, PortConfig};
+
+    #[test]
+    fn ids_wrap_below_the_top_byte_and_skip_zero_and_live_ones() {
+        let opened = OpenedPort::new(QueueDepths::DEFAULT);
+        let mut state = State::new(PortConfig::new(1, Limits::SMALL), Instant::ZERO, opened);
+        let mut arena = [0; Limits::SMALL.arena_len()];
+        let tables = state.layout.cut(&mut arena).unwrap();
+        let mut dispatcher = Dispatcher { state: &mut state, tables };
+        let mut id_after = |last| {
+            dispatcher.state.last_agent_id = last;
+            let agent = dispatcher.register(&Registration::gsi()).unwrap();
+            dispatcher.tables.agents[agent.index].id
+        };
+        assert_eq!([0, 1, 0xff_fffe, 0xff_fffe].map(&mut id_after), [1, 2, 0xff_ffff, 3]);
+    }
+}

@@ -1,0 +1,326 @@
+use mad_core::driver::{
+    Completion, CompletionStatus, DeviceEvent, DriverError, QueueDepths, WorkId,
+};
+use mad_core::qp::QpState;
+use mad_core::wire::Method;
+use mad_core::*;
+
+use crate::mock::{BROKEN, Mock, SEND_ERROR, VENDOR_CODE};
+use crate::rig::*;
+
+const FLUSHED: Result<(), SendFailure> = Err(SendFailure::Flushed);
+
+/// A rig with sends 0, 1 and 2 in the hardware.
+fn three_posted(options: SendOptions) -> (Rig, AgentId) {
+    let mut rig = Rig::with(
+        Mock::default(),
+        PortConfig::new(1, Limits::DEFAULT).with_depths(QueueDepths::new(3, 8)),
+    );
+    let agent = rig.client();
+    (0..3).for_each(|number| _ = rig.send(agent, number, options));
+    rig.poll();
+    rig.mock.transitions.clear();
+    (rig, agent)
+}
+
+fn is_own_error(result: Result<(), SendFailure>) -> bool {
+    matches!(
+        result,
+        Err(SendFailure::Hardware { status: SEND_ERROR, vendor_code: VENDOR_CODE, .. })
+    )
+}
+
+fn qp_events(rig: &mut Rig, agent: AgentId) -> Vec<QpEvent> {
+    let of_qp = |event| if let Event::Qp(event) = event { Some(event) } else { None };
+    rig.events(agent).into_iter().filter_map(of_qp).collect()
+}
+
+#[test]
+fn the_offender_fails_and_those_behind_it_are_reposted_for_free() {
+    let (mut rig, agent) = three_posted(to_peer().timeout(ms(10)).retries(5));
+    rig.mock.send_error(Gsi);
+    rig.run();
+    let [Event::SendDone(failed)] = rig.events(agent)[..] else {
+        panic!("only the offender hears")
+    };
+    assert!(is_own_error(failed.result()));
+    assert_eq!((failed.context(), failed.retries(), rig.wire()), (0, 0, vec![1, 2]));
+
+    for sent in rig.mock.wire.clone() {
+        rig.answer(&sent.mad);
+    }
+    let dones: Vec<_> =
+        rig.dones(agent).iter().map(|done| (done.result(), done.retries())).collect();
+    assert_eq!(dones, [(Ok(()), 0); 2]);
+    let counters = [Counter::SqeRecoveries, Counter::FlushedReposts, Counter::Retries];
+    assert_eq!(counters.map(|counter| rig.port.counter(counter)), [1, 2, 0]);
+}
+
+#[test]
+fn recovery_names_sqe_as_the_current_state() {
+    let (mut rig, _) = three_posted(to_peer());
+    rig.mock.send_error(Gsi);
+    assert_eq!(rig.mock.qp(Gsi).recorded, QpState::Rts);
+    rig.poll();
+    assert_eq!(rig.mock.transitions, [(Gsi, 0x3, QpState::Sqe, QpState::Rts)]);
+}
+
+#[test]
+fn flushes_that_come_after_the_recovery_are_reposted_too() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.fail_oldest(Gsi);
+    rig.poll();
+    assert_eq!(rig.mock.qp(Gsi).actual, QpState::Rts);
+    rig.mock.flush_sends(Gsi);
+    rig.run();
+    assert_eq!(rig.ends(agent)[1..], [(1, Ok(())), (2, Ok(()))]);
+}
+
+#[test]
+fn one_recovery_allows_one_repost_and_a_flush_starts_none() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.fail_oldest(Gsi);
+    rig.poll();
+    for _ in 0..2 {
+        rig.mock.flush_sends(Gsi);
+        rig.poll();
+    }
+    assert_eq!(rig.ends(agent)[1..], [(1, FLUSHED), (2, FLUSHED)]);
+    assert_eq!(SendFailure::Flushed.status().get(), 5);
+    assert_eq!(rig.mock.transitions.len(), 1);
+}
+
+#[test]
+fn a_fresh_error_marks_the_queue_again() {
+    let (mut rig, agent) = three_posted(to_peer());
+    for _ in 0..2 {
+        rig.mock.send_error(Gsi);
+        rig.poll();
+    }
+    rig.run();
+    let ends = rig.ends(agent);
+    assert!(is_own_error(ends[0].1) && is_own_error(ends[1].1));
+    assert_eq!((ends[2], rig.wire()), ((2, Ok(())), vec![2]));
+}
+
+#[test]
+fn a_refused_repost_ends_as_flushed() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.send_error(Gsi);
+    rig.mock.post_script.push_back(Some(BROKEN));
+    rig.run();
+    assert_eq!(rig.ends(agent)[1..], [(1, FLUSHED), (2, Ok(()))]);
+}
+
+#[test]
+fn a_waiting_send_takes_the_offenders_place_unmarked() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.send(agent, 3, to_peer());
+    rig.mock.fail_oldest(Gsi);
+    let behind: Vec<_> = rig.mock.qp(Gsi).sends.drain(..).collect();
+    rig.poll();
+    assert_eq!(rig.mock.qp(Gsi).sends.len(), 1);
+
+    for sent in behind {
+        rig.mock.push(Gsi, true, Completion::failed(sent.id, CompletionStatus::FLUSHED, 0));
+    }
+    rig.run();
+    assert_eq!((rig.wire(), rig.mock.qp(Gsi).most_sends_held), (vec![3, 1, 2], 3));
+
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.send(agent, 3, to_peer());
+    rig.mock.fail_oldest(Gsi);
+    rig.poll();
+    rig.mock.flush_sends(Gsi);
+    rig.run();
+    assert!(rig.ends(agent).contains(&(3, FLUSHED)));
+}
+
+#[test]
+fn a_slow_recovery_holds_the_flushes_and_receiving_goes_on() {
+    let (mut rig, agent) = three_posted(to_peer());
+    let server = rig.port.register(server(VENDOR, &[Method::GET])).unwrap();
+    rig.mock.modify_script.extend([Some(DriverError::Again); 5]);
+    rig.mock.send_error(Gsi);
+    rig.send(agent, 3, to_peer());
+    rig.run_for(ms(3));
+    rig.arrive(&get());
+    assert_eq!(
+        (rig.wire(), rig.received(server).len(), rig.mock.qp(Gsi).receives.len()),
+        (vec![], 1, 8)
+    );
+    rig.run_for(ms(2));
+    assert_eq!(rig.wire(), [1, 2, 3]);
+}
+
+#[test]
+fn a_send_can_spend_a_retry_on_its_own_error() {
+    let (mut rig, agent) = three_posted(to_peer().retries(1).retry_on_send_error());
+    rig.mock.send_error(Gsi);
+    rig.run();
+    let dones: Vec<_> = rig
+        .dones(agent)
+        .iter()
+        .map(|done| (done.context(), done.result(), done.retries()))
+        .collect();
+    assert_eq!(dones, [(1, Ok(()), 0), (2, Ok(()), 0), (0, Ok(()), 1)]);
+
+    rig.send(agent, 3, to_peer().retries(1).retry_on_send_error());
+    for _ in 0..2 {
+        rig.poll();
+        rig.mock.send_error(Gsi);
+    }
+    rig.run();
+    assert!(matches!(rig.ends(agent)[..], [(3, result)] if is_own_error(result)));
+}
+
+#[test]
+fn unlimited_retries_of_a_lasting_error_are_paced() {
+    let mut rig = Rig::new();
+    let agent = rig.client();
+    rig.mock.post_script.extend([Some(BROKEN); 1000]);
+    rig.send(agent, 0, to_peer().timeout(ms(10)).retry_until_cancelled().retry_on_send_error());
+    rig.run_for(ms(100));
+    assert_eq!(rig.port.counter(Counter::PostsRefused), 11);
+}
+
+#[test]
+fn a_failed_recovery_marks_nothing_and_the_qp_is_rebuilt() {
+    let (mut rig, agent) = three_posted(to_peer());
+    let (bystander, on_qp0) = (rig.client(), rig.port.register(Registration::smi()).unwrap());
+    rig.send(agent, 3, to_peer());
+    rig.mock.modify_script.push_back(Some(BROKEN));
+    rig.mock.send_error(Gsi);
+    rig.run();
+    assert_eq!(rig.ends(agent)[1..], [(1, FLUSHED), (2, FLUSHED), (3, Ok(()))]);
+    let states: Vec<_> = rig.mock.transitions.iter().map(|transition| transition.3).collect();
+    assert_eq!(states, [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts]);
+    assert_eq!(qp_events(&mut rig, bystander), [QpEvent::Failed, QpEvent::Rebuilt]);
+    assert_eq!(rig.events(on_qp0), []);
+}
+
+#[test]
+fn a_receive_error_is_not_parsed_and_leads_to_a_rebuild_not_to_sqe_recovery() {
+    let (mut rig, agent) = three_posted(to_peer().timeout(ms(10)));
+    rig.mock.transmit(Gsi);
+    rig.mock.receive_error(Gsi);
+    rig.poll();
+    assert_eq!(rig.mock.transitions[0].3, QpState::Reset);
+    assert_eq!((rig.mock.offered_to_firmware, rig.mock.qp(Gsi).receives.len()), (0, 8));
+    assert_eq!(
+        [Counter::SqeRecoveries, Counter::QpRebuilds].map(|counter| rig.port.counter(counter)),
+        [0, 1]
+    );
+
+    // The request that had left is still open.
+    rig.answer(&rig.last_sent());
+    assert_eq!(rig.ends(agent), [(1, FLUSHED), (2, FLUSHED), (0, Ok(()))]);
+}
+
+#[test]
+fn a_qp_that_the_device_reports_as_failed_is_rebuilt() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.events.push_back(DeviceEvent::QpFailed(Gsi));
+    rig.run();
+    assert_eq!(rig.ends(agent), [(0, FLUSHED), (1, FLUSHED), (2, FLUSHED)]);
+    assert_eq!(rig.port.counter(Counter::QpRebuilds), 1);
+}
+
+#[test]
+fn rebuilding_is_bounded_and_can_be_asked_for_again() {
+    let (mut rig, agent) = three_posted(to_peer());
+    let watcher = rig.client();
+    rig.send(agent, 3, to_peer());
+    rig.mock.modify_script.extend([Some(BROKEN); 20]);
+    rig.mock.receive_error(Gsi);
+    rig.run_for(ms(60_000));
+    assert_eq!((rig.mock.modify_script.len(), rig.port.next_deadline()), (12, None));
+    assert_eq!(qp_events(&mut rig, watcher), [QpEvent::Failed, QpEvent::Lost]);
+    assert_eq!(rig.ends(agent).last(), Some(&(3, Err(SendFailure::QpLost))));
+    assert_eq!(rig.port.send(agent, &get(), to_peer()), Err(Error::QpLost(Gsi)));
+
+    rig.mock.modify_script.clear();
+    rig.port.rebuild();
+    rig.send(agent, 4, to_peer());
+    rig.run();
+    assert_eq!((qp_events(&mut rig, watcher), rig.wire()), (vec![QpEvent::Rebuilt], vec![4]));
+}
+
+#[test]
+fn with_no_attempts_a_failed_qp_is_left_to_the_caller() {
+    let mut rig =
+        Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL).with_rebuild_attempts(0));
+    let agent = rig.port.register(Registration::smi()).unwrap();
+    rig.mock.transitions.clear();
+    rig.mock.receive_error(Smi);
+    rig.run_for(ms(1000));
+    assert_eq!(rig.mock.transitions, []);
+    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Failed, QpEvent::Lost]);
+    rig.port.rebuild();
+    rig.run();
+    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Rebuilt]);
+}
+
+#[test]
+fn failures_with_useful_work_between_them_never_add_up() {
+    let (mut rig, agent) = three_posted(to_peer());
+    for number in 10..50 {
+        rig.mock.receive_error(Gsi);
+        rig.poll();
+        rig.send(agent, number, to_peer());
+        rig.run();
+    }
+    assert_eq!(rig.wire(), (10..50).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_command_that_never_ends_counts_as_failed() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.modify_script.extend(std::iter::repeat_n(Some(DriverError::Again), 200_000));
+    rig.mock.send_error(Gsi);
+    rig.run_for(ms(200_000));
+    assert_eq!((rig.ends(agent).len(), rig.port.counter(Counter::QpsLost)), (3, 1));
+}
+
+#[test]
+fn a_failed_completion_queue_has_the_port_opened_again() {
+    let (mut rig, agent) = three_posted(to_peer());
+    let on_qp0 = rig.port.register(Registration::smi()).unwrap();
+    rig.send(agent, 3, to_peer());
+    rig.mock.transmit(Gsi);
+    rig.mock.poll_error = Some(BROKEN);
+    rig.mock.open_script.extend([Some(BROKEN); 2]);
+    rig.run_for(ms(100));
+    assert_eq!(rig.ends(agent), [(0, Ok(())), (1, FLUSHED), (2, FLUSHED), (3, Ok(()))]);
+    assert_eq!(qp_events(&mut rig, on_qp0), [QpEvent::Failed, QpEvent::Rebuilt]);
+    assert_eq!(rig.mock.qp(Smi).receives.len(), 8);
+}
+
+#[test]
+fn a_port_that_cannot_be_opened_again_is_given_up() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.poll_error = Some(BROKEN);
+    rig.mock.open_script.extend([Some(BROKEN); 8]);
+    rig.run_for(ms(60_000));
+    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Failed, QpEvent::Lost]);
+    rig.port.rebuild();
+    rig.run();
+    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Rebuilt]);
+}
+
+#[test]
+fn completions_that_name_nothing_are_counted_and_ignored() {
+    let (mut rig, agent) = three_posted(to_peer());
+    let first = rig.mock.qp(Gsi).sends[0].id;
+    rig.run();
+    rig.events(agent);
+    (3..6).for_each(|number| _ = rig.send(agent, number, to_peer()));
+    rig.poll();
+    for id in
+        [first, WorkId::new(u64::MAX), WorkId::new(500 << 32), WorkId::new(u64::MAX - (1 << 32))]
+    {
+        rig.mock.push(Gsi, false, Completion::sent(id));
+    }
+    rig.poll();
+    assert_eq!((rig.events(agent), rig.port.counter(Counter::StrayCompletions)), (vec![], 4));
+}
