@@ -37,6 +37,7 @@ mod fault;
 mod hca;
 mod manager;
 mod packet;
+mod tavor;
 mod transport;
 
 pub use fabric::{Arena, DriverKind, Fabric};

@@ -1,0 +1,156 @@
+//! The ways in which the card itself can be made to go wrong.
+
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+use super::bytes::put_word;
+use super::eq::Event;
+use super::ring::{ENTRY_LEN, Entry};
+use super::{Bus, Card};
+
+/// Something that goes wrong in a card, for testing its driver. Faults of links and of MADs are
+/// [`Fault`](crate::Fault)s.
+///
+/// A fault that waits for a command outlasts a reset, so it can be aimed at any step of bring-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CardFault {
+    /// A firmware command does nothing and ends with a status.
+    FailCommand {
+        /// Which command from now; 1 is the next.
+        nth: u32,
+        /// The firmware's status, such as 1 for an internal error.
+        status: u8,
+    },
+    /// A firmware command never ends: the go bit stays set until a reset. Queues go on working.
+    Hang {
+        /// Which command from now; 1 is the next.
+        nth: u32,
+    },
+    /// The card leaves the bus: reads give ones, writes are lost and its links go down.
+    Vanish,
+    /// A card that vanished is back. It has kept its config space and forgotten all else.
+    Return,
+    /// The card fills its error buffer, raises the event and does nothing more until a reset.
+    CatastrophicError,
+    /// The card writes a CQE of random bytes into one of its CQs, if it has any.
+    NonsenseCqe {
+        /// Chooses the queue and the bytes.
+        seed: u64,
+    },
+    /// The card writes an EQE of random bytes into one of its EQs, if it has any.
+    NonsenseEqe {
+        /// Chooses the queue and the bytes.
+        seed: u64,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Health {
+    Sound,
+    Catastrophe,
+    Vanished,
+}
+
+/// Faults that have yet to strike.
+#[derive(Default)]
+pub(super) struct Planned {
+    /// By the count of commands at which each strikes.
+    failures: Vec<(u64, u8)>,
+    hangs: Vec<u64>,
+    /// Those that write to the host's memory, and so wait to be lent the bus.
+    entries: Vec<CardFault>,
+}
+
+impl Planned {
+    pub(super) fn take_failure(&mut self, command: u64) -> Option<u8> {
+        self.failures.extract_if(.., |(at, _)| *at == command).last().map(|(_, status)| status)
+    }
+
+    pub(super) fn take_hang(&mut self, command: u64) -> bool {
+        self.hangs.extract_if(.., |at| *at == command).count() > 0
+    }
+
+    pub(super) fn has_entries(&self) -> bool {
+        !self.entries.is_empty()
+    }
+}
+
+fn choose<T: Copy>(random: &mut SplitMix64, choices: &[T]) -> Option<T> {
+    random.next_u64().checked_rem(choices.len() as u64).map(|index| choices[index as usize])
+}
+
+/// Random bytes that belong to software, and whether to give them a header that a driver accepts,
+/// so that its later checks are tried too.
+fn nonsense(random: &mut SplitMix64) -> (Entry, bool) {
+    let mut entry: Entry = [0; _];
+    random.fill_bytes(&mut entry[..ENTRY_LEN - 1]);
+    (entry, random.next_u64().is_multiple_of(2))
+}
+
+impl Card {
+    pub(crate) fn inject(&mut self, fault: CardFault) {
+        let count_at = |nth: u32| self.counts.commands + u64::from(nth.max(1));
+        match (fault, self.health) {
+            (CardFault::FailCommand { nth, status }, _) => {
+                self.planned.failures.push((count_at(nth), status));
+            }
+            (CardFault::Hang { nth }, _) => self.planned.hangs.push(count_at(nth)),
+            (CardFault::Vanish, _) => {
+                self.restart();
+                self.health = Health::Vanished;
+            }
+            (CardFault::Return, Health::Vanished) => self.health = Health::Sound,
+            (CardFault::CatastrophicError, Health::Sound) => {
+                self.health = Health::Catastrophe;
+                self.planned.entries.push(fault);
+            }
+            (CardFault::NonsenseCqe { .. } | CardFault::NonsenseEqe { .. }, Health::Sound) => {
+                self.planned.entries.push(fault);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.health == Health::Sound
+    }
+
+    /// Says whether any were planned.
+    pub(super) fn write_planned_entries(&mut self, bus: &mut dyn Bus) -> bool {
+        let faults = std::mem::take(&mut self.planned.entries);
+        for &fault in &faults {
+            match fault {
+                CardFault::NonsenseCqe { seed } => self.write_nonsense_cqe(bus, seed),
+                CardFault::NonsenseEqe { seed } => self.write_nonsense_eqe(bus, seed),
+                _ if self.health == Health::Catastrophe => _ = self.raise(bus, Event::Catastrophe),
+                _ => {}
+            }
+        }
+        !faults.is_empty()
+    }
+
+    fn write_nonsense_cqe(&mut self, bus: &mut dyn Bus, seed: u64) {
+        let random = &mut SplitMix64::seed_from_u64(seed);
+        let cqns: Vec<u32> = self.hca.cqs.iter().map(|(cqn, _)| cqn).collect();
+        let Some(cqn) = choose(random, &cqns) else { return };
+        let (mut entry, is_plausible) = nonsense(random);
+        if is_plausible && let Some(qpn) = choose(random, &self.users_of(cqn)) {
+            put_word(&mut entry, 0, qpn.get());
+            entry[28] = choose(random, &[entry[28], 0xfe, 0xff]).unwrap_or_default();
+        }
+        self.write_cqe(bus, cqn, &entry, true);
+    }
+
+    fn write_nonsense_eqe(&mut self, bus: &mut dyn Bus, seed: u64) {
+        let random = &mut SplitMix64::seed_from_u64(seed);
+        let eqns: Vec<u32> = self.hca.eqs.0.iter().map(|(eqn, _)| eqn).collect();
+        let Some(eqn) = choose(random, &eqns) else { return };
+        let (mut entry, is_plausible) = nonsense(random);
+        if is_plausible {
+            // The types up to 0x11 are those that a driver knows.
+            entry[1] %= 0x12;
+        }
+        self.write_eqe(bus, eqn, &entry);
+    }
+}
