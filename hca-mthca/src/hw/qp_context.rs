@@ -1,0 +1,272 @@
+//! The context of a queue pair, as a transition writes it and as a query gives it back.
+
+use mad_core::qp::{
+    Access, AckTimeout, AlternatePath, MigrationState, Psn, QpState, QpType, RetryCount,
+    RnrRetryCount, RnrTimer, Transition,
+};
+use mad_core::verbs::QpStatus;
+use mad_core::wire::{Gid, Mtu, QKey, Qpn};
+
+use super::address::AddressVector as Path;
+use super::command::{self, Command};
+use super::{bits_if, log2_ceil, power_of_two};
+use crate::records::QpRecord;
+
+layout! {
+    /// The mask of optional fields, and from byte 8 the context.
+    QpContext[0xc0] {
+        0x00 => OPTIONS: u32,
+        /// The state in bits 31:28, the service in 18:16 and the migration state in 12:11.
+        0x08 => FLAGS: u32,
+        0x0c => SCHEDULE_QUEUE: u32,
+        /// The MTU in bits 7:5, over the exponent of the longest message.
+        0x10 => MTU: u8,
+        0x14 => UAR: u32,
+        0x18 => QPN: u32,
+        0x1c => REMOTE_QPN: u32,
+        0x28 => PRIMARY_PATH: [u8; 32],
+        0x48 => ALTERNATE_PATH: [u8; 32],
+        0x6c => PD: u32,
+        0x74 => WQE_KEY: u32,
+        /// The exponent of the initiator depth in bits 23:21, and the retries in 18:16.
+        0x78 => REQUESTER: u32,
+        0x80 => SEND_PSN: u32,
+        0x84 => SEND_CQ: u32,
+        /// The exponent of the responder resources in bits 23:21.
+        0x98 => RESPONDER: u32,
+        0x9c => RNR_TIMER_AND_RECEIVE_PSN: u32,
+        0xa0 => RDB: u32,
+        0xa4 => RECEIVE_CQ: u32,
+        0xb0 => QKEY: u32,
+    }
+}
+
+/// The bits of [`QpContext::OPTIONS`].
+mod option {
+    pub(super) const ALTERNATE_PATH: u32 = 1 << 0;
+    pub(super) const ACCESS: u32 = 0b111 << 1;
+    pub(super) const PKEY_INDEX: u32 = 1 << 4;
+    pub(super) const QKEY: u32 = 1 << 5;
+    pub(super) const RNR_TIMER: u32 = 1 << 6;
+    pub(super) const PRIMARY_PATH: u32 = 1 << 7;
+    pub(super) const INITIATOR_DEPTH: u32 = 1 << 8;
+    pub(super) const RESPONDER_RESOURCES: u32 = 1 << 9;
+    pub(super) const MIGRATION_STATE: u32 = 1 << 10;
+    pub(super) const PORT: u32 = 1 << 11;
+    pub(super) const RETRIES: u32 = 1 << 12;
+    pub(super) const RNR_RETRIES_OF_BOTH_PATHS: u32 = 1 << 13 | 1 << 15;
+    pub(super) const ACK_TIMEOUT: u32 = 1 << 14;
+    pub(super) const SCHEDULE_QUEUE: u32 = 1 << 16;
+}
+
+/// In the flags. Linux sets it on every QP.
+const DESCRIPTOR_EVENTS: u32 = 1 << 8;
+
+/// In both the requester's word and the responder's.
+const READS: u32 = 1 << 15;
+const WRITES: u32 = 1 << 14;
+const ATOMICS: u32 = 1 << 13;
+const SIGNAL_ALL: u32 = 1 << 3;
+/// Policy, the same as Linux's: how often to ask for an ACK, and the limit on packets in flight.
+const PACING: u32 = 10 << 28 | 9 << 24;
+
+const REMOTE_ACCESS: [(Access, u32); 3] = [
+    (Access::REMOTE_READ, READS),
+    (Access::REMOTE_WRITE, WRITES),
+    (Access::REMOTE_ATOMIC, ATOMICS),
+];
+
+/// The states, each at its code.
+const STATES: [QpState; 8] = {
+    use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+    [Reset, Init, Rtr, Rts, Sqe, Sqd, Error, Sqd]
+};
+const DRAINING: u8 = 7;
+
+pub(crate) fn state_of(code: u8) -> Option<QpState> {
+    STATES.get(usize::from(code)).copied()
+}
+
+pub(crate) fn state_code(state: QpState) -> u8 {
+    STATES.iter().position(|&known| known == state).unwrap_or(0) as u8
+}
+
+/// The command for a transition that the state table has accepted.
+pub(crate) fn command_for(change: &Transition<'_>, qpn: u32) -> Command {
+    use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+    let command = match (change.from(), change.to()) {
+        (_, Reset) => command::ERR2RST_QP,
+        (_, Error) => command::ANY2ERR_QP,
+        (Reset, _) => command::RST2INIT_QP,
+        (Init, Init) => command::INIT2INIT_QP,
+        (Init, _) => command::INIT2RTR_QP,
+        (Rtr, _) => command::RTR2RTS_QP,
+        (Rts, Sqd) => command::RTS2SQD_QP,
+        (Sqd, Sqd) => command::SQD2SQD_QP,
+        (Sqd, _) => command::SQD2RTS_QP,
+        (Sqe, _) => command::SQERR2RTS_QP,
+        _ => command::RTS2RTS_QP,
+    };
+    let notify = change.notify_when_drained() == Some(true);
+    command.on(qpn | bits_if(notify, command::NOTIFY_WHEN_DRAINED))
+}
+
+/// What a context says that is in neither the QP's record nor the transition.
+pub(crate) struct Surroundings {
+    pub uar: u32,
+    pub pd: u32,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub rdb: u32,
+    /// The transition's routes, if it has them.
+    pub primary: Path,
+    pub alternate: Path,
+}
+
+impl QpContext {
+    /// The card takes from it only what the transition requires and what the mask names.
+    pub(crate) fn encode(&mut self, qp: &QpRecord, change: &Transition<'_>, with: &Surroundings) {
+        let service: u32 = match qp.qp_type() {
+            QpType::Rc => 0,
+            QpType::Uc => 1,
+            QpType::Ud => 3,
+            _ => 7,
+        };
+        let migration: u32 = match change.migration_state() {
+            Some(MigrationState::Armed) => 0,
+            Some(MigrationState::Rearm) => 1,
+            _ => 3,
+        };
+        let state = u32::from(state_code(change.to()));
+        let mtu = match qp.qp_type() {
+            QpType::Rc | QpType::Uc => change.path_mtu().map_or(0, |mtu| mtu.get() << 5 | 31),
+            _ => Mtu::BYTES_2048.get() << 5 | 11,
+        };
+        // As in Linux, RC traffic gets a schedule queue apart from that of MADs.
+        let is_scheduled =
+            (qp.qp_type(), change.from(), change.to()) == (QpType::Rc, QpState::Init, QpState::Rtr);
+        let rnr_timer = u32::from(change.min_rnr_timer().map_or(0, RnrTimer::get));
+        let receive_psn = change.receive_psn().map_or(0, Psn::get);
+
+        self.set(Self::OPTIONS, options(change) | bits_if(is_scheduled, option::SCHEDULE_QUEUE))
+            .set(Self::FLAGS, state << 28 | service << 16 | migration << 11 | DESCRIPTOR_EVENTS)
+            .set(Self::SCHEDULE_QUEUE, is_scheduled.into())
+            .set(Self::MTU, mtu)
+            .set(Self::UAR, with.uar)
+            .set(Self::QPN, qp.queues.qpn)
+            .set(Self::REMOTE_QPN, change.destination_qp().map_or(0, Qpn::get))
+            .set(Self::PD, with.pd)
+            .set(Self::WQE_KEY, qp.queues.buffer.translation.key)
+            .set(Self::REQUESTER, requester(qp, change))
+            .set(Self::SEND_PSN, change.send_psn().map_or(0, Psn::get))
+            .set(Self::SEND_CQ, with.send_cq)
+            .set(Self::RESPONDER, responder(qp, change))
+            .set(Self::RNR_TIMER_AND_RECEIVE_PSN, rnr_timer << 24 | receive_psn)
+            .set(Self::RDB, with.rdb)
+            .set(Self::RECEIVE_CQ, with.receive_cq)
+            .set(Self::QKEY, change.qkey().map_or(0, QKey::get));
+
+        let rnr_retries = change.rnr_retry_count().map_or(0, RnrRetryCount::get) << 5;
+        let complete = |mut path: Path, port: u8, pkey_index: u16, timeout: AckTimeout| {
+            path.set(Path::PORT, u32::from(port) << 24 | u32::from(pkey_index))
+                .set(Path::RNR_RETRIES, rnr_retries)
+                .set(Path::ACK_TIMEOUT, timeout.get() << 3)
+                .0
+        };
+        let port = if qp.is_special() { qp.port } else { change.port().unwrap_or(0) };
+        let (pkey_index, timeout) = (change.pkey_index(), change.timeout());
+        let primary =
+            complete(with.primary, port, pkey_index.unwrap_or(0), timeout.unwrap_or_default());
+        let alternate = match change.alternate_path() {
+            Some(path) => complete(with.alternate, path.port(), path.pkey_index(), path.timeout()),
+            None => complete(Path::ZERO, 0, 0, AckTimeout::new(0)),
+        };
+        self.set(Self::PRIMARY_PATH, primary).set(Self::ALTERNATE_PATH, alternate);
+    }
+
+    /// `None` if the state is not one. `gid_at` gives the GID at an index of a port's table.
+    pub(crate) fn decode(&self, gid_at: &dyn Fn(u8, u8) -> Gid) -> Option<QpStatus> {
+        let (flags, receive) = (self.get(Self::FLAGS), self.get(Self::RNR_TIMER_AND_RECEIVE_PSN));
+        let (requester, responder) = (self.get(Self::REQUESTER), self.get(Self::RESPONDER));
+        let (path, other) =
+            (Path(self.get(Self::PRIMARY_PATH)), Path(self.get(Self::ALTERNATE_PATH)));
+        let timeout = |path: &Path| AckTimeout::new(path.get(Path::ACK_TIMEOUT) >> 3);
+        let depth = |word: u32| power_of_two((word >> 21) as u8 & 7) as u8;
+        let state = (flags >> 28) as u8;
+        let migration = match flags >> 11 & 3 {
+            0 => MigrationState::Armed,
+            1 => MigrationState::Rearm,
+            _ => MigrationState::Migrated,
+        };
+        let allowed = REMOTE_ACCESS.iter().filter(|(_, bit)| responder & bit != 0);
+        let alternate = (other.port() != 0).then(|| {
+            AlternatePath::new(other.port(), other.route(gid_at), timeout(&other))
+                .with_pkey_index(other.pkey_index())
+        });
+        let status = QpStatus::new(state_of(state)?)
+            .with_draining(state == DRAINING)
+            .with_migration_state(migration)
+            .with_port(path.port())
+            .with_pkey_index(path.pkey_index())
+            .with_qkey(QKey::new(self.get(Self::QKEY)))
+            .with_access(allowed.fold(Access::NONE, |all, &(access, _)| all | access))
+            .with_route(path.route(gid_at))
+            .with_alternate_path(alternate)
+            .with_path_mtu(Mtu::new(self.get(Self::MTU) >> 5))
+            .with_destination_qp(Qpn::new(self.get(Self::REMOTE_QPN)))
+            .with_send_psn(Psn::new(self.get(Self::SEND_PSN)))
+            .with_receive_psn(Psn::new(receive))
+            .with_timeout(timeout(&path))
+            .with_retry_count(RetryCount::new((requester >> 16) as u8 & 7))
+            .with_rnr_retry_count(RnrRetryCount::new(path.get(Path::RNR_RETRIES) >> 5))
+            .with_min_rnr_timer(RnrTimer::new((receive >> 24) as u8 & 0x1f))
+            .with_initiator_depth(depth(requester))
+            .with_responder_resources(depth(responder));
+        Some(status)
+    }
+}
+
+/// Remote reads and atomics need responder resources, so a change to either rewrites the access.
+fn changes_access(change: &Transition<'_>) -> bool {
+    change.access().is_some() || change.responder_resources().is_some()
+}
+
+fn options(change: &Transition<'_>) -> u32 {
+    bits_if(change.alternate_path().is_some(), option::ALTERNATE_PATH)
+        | bits_if(changes_access(change), option::ACCESS)
+        | bits_if(change.pkey_index().is_some(), option::PKEY_INDEX)
+        | bits_if(change.qkey().is_some(), option::QKEY)
+        | bits_if(change.min_rnr_timer().is_some(), option::RNR_TIMER)
+        | bits_if(change.route().is_some(), option::PRIMARY_PATH)
+        | bits_if(change.initiator_depth().is_some(), option::INITIATOR_DEPTH)
+        | bits_if(change.responder_resources().is_some(), option::RESPONDER_RESOURCES)
+        | bits_if(change.migration_state().is_some(), option::MIGRATION_STATE)
+        | bits_if(change.port().is_some(), option::PORT)
+        | bits_if(change.retry_count().is_some(), option::RETRIES)
+        | bits_if(change.rnr_retry_count().is_some(), option::RNR_RETRIES_OF_BOTH_PATHS)
+        | bits_if(change.timeout().is_some(), option::ACK_TIMEOUT)
+}
+
+fn depth_field(depth: Option<u8>) -> u32 {
+    u32::from(log2_ceil(depth.unwrap_or(0).into())) << 21
+}
+
+fn requester(qp: &QpRecord, change: &Transition<'_>) -> u32 {
+    PACING
+        | depth_field(change.initiator_depth())
+        | u32::from(change.retry_count().map_or(0, RetryCount::get)) << 16
+        | WRITES
+        | bits_if(change.initiator_depth().is_some_and(|depth| depth != 0), READS | ATOMICS)
+        | bits_if(qp.is_special(), SIGNAL_ALL)
+}
+
+fn responder(qp: &QpRecord, change: &Transition<'_>) -> u32 {
+    let access = change.access().unwrap_or(Access::from_bits(qp.access));
+    let asked = REMOTE_ACCESS.iter().filter(|(flag, _)| access.contains(*flag));
+    let asked = asked.fold(0, |all, (_, bit)| all | bit);
+    let has_resources = change.responder_resources().unwrap_or(qp.responder_resources) != 0;
+    let possible = WRITES | bits_if(has_resources, READS | ATOMICS);
+    depth_field(change.responder_resources())
+        | bits_if(changes_access(change), asked & possible)
+        | SIGNAL_ALL
+}
