@@ -88,16 +88,15 @@ impl Card<'_> {
     /// Gives the segments of a send that fits the QP and its WQE.
     fn check_send<'w>(&self, qp: &QpRecord, work: &SendWork<'w>) -> Result<&'w [Segment]> {
         let qp_type = qp.qp_type();
-        let (is_fetch, atomic) = match work.operation() {
-            Operation::Send => (false, None),
+        let (is_fetch, is_atomic) = match work.operation() {
+            Operation::Send => (false, false),
             Operation::Write(_) => {
                 require(qp_type != QpType::Ud, "a write needs an RC or UC QP")?;
-                (false, None)
+                (false, false)
             }
-            Operation::CompareSwap { target, .. } | Operation::FetchAdd { target, .. } => {
-                (true, Some(target))
-            }
-            _ => (true, None),
+            Operation::Read(_) => (true, false),
+            Operation::CompareSwap { .. } | Operation::FetchAdd { .. } => (true, true),
+            _ => return Err(DriverError::Unsupported("this operation")),
         };
         if is_fetch {
             require(qp_type == QpType::Rc, "a read or an atomic needs an RC QP")?;
@@ -121,7 +120,7 @@ impl Card<'_> {
         };
         let access = if is_fetch { Access::LOCAL_WRITE } else { Access::NONE };
         let len = self.check_segments(qp, segments, access)?;
-        if atomic.is_some() {
+        if is_atomic {
             if !self.state.limits.has_atomics {
                 return Err(DriverError::Unsupported("atomics on this card"));
             }
