@@ -195,10 +195,10 @@ fn cut<'a, T: FromBytes + IntoBytes + Immutable>(
     rest: &mut &'a mut [u8],
     count: u32,
 ) -> Option<&'a mut [T]> {
-    let bytes = core::mem::take(rest);
-    let (records, after) = <[T]>::mut_from_prefix_with_elems(bytes, count as usize).ok()?;
+    // zerocopy's own split would leave a call to `panic` in the image.
+    let (bytes, after) = core::mem::take(rest).split_at_mut_checked(bytes_for::<T>(count))?;
     *rest = after;
-    Some(records)
+    <[T]>::mut_from_bytes(bytes).ok()
 }
 
 impl Layout {

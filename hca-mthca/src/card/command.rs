@@ -20,8 +20,8 @@ const OUTBOX: Buffer = Buffer::page(OUTBOX_PAGE);
 const INBOX_LEN: u32 = 0x200;
 
 /// Policy: the pause between looks at the register doubles from the first to the longest.
-const FIRST_PAUSE: Duration = Duration::from_micros(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+const FIRST_PAUSE_MICROS: u64 = 2;
+const LONGEST_PAUSE_MICROS: u64 = 10_000;
 
 impl Card<'_> {
     /// Runs a command that has no inbox.
@@ -89,7 +89,8 @@ impl Card<'_> {
 
     /// Waits until the firmware lets go of the register, and gives the status that it left.
     pub(super) fn wait_for_firmware(&mut self) -> Result<u8> {
-        let (mut left, mut pause) = (self.state.profile.command_timeout(), FIRST_PAUSE);
+        let timeout = u64::try_from(self.state.profile.command_timeout().as_micros());
+        let (mut left, mut pause) = (timeout.unwrap_or(u64::MAX), FIRST_PAUSE_MICROS);
         loop {
             let word = self.bus.read_register(register::HCR_STATUS);
             if word == u32::MAX {
@@ -99,17 +100,17 @@ impl Card<'_> {
                 self.bus.platform.read_barrier();
                 return Ok((word >> 24) as u8);
             }
-            if pause == LONGEST_PAUSE || left.is_zero() {
+            if pause == LONGEST_PAUSE_MICROS || left == 0 {
                 self.check_health()?;
             }
-            if left.is_zero() {
+            if left == 0 {
                 // The command may still run, and write its outbox, at any time.
                 let hung = "a firmware command did not end in time; restart the card";
                 return Err(self.fail(DriverError::Device(hung)));
             }
-            self.bus.platform.delay(pause);
+            self.bus.platform.delay(Duration::from_micros(pause));
             left = left.saturating_sub(pause);
-            pause = pause.saturating_add(pause).min(LONGEST_PAUSE);
+            pause = pause.saturating_add(pause).min(LONGEST_PAUSE_MICROS);
         }
     }
 

@@ -66,11 +66,12 @@ impl Card<'_> {
     /// Reads all that sends need, so that posting never waits for the firmware.
     pub(super) fn load_port(&mut self, port: u8) -> Result {
         self.read_port_info(port)?;
-        for (attribute, entries, per_block) in [
-            (AttributeId::PKEY_TABLE, self.state.limits.pkeys, PKeyTable::ENTRIES),
-            (AttributeId::GUID_INFO, self.state.limits.guids, GuidInfo::ENTRIES),
+        let (pkeys, guids) = (self.state.limits.pkeys, self.state.limits.guids);
+        for (attribute, blocks) in [
+            (AttributeId::PKEY_TABLE, pkeys.div_ceil(PKeyTable::ENTRIES as u8)),
+            (AttributeId::GUID_INFO, guids.div_ceil(GuidInfo::ENTRIES as u8)),
         ] {
-            for (block, _) in (0..).zip((0..entries).step_by(per_block)) {
+            for block in 0..blocks.into() {
                 let data = self.get_attribute(port, attribute, block)?;
                 self.store_table_block(port, attribute, block, &data);
             }

@@ -109,13 +109,15 @@ impl Card<'_> {
         let mut context = QpContext::ZERO;
         self.query(command::QUERY_QP.on(record.queues.qpn), &mut context.0)?;
         // Only the driver resets a QP. Believing otherwise would free its memory with no command.
-        let status = context.decode(&|port, index| self.gid(port, index));
-        let Some(status) = status.filter(|status| status.state() != QpState::Reset) else {
-            let cause = "the card reported a QP state that cannot be true; restart it";
-            return Err(self.fail(DriverError::Device(cause)));
-        };
-        self.tables.qps.at(qp.handle().index())?.set_state(status.state());
-        Ok(status)
+        match context.decode(&|port, index| self.gid(port, index)) {
+            Some(status) if status.state() != QpState::Reset => {
+                self.tables.qps.at(qp.handle().index())?.set_state(status.state());
+                Ok(status)
+            }
+            _ => Err(self.fail(DriverError::Device(
+                "the card reported a QP state that cannot be true; restart it",
+            ))),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Routes in the card's terms, and the packet headers that software builds for QP0 and QP1.
 
 use mad_core::driver::Interface;
+use mad_core::qp::AckTimeout;
 use mad_core::wire::{Bth, Deth, Gid, Grh, Lid, Lrh, Mad, NextHeader, Opcode, PKey, QKey};
 use mad_core::{Address, GlobalRoute, Route};
 
@@ -86,6 +87,10 @@ impl AddressVector {
 
     pub(crate) fn pkey_index(&self) -> u16 {
         self.get(Self::PORT) as u16 & 0x7f
+    }
+
+    pub(crate) fn timeout(&self) -> AckTimeout {
+        AckTimeout::new(self.get(Self::ACK_TIMEOUT) >> 3)
     }
 
     /// Reads a path back. `gid_at` gives the GID at an index of a port's table.

@@ -186,43 +186,62 @@ impl QpContext {
 
     /// `None` if the state is not one. `gid_at` gives the GID at an index of a port's table.
     pub(crate) fn decode(&self, gid_at: &dyn Fn(u8, u8) -> Gid) -> Option<QpStatus> {
-        let (flags, receive) = (self.get(Self::FLAGS), self.get(Self::RNR_TIMER_AND_RECEIVE_PSN));
-        let (requester, responder) = (self.get(Self::REQUESTER), self.get(Self::RESPONDER));
+        let state = (self.get(Self::FLAGS) >> 28) as u8;
+        let mut status = QpStatus::new(state_of(state)?).with_draining(state == DRAINING);
+        // Each builder call may copy the status, and all in one frame would take 3 KiB of stack.
+        self.decode_paths(&mut status, gid_at);
+        self.decode_connection(&mut status);
+        self.decode_requester(&mut status);
+        self.decode_responder(&mut status);
+        Some(status)
+    }
+
+    #[inline(never)]
+    fn decode_paths(&self, status: &mut QpStatus, gid_at: &dyn Fn(u8, u8) -> Gid) {
         let (path, other) =
             (Path(self.get(Self::PRIMARY_PATH)), Path(self.get(Self::ALTERNATE_PATH)));
-        let timeout = |path: &Path| AckTimeout::new(path.get(Path::ACK_TIMEOUT) >> 3);
-        let depth = |word: u32| power_of_two((word >> 21) as u8 & 7) as u8;
-        let state = (flags >> 28) as u8;
-        let migration = match flags >> 11 & 3 {
+        let alternate = (other.port() != 0).then(|| {
+            AlternatePath::new(other.port(), other.route(gid_at), other.timeout())
+                .with_pkey_index(other.pkey_index())
+        });
+        *status = status.with_route(path.route(gid_at));
+        *status = status.with_alternate_path(alternate);
+    }
+
+    #[inline(never)]
+    fn decode_connection(&self, status: &mut QpStatus) {
+        let path = Path(self.get(Self::PRIMARY_PATH));
+        *status = status.with_migration_state(match self.get(Self::FLAGS) >> 11 & 3 {
             0 => MigrationState::Armed,
             1 => MigrationState::Rearm,
             _ => MigrationState::Migrated,
-        };
-        let allowed = REMOTE_ACCESS.iter().filter(|(_, bit)| responder & bit != 0);
-        let alternate = (other.port() != 0).then(|| {
-            AlternatePath::new(other.port(), other.route(gid_at), timeout(&other))
-                .with_pkey_index(other.pkey_index())
         });
-        let status = QpStatus::new(state_of(state)?)
-            .with_draining(state == DRAINING)
-            .with_migration_state(migration)
-            .with_port(path.port())
-            .with_pkey_index(path.pkey_index())
-            .with_qkey(QKey::new(self.get(Self::QKEY)))
-            .with_access(allowed.fold(Access::NONE, |all, &(access, _)| all | access))
-            .with_route(path.route(gid_at))
-            .with_alternate_path(alternate)
-            .with_path_mtu(Mtu::new(self.get(Self::MTU) >> 5))
-            .with_destination_qp(Qpn::new(self.get(Self::REMOTE_QPN)))
-            .with_send_psn(Psn::new(self.get(Self::SEND_PSN)))
-            .with_receive_psn(Psn::new(receive))
-            .with_timeout(timeout(&path))
-            .with_retry_count(RetryCount::new((requester >> 16) as u8 & 7))
-            .with_rnr_retry_count(RnrRetryCount::new(path.get(Path::RNR_RETRIES) >> 5))
-            .with_min_rnr_timer(RnrTimer::new((receive >> 24) as u8 & 0x1f))
-            .with_initiator_depth(depth(requester))
-            .with_responder_resources(depth(responder));
-        Some(status)
+        *status = status.with_port(path.port());
+        *status = status.with_pkey_index(path.pkey_index());
+        *status = status.with_path_mtu(Mtu::new(self.get(Self::MTU) >> 5));
+        *status = status.with_destination_qp(Qpn::new(self.get(Self::REMOTE_QPN)));
+    }
+
+    #[inline(never)]
+    fn decode_requester(&self, status: &mut QpStatus) {
+        let (path, requester) = (Path(self.get(Self::PRIMARY_PATH)), self.get(Self::REQUESTER));
+        *status = status.with_send_psn(Psn::new(self.get(Self::SEND_PSN)));
+        *status = status.with_timeout(path.timeout());
+        *status = status.with_retry_count(RetryCount::new((requester >> 16) as u8 & 7));
+        *status = status.with_rnr_retry_count(RnrRetryCount::new(path.get(Path::RNR_RETRIES) >> 5));
+        *status = status.with_initiator_depth(depth_in(requester));
+    }
+
+    #[inline(never)]
+    fn decode_responder(&self, status: &mut QpStatus) {
+        let (responder, receive) =
+            (self.get(Self::RESPONDER), self.get(Self::RNR_TIMER_AND_RECEIVE_PSN));
+        let allowed = REMOTE_ACCESS.iter().filter(|(_, bit)| responder & bit != 0);
+        *status = status.with_access(allowed.fold(Access::NONE, |all, &(access, _)| all | access));
+        *status = status.with_qkey(QKey::new(self.get(Self::QKEY)));
+        *status = status.with_receive_psn(Psn::new(receive));
+        *status = status.with_min_rnr_timer(RnrTimer::new((receive >> 24) as u8 & 0x1f));
+        *status = status.with_responder_resources(depth_in(responder));
     }
 }
 
@@ -245,6 +264,10 @@ fn options(change: &Transition<'_>) -> u32 {
         | bits_if(change.retry_count().is_some(), option::RETRIES)
         | bits_if(change.rnr_retry_count().is_some(), option::RNR_RETRIES_OF_BOTH_PATHS)
         | bits_if(change.timeout().is_some(), option::ACK_TIMEOUT)
+}
+
+fn depth_in(word: u32) -> u8 {
+    power_of_two((word >> 21) as u8 & 7) as u8
 }
 
 fn depth_field(depth: Option<u8>) -> u32 {

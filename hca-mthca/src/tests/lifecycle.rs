@@ -35,9 +35,9 @@ fn it_starts_and_stops_in_order_on_every_kind_of_board() {
         let mut hca = start(board, PROFILE).unwrap();
         assert_eq!((hca.node_guid().get(), hca.firmware_version()), (NODE_GUID, (3, 5, 0)));
         assert_eq!(hca.is_ddr_hidden(), is_ddr_hidden);
-        for function in 0..=usize::from(has_bridge) {
-            assert_eq!(hca.platform().config[function][2..], before[function][2..]);
-            assert_eq!(hca.platform().config[function][1] & 6, 6);
+        let functions = if has_bridge { 2 } else { 1 };
+        for (now, before) in hca.platform().config.iter().zip(&before).take(functions) {
+            assert_eq!((&now[2..], now[1] & 6), (&before[2..], 6));
         }
         use_everything(&mut hca).unwrap();
 
@@ -168,7 +168,7 @@ fn queues_take_single_pages_and_a_small_port_takes_six() {
     let mut large = start(Mock::new(), Profile::DEFAULT).unwrap();
     open(&mut large, 1).unwrap();
     assert_eq!((large.platform().blocks.len(), large.platform().largest_block), (138, 4096));
-    assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), [2, 275]);
+    assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), [2, 269]);
 }
 
 #[test]

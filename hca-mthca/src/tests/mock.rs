@@ -226,7 +226,7 @@ impl Mock {
             0x16 => assert!(self.rings.insert(*object, ring()).is_none()),
             0x17 => assert!(self.rings.remove(object).is_some()),
             0x19..=0x20 | 0x2d | 0x38 => {
-                drop(self.qps.insert(object & 0xff_ffff, inbox[..256].to_vec()))
+                drop(self.qps.insert(object & 0xff_ffff, inbox[..256].to_vec()));
             }
             0x21 => assert!(self.qps.remove(object).is_some()),
             0x22 => return self.qps[object].clone(),
@@ -252,7 +252,7 @@ impl Mock {
             match (id, name.2) {
                 (0x11, _) => data[12..20].copy_from_slice(&NODE_GUID.to_be_bytes()),
                 (0x14, 0) => {
-                    data[..8].copy_from_slice(&(NODE_GUID + u64::from(port)).to_be_bytes())
+                    data[..8].copy_from_slice(&(NODE_GUID + u64::from(port)).to_be_bytes());
                 }
                 (0x15, _) => (data[8], data[9], data[23], data[31]) = (0xfe, 0x80, 0x68, 2),
                 (0x16, 0) => data[..2].fill(0xff),
@@ -359,7 +359,7 @@ unsafe impl Platform for Mock {
         self.outstanding.set(self.blocks.len());
         // SAFETY: `alloc_dma` made it with this layout.
         unsafe {
-            dealloc(block.pointer().as_ptr(), Layout::from_size_align(block.size(), 4096).unwrap())
+            dealloc(block.pointer().as_ptr(), Layout::from_size_align(block.size(), 4096).unwrap());
         };
     }
 

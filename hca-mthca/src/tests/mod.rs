@@ -7,4 +7,5 @@ mod lying_card;
 mod management;
 mod mock;
 mod rig;
+mod schema;
 mod vectors;

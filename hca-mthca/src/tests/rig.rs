@@ -1,5 +1,6 @@
 //! Steps that many tests share.
 
+#![expect(clippy::result_large_err, reason = "the error carries the mock")]
 #![expect(unsafe_code, reason = "it starts the driver and reaches its platform")]
 
 use std::vec;
