@@ -239,9 +239,12 @@ impl Layout {
 
     /// The page table, and the rest.
     #[inline]
-    pub(crate) fn cut<'a>(&self, bytes: &'a mut [u8]) -> Option<(&'a mut [Memory], Tables<'a>)> {
-        let (fixed, mut rest) = Fixed::mut_from_prefix(bytes).ok()?;
-        let rest = &mut rest;
+    pub(crate) fn cut<'a>(
+        &self,
+        mut bytes: &'a mut [u8],
+    ) -> Option<(&'a mut [Memory], Tables<'a>)> {
+        let rest = &mut bytes;
+        let fixed = cut(rest, 1)?.first_mut()?;
         let pages = cut(rest, self.total.pages)?;
         let tables = Tables {
             fixed,

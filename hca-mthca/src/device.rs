@@ -40,7 +40,8 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     /// # Errors
     ///
     /// The storage is shorter than [`Profile::arena_len`], the profile does not fit the card, DMA
-    /// memory ran out, or the card failed. All DMA memory has been given back.
+    /// memory ran out, or the card failed. DMA memory is given back as in
+    /// [`shutdown`](Self::shutdown).
     ///
     /// # Safety
     ///
