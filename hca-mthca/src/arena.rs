@@ -190,15 +190,16 @@ const fn bytes_for<T>(count: u32) -> usize {
     size_of::<T>().saturating_mul(count as usize)
 }
 
-#[inline(always)]
-fn cut<'a, T: FromBytes + IntoBytes + Immutable>(
-    rest: &mut &'a mut [u8],
-    count: u32,
-) -> Option<&'a mut [T]> {
-    // zerocopy's own split would leave a call to `panic` in the image.
-    let (bytes, after) = core::mem::take(rest).split_at_mut_checked(bytes_for::<T>(count))?;
-    *rest = after;
-    <[T]>::mut_from_bytes(bytes).ok()
+/// Takes records from the front of some bytes. zerocopy's `mut_from_` methods would leave a call to
+/// `panic` in the image.
+macro_rules! cut {
+    ($rest:ident, $record:ty, $count:expr) => {{
+        let len = bytes_for::<$record>($count);
+        let bytes = $rest.split_off_mut(..len)?;
+        let (chunks, _) = bytes.as_chunks_mut::<{ size_of::<$record>() }>();
+        let records: &mut [$record] = zerocopy::transmute_mut!(chunks);
+        records
+    }};
 }
 
 impl Layout {
@@ -239,26 +240,22 @@ impl Layout {
 
     /// The page table, and the rest.
     #[inline]
-    pub(crate) fn cut<'a>(
-        &self,
-        mut bytes: &'a mut [u8],
-    ) -> Option<(&'a mut [Memory], Tables<'a>)> {
-        let rest = &mut bytes;
-        let fixed = cut(rest, 1)?.first_mut()?;
-        let pages = cut(rest, self.total.pages)?;
+    pub(crate) fn cut<'a>(&self, mut rest: &'a mut [u8]) -> Option<(&'a mut [Memory], Tables<'a>)> {
+        let fixed = cut!(rest, Fixed, 1).first_mut()?;
+        let pages = cut!(rest, Memory, self.total.pages);
         let tables = Tables {
             fixed,
-            pds: Table::new(cut(rest, self.pds)?, 0),
-            regions: Table::new(cut(rest, self.regions)?, 0),
-            address_handles: Table::new(cut(rest, self.address_handles)?, 0),
-            cqs: Table::new(cut(rest, self.cqs)?, PORTS),
-            qps: Table::new(cut(rest, self.qps)?, SPECIAL_QPS),
-            attachments: Table::new(cut(rest, self.attachments)?, 0),
-            slots: Table::new(cut(rest, self.total.slots)?, 0),
-            holds: Table::new(cut(rest, self.holds)?, 0),
-            page_runs: Runs(cut(rest, self.total.pages)?),
-            segment_runs: Runs(cut(rest, self.total.segments)?),
-            slot_runs: Runs(cut(rest, self.total.slots)?),
+            pds: Table::new(cut!(rest, PdRecord, self.pds), 0),
+            regions: Table::new(cut!(rest, RegionRecord, self.regions), 0),
+            address_handles: Table::new(cut!(rest, AhRecord, self.address_handles), 0),
+            cqs: Table::new(cut!(rest, CqRecord, self.cqs), PORTS),
+            qps: Table::new(cut!(rest, QpRecord, self.qps), SPECIAL_QPS),
+            attachments: Table::new(cut!(rest, Attachment, self.attachments), 0),
+            slots: Table::new(cut!(rest, Slot, self.total.slots), 0),
+            holds: Table::new(cut!(rest, [u8; 4], self.holds), 0),
+            page_runs: Runs(cut!(rest, u8, self.total.pages)),
+            segment_runs: Runs(cut!(rest, u8, self.total.segments)),
+            slot_runs: Runs(cut!(rest, u8, self.total.slots)),
         };
         Some((pages, tables))
     }
