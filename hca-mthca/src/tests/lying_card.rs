@@ -57,6 +57,7 @@ fn a_count_that_is_too_large_flushes_only_what_is_posted() {
     let (cq, qp, _) = busy_qp(&mut hca);
     complete(&mut hca, qp.number().get(), [0x0400_ffff, 0, 0x100, SEND_FAILED]);
     let ended = poll_data(&mut hca, cq).unwrap();
+    assert_eq!(hca.fault(), None);
     assert!(ended.iter().map(|done| (done.id().get(), done.status().get())).eq([
         (0, 4),
         (1, 5),
