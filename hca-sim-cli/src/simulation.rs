@@ -41,6 +41,8 @@ enum Driver {
     /// The simulated HCA
     #[default]
     Sim,
+    /// The Tavor driver on a register-level model of the card
+    Mthca,
 }
 
 fn fraction(text: &str) -> Result<f64, String> {
@@ -96,6 +98,7 @@ impl<'a> Simulation<'a> {
             topology.nodes().iter().map(|node| node.description().to_string()).collect();
         let mut fabric = Fabric::new(topology, options.seed).with_driver(match options.driver {
             Driver::Sim => DriverKind::Sim,
+            Driver::Mthca => DriverKind::Mthca,
         });
         fabric.inject_everywhere(Fault::Drop, options.drop_rate);
         fabric.inject_everywhere(Fault::SendError, options.send_error_rate);

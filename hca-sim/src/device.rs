@@ -9,6 +9,7 @@ use mad_core::qp::QpAttributes;
 use mad_core::verbs::Verbs;
 use mad_core::wire::{Capabilities, Mad};
 
+use crate::Tavor;
 use crate::chip::{Arrival, Chip};
 use crate::fault::{Fault, Site};
 
@@ -17,6 +18,10 @@ pub(crate) trait Device {
     fn driver(&mut self) -> &mut dyn Driver;
     fn chip(&self) -> &Chip;
     fn chip_mut(&mut self) -> &mut Chip;
+
+    fn tavor(&mut self) -> Option<&mut Tavor> {
+        None
+    }
 
     /// Tells the hardware the time, before the driver or a packet reaches it.
     fn set_time(&mut self, now: Instant);

@@ -107,7 +107,7 @@ fn atomics_give_the_old_value(rig: &mut dyn Rig) -> Outcome {
     let mut lab = Lab::new(rig)?;
     let (a, _) = lab.reliable_pair(7)?;
     let (target, old) =
-        (lab.region(&40u64.to_be_bytes(), ALL_ACCESS)?, lab.region(&[0; 24], Access::LOCAL_WRITE)?);
+        (lab.region(&40u64.to_ne_bytes(), ALL_ACCESS)?, lab.region(&[0; 24], Access::LOCAL_WRITE)?);
     let places = [0, 8, 16].map(|offset| old.segment(offset, 8));
     let work = [
         SendWork::fetch_add(id(1), &places[0], target.remote(), 2),
@@ -124,8 +124,8 @@ fn atomics_give_the_old_value(rig: &mut dyn Rig) -> Outcome {
         summary(&lab.completions(a)?),
         [(1, add, 8, None), (2, swap, 8, None), (3, swap, 8, None)]
     );
-    expect_eq!(lab.contents(old)?, [40u64, 42, 42].map(u64::to_be_bytes).concat());
-    expect_eq!(lab.contents(target)?, (1u64 << 40).to_be_bytes());
+    expect_eq!(lab.contents(old)?, [40u64, 42, 42].map(u64::to_ne_bytes).concat());
+    expect_eq!(lab.contents(target)?, (1u64 << 40).to_ne_bytes());
     Ok(())
 }
 

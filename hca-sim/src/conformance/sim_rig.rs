@@ -12,15 +12,18 @@ use crate::{Aim, DriverKind, Fabric, Fault};
 /// One simulated host with no MAD layer on it, so that its bare driver can be used.
 #[derive(Debug)]
 pub struct SimRig {
-    fabric: Fabric,
-    port: PortId,
+    pub(crate) fabric: Fabric,
+    pub(crate) port: PortId,
 }
 
 impl SimRig {
     /// A host with this driver, on a switch.
     pub fn new(driver: DriverKind) -> Self {
         let topology = Topology::fat_tree(1).expect("a tree can have one host");
-        let mut fabric = Fabric::new(topology, 0).with_driver(driver);
+        Self::on(Fabric::new(topology, 0).with_driver(driver))
+    }
+
+    pub(crate) fn on(mut fabric: Fabric) -> Self {
         let port = fabric.first_host();
         let host = fabric.touch(port);
         host.stack.close(&mut host.driver, |_, _, _| {});

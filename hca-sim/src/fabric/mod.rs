@@ -14,7 +14,7 @@ use std::rc::Rc;
 
 use mad_core::driver::Driver;
 use mad_core::verbs::Verbs;
-use mad_core::wire::Lid;
+use mad_core::wire::{Lid, NodeType};
 use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
 pub use self::node::Arena;
@@ -26,7 +26,7 @@ use crate::capture::Capture;
 use crate::chip::Chip;
 use crate::manager::SubnetManager;
 use crate::topology::{FindError, PortId, Topology};
-use crate::{Aim, Fault, Packet};
+use crate::{Aim, Fault, Packet, Tavor};
 
 /// The driver and the device of a host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +35,9 @@ pub enum DriverKind {
     /// The simulated HCA, with the software SMA and PMA.
     #[default]
     Sim,
+    /// `hca-mthca` on the register-level model of a Tavor card. A router, and a host with more
+    /// ports than the card's two, gets the simulated HCA instead.
+    Mthca,
 }
 
 /// A subnet in virtual time, with the real MAD layer on every end port.
@@ -101,7 +104,8 @@ impl Fabric {
     pub fn with_driver_on(mut self, node: usize, driver: DriverKind) -> Self {
         let node = &mut self.nodes[node];
         assert!(node.running().is_none(), "choose a node's driver before the fabric is used");
-        if !node.chip().is_switch() {
+        let info = node.chip().node;
+        if info.node_type() == NodeType::CHANNEL_ADAPTER && info.port_count() <= 2 {
             node.driver = driver;
         }
         self
@@ -170,6 +174,17 @@ impl Fabric {
     #[track_caller]
     pub fn verbs(&mut self, port: PortId) -> &mut dyn Verbs {
         self.touch(port).driver.verbs().expect("a switch has no data queue pairs")
+    }
+
+    /// The card of the host that has this port, if its driver is [`DriverKind::Mthca`].
+    #[track_caller]
+    pub fn tavor(&mut self, port: PortId) -> Option<&mut Tavor> {
+        self.touch(port).driver.device.tavor()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn set_tavor_setup(&mut self, setup: crate::mthca::Setup) {
+        self.nodes.iter_mut().for_each(|node| node.setup = setup);
     }
 
     /// Has the fabric give the agent's events to a handler as they come, so that it can answer

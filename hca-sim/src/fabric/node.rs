@@ -10,6 +10,7 @@ use super::DriverKind;
 use crate::chip::{Arrival, Chip};
 use crate::device::{Device, FaultyDriver};
 use crate::hca::SimHca;
+use crate::mthca::{Setup, Tavor};
 
 /// The storage of a simulated port.
 pub type Arena = Box<[u8]>;
@@ -37,6 +38,7 @@ pub(crate) struct Node {
     dormant: Option<Box<Chip>>,
     running: Option<Box<Running>>,
     pub(super) driver: DriverKind,
+    pub(super) setup: Setup,
     /// When the event queue will next visit it.
     pub(super) wake_at: Option<Instant>,
 }
@@ -57,6 +59,7 @@ impl Node {
             dormant: Some(Box::new(chip)),
             running: None,
             driver: DriverKind::Sim,
+            setup: Setup::default(),
             wake_at: None,
         }
     }
@@ -83,7 +86,7 @@ impl Node {
     pub(crate) fn start(&mut self, now: Instant, seed: u64) -> &mut Running {
         let running = self.running.get_or_insert_with(|| {
             let chip = self.dormant.take().expect("a node is dormant or running");
-            Box::new(Running::boot(*chip, self.driver, now, seed))
+            Box::new(Running::boot(*chip, self.driver, self.setup, now, seed))
         });
         running.driver.set_time(now);
         running
@@ -91,12 +94,13 @@ impl Node {
 }
 
 impl Running {
-    fn boot(mut chip: Chip, kind: DriverKind, now: Instant, seed: u64) -> Self {
+    fn boot(mut chip: Chip, kind: DriverKind, setup: Setup, now: Instant, seed: u64) -> Self {
         // Faults are for a running node, and must not depend on when it is first needed.
         let faults = std::mem::take(&mut chip.faults);
         let (ports, seed) = (chip.end_ports(), seed ^ chip.node.node_guid().get());
         let device: Box<dyn Device> = match kind {
             DriverKind::Sim => Box::new(SimHca::new(chip)),
+            DriverKind::Mthca => Box::new(Tavor::new(chip, setup)),
         };
         let mut driver = FaultyDriver::new(device);
         driver.set_time(now);

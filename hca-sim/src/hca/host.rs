@@ -109,16 +109,16 @@ impl Host for Resources {
             && self.memory(span.key, span.address, span.len as usize).is_some()
     }
 
-    fn read(&mut self, key: u32, address: u64, into: &mut [u8]) {
-        if let Some(memory) = self.memory(key, address, into.len()) {
-            into.copy_from_slice(memory);
-        }
+    fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
+        self.memory(key, address, into.len()).map(|memory| into.copy_from_slice(memory)).is_some()
     }
 
-    fn write(&mut self, key: u32, address: u64, from: &[u8]) {
-        if let Some(memory) = self.memory(key, address, from.len()) {
-            memory.copy_from_slice(from);
-        }
+    fn write(&mut self, key: u32, address: u64, from: &[u8]) -> bool {
+        self.memory(key, address, from.len()).map(|memory| memory.copy_from_slice(from)).is_some()
+    }
+
+    fn is_big_endian(&self) -> bool {
+        cfg!(target_endian = "big")
     }
 
     fn complete(&mut self, qpn: Qpn, done: Done) {

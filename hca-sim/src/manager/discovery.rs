@@ -90,7 +90,12 @@ impl Survey {
                 builder.set_port(id, *guid, info.lid(), info.lmc())?;
             }
             let Some(peer) = port.peer.filter(|&peer| id < peer) else { continue };
-            match self.rate(id).or(self.rate(peer)) {
+            // An end that has no MlnxExtPortInfo reports FDR10 as QDR.
+            match [id, peer]
+                .into_iter()
+                .filter_map(|end| self.rate(end))
+                .max_by_key(|rate| rate.speed())
+            {
                 Some(rate) => builder.link(id, peer, rate)?,
                 None => problems.push(format!(
                     "the link at port {} of {} is left out, as neither end told its rate",

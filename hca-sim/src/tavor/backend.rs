@@ -1,6 +1,5 @@
 //! The card as the transport engine sees it.
 
-use mad_core::driver::CompletionStatus;
 use mad_core::qp::Access;
 use mad_core::wire::{Gid, Qpn};
 
@@ -30,25 +29,22 @@ struct Backend<'a> {
     reports: &'a mut Vec<(Qpn, Report)>,
     /// The QP that last asked for permission, and so is the one that reads or writes.
     current: Qpn,
-    /// A QP whose DMA has failed. It gets no more, so a long message stops there.
-    failed: Option<Qpn>,
+    is_big_endian: bool,
 }
 
 impl Backend<'_> {
-    fn note_dma(&mut self, result: Result<(), Breach>) {
-        if let Err(breach) = result
-            && self.failed.replace(self.current) != Some(self.current)
-        {
-            self.breaches.record(breach.during(format_args!("QP {}", self.current)));
-            self.reports.push((self.current, Report::DmaFailed));
-        }
+    fn note_dma(&mut self, result: Result<(), Breach>) -> bool {
+        let Err(breach) = result else { return true };
+        self.breaches.record(breach.during(format_args!("QP {}", self.current)));
+        self.reports.push((self.current, Report::DmaFailed));
+        false
     }
 }
 
 impl Host for Backend<'_> {
     fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool {
         self.current = qpn;
-        let Some(qp) = self.qps.get(qpn.get()).filter(|_| self.failed != Some(qpn)) else {
+        let Some(qp) = self.qps.get(qpn.get()) else {
             return false;
         };
         let Err(breach) = self.memory.check(qp.pd, span, need) else { return true };
@@ -59,21 +55,21 @@ impl Host for Backend<'_> {
         false
     }
 
-    fn read(&mut self, key: u32, address: u64, into: &mut [u8]) {
+    fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
         let result = self.memory.read_by_key(self.bus, key, address, into);
-        self.note_dma(result);
+        self.note_dma(result)
     }
 
-    fn write(&mut self, key: u32, address: u64, from: &[u8]) {
+    fn write(&mut self, key: u32, address: u64, from: &[u8]) -> bool {
         let result = self.memory.write_by_key(self.bus, key, address, from);
-        self.note_dma(result);
+        self.note_dma(result)
     }
 
-    fn complete(&mut self, qpn: Qpn, mut done: Done) {
-        // The engine cannot be told that a read or a write failed, and takes it as done.
-        if self.failed == Some(qpn) && done.status == CompletionStatus::SUCCESS {
-            done.status = CompletionStatus::LOCAL_PROTECTION_ERROR;
-        }
+    fn is_big_endian(&self) -> bool {
+        self.is_big_endian
+    }
+
+    fn complete(&mut self, qpn: Qpn, done: Done) {
         self.reports.push((qpn, Report::Done(done)));
     }
 
@@ -101,7 +97,7 @@ impl Card {
             breaches: &mut self.breaches,
             reports: &mut self.hca.reports,
             current: Qpn::default(),
-            failed: None,
+            is_big_endian: self.hca.is_host_big_endian,
         };
         call(
             &mut self.hca.engine,

@@ -107,6 +107,8 @@ struct Hca {
     special_qps: [Option<u32>; 2],
     /// Whether a datagram's address vector must name the port of its QP.
     checks_vector_port: bool,
+    /// The byte order of the numbers that atomics change.
+    is_host_big_endian: bool,
     groups: Groups,
     doorbells: Doorbells,
     engine: Engine,

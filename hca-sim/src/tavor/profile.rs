@@ -78,6 +78,7 @@ impl Card {
             cqs: Table::new(log_cqs, 1 << CQS.log_reserved),
             qps: Table::new(log_qps, 1 << QPS.log_reserved),
             checks_vector_port: bit(word(&inbox, 0x14), 0),
+            is_host_big_endian: bit(word(&inbox, 0x14), 1),
             groups,
             doorbells: Doorbells::new(inbox[0x12b])?,
             ..Hca::default()

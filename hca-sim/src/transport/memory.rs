@@ -38,9 +38,9 @@ pub(super) fn gather(
                 Piece::Inline(inline) => {
                     into.copy_from_slice(&inline[part.address as usize..][..into.len()]);
                 }
-                Piece::Memory(_) if host.permits(qpn, part, Access::NONE) => {
-                    host.read(part.key, part.address, into);
-                }
+                Piece::Memory(_)
+                    if host.permits(qpn, part, Access::NONE)
+                        && host.read(part.key, part.address, into) => {}
                 Piece::Memory(_) => return Err(CompletionStatus::LOCAL_PROTECTION_ERROR),
             }
         }
@@ -63,12 +63,22 @@ pub(super) fn scatter(
     let mut start = 0;
     for &span in spans {
         if let Some((part, at)) = overlap(span, start, offset, bytes.len()) {
-            if !host.permits(qpn, part, Access::LOCAL_WRITE) {
+            let from = &bytes[at..][..part.len as usize];
+            if !(host.permits(qpn, part, Access::LOCAL_WRITE)
+                && host.write(part.key, part.address, from))
+            {
                 return Err(CompletionStatus::LOCAL_PROTECTION_ERROR);
             }
-            host.write(part.key, part.address, &bytes[at..][..part.len as usize]);
         }
         start += u64::from(span.len);
     }
     Ok(())
+}
+
+/// Turns an atomic's number from the wire's byte order to the host's, or back.
+pub(super) fn reorder(host: &dyn Host, mut bytes: [u8; 8]) -> [u8; 8] {
+    if !host.is_big_endian() {
+        bytes.reverse();
+    }
+    bytes
 }

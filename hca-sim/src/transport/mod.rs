@@ -32,11 +32,14 @@ pub(crate) trait Host {
     /// Whether this QP may use this memory in this way. [`Access::NONE`] is a local read.
     fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool;
 
-    /// Reads memory that is permitted.
-    fn read(&mut self, key: u32, address: u64, into: &mut [u8]);
+    /// Reads memory that is permitted. `false` means that the bus failed.
+    fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool;
 
-    /// Writes memory that is permitted.
-    fn write(&mut self, key: u32, address: u64, from: &[u8]);
+    /// Writes memory that is permitted. `false` means that the bus failed.
+    fn write(&mut self, key: u32, address: u64, from: &[u8]) -> bool;
+
+    /// The byte order of the numbers that atomics read and write.
+    fn is_big_endian(&self) -> bool;
 
     /// Takes the end of a work request. Each gets one, in its queue's order, signaled or not.
     fn complete(&mut self, qpn: Qpn, done: Done);

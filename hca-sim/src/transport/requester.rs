@@ -9,7 +9,7 @@ use mad_core::qp::QpState;
 use mad_core::wire::Bth;
 
 use super::frame::{Frame, Position, Sequence, Verdict, packets_for, rnr_wait};
-use super::memory::{gather, scatter};
+use super::memory::{gather, reorder, scatter};
 use super::qp::Qp;
 use super::{Action, Env, Piece, Send, Service, Span};
 
@@ -268,7 +268,10 @@ impl Qp {
                 Err(CompletionStatus::REMOTE_OPERATION_ERROR)
             }
             Frame::ReadResponse { data, .. } => self.take_fetched(env, psn, data, true),
-            Frame::AtomicAck { old, .. } => self.take_fetched(env, psn, &old.to_be_bytes(), false),
+            Frame::AtomicAck { old, .. } => {
+                let old = reorder(env.host, old.to_be_bytes());
+                self.take_fetched(env, psn, &old, false)
+            }
             _ => Ok(()),
         };
         if let Err(status) = failure {

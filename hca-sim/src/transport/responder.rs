@@ -8,7 +8,7 @@ use mad_core::verbs::{RemoteAddress, WorkKind};
 use mad_core::wire::Bth;
 
 use super::frame::{Frame, Position, Sequence, Verdict, packets_for};
-use super::memory::scatter;
+use super::memory::{reorder, scatter};
 use super::qp::Qp;
 use super::{Env, QpEvent, Service, Span};
 use crate::chip::Arrival;
@@ -39,8 +39,14 @@ enum Refusal {
     NotReady,
     Invalid,
     Access,
+    /// The host's bus failed.
+    Bus,
     /// The receive that it was to fill has failed.
     Receive(CompletionStatus),
+}
+
+fn moved(succeeded: bool) -> Result<(), Refusal> {
+    if succeeded { Ok(()) } else { Err(Refusal::Bus) }
 }
 
 impl Qp {
@@ -96,6 +102,7 @@ impl Qp {
                     _ => Verdict::OperationError,
                 }
             }
+            Refusal::Bus => Verdict::OperationError,
             _ if self.service == Service::Uc => return self.responder.message = None,
             Refusal::NotReady => {
                 self.responder.has_complained = true;
@@ -224,10 +231,7 @@ impl Qp {
         }
         // The whole target is checked each time, as its key can be revoked between packets.
         self.open(env, target, len, Access::REMOTE_WRITE)?;
-        if !data.is_empty() {
-            env.host.write(target.key(), target.plus(offset).address(), data);
-        }
-        Ok(())
+        moved(data.is_empty() || env.host.write(target.key(), target.plus(offset).address(), data))
     }
 
     /// Checks the QP's rights and the key's. No bytes need no key.
@@ -256,9 +260,10 @@ impl Qp {
         for index in 0..count {
             let offset = index as usize * mtu;
             let mut data = vec![0; mtu.min(len as usize - offset)];
-            if !data.is_empty() {
-                env.host.read(source.key(), source.plus(offset as u64).address(), &mut data);
-            }
+            moved(
+                data.is_empty()
+                    || env.host.read(source.key(), source.plus(offset as u64).address(), &mut data),
+            )?;
             let (position, msn) = (Position::of(index, count), self.responder.msn);
             self.emit(
                 env,
@@ -283,14 +288,15 @@ impl Qp {
         }
         self.open(env, target, 8, Access::REMOTE_ATOMIC)?;
         let mut bytes = [0; 8];
-        env.host.read(target.key(), target.address(), &mut bytes);
-        let old = u64::from_be_bytes(bytes);
+        moved(env.host.read(target.key(), target.address(), &mut bytes))?;
+        let old = u64::from_be_bytes(reorder(env.host, bytes));
         let new = match expected {
             Some(expected) if expected == old => operand,
             Some(_) => old,
             None => old.wrapping_add(operand),
         };
-        env.host.write(target.key(), target.address(), &new.to_be_bytes());
+        let new = reorder(env.host, new.to_be_bytes());
+        moved(env.host.write(target.key(), target.address(), &new))?;
 
         let responder = &mut self.responder;
         responder.msn = responder.msn.wrapping_add(1);

@@ -128,8 +128,8 @@ impl<'a> SendWork<'a> {
         Self::new(id, Operation::Read(from), Payload::Segments(into))
     }
 
-    /// [`Operation::CompareSwap`]. The 8 bytes of `old` get what was there. Both ends keep such a
-    /// number big-endian in memory, as it is on the wire.
+    /// [`Operation::CompareSwap`]. The 8 bytes of `old` get what was there. Each end has such a
+    /// number in its own byte order.
     pub const fn compare_swap(
         id: WorkId,
         old: &'a Segment,
@@ -141,7 +141,7 @@ impl<'a> SendWork<'a> {
         Self::new(id, Operation::CompareSwap { target, expected, new }, payload)
     }
 
-    /// [`Operation::FetchAdd`]. The 8 bytes of `old` get what was there, big-endian.
+    /// [`Operation::FetchAdd`]. The 8 bytes of `old` get what was there.
     pub const fn fetch_add(
         id: WorkId,
         old: &'a Segment,
