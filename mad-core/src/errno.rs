@@ -9,6 +9,7 @@ code! {
         EBUSY = 16, "EBUSY";
         ENODEV = 19, "ENODEV";
         EINVAL = 22, "EINVAL";
+        EMSGSIZE = 90, "EMSGSIZE";
         EOPNOTSUPP = 95, "EOPNOTSUPP";
         ENETDOWN = 100, "ENETDOWN";
         ENOBUFS = 105, "ENOBUFS";

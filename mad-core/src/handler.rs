@@ -1,7 +1,7 @@
 //! Callbacks on top of the event queue, for those who know Linux's MAD agents.
 
 use crate::driver::PortEvent;
-use crate::{AgentId, Event, Port, QpEvent, Received, SendDone, Storage};
+use crate::{AgentId, Event, Port, QpEvent, Received, Refusal, SendDone, Storage};
 
 /// An agent written as callbacks, which [`Port::dispatch`] makes.
 ///
@@ -26,6 +26,11 @@ pub trait Handler<S> {
     /// [`Event::SendDone`].
     fn on_send_done(&mut self, port: &mut Port<S>, agent: AgentId, done: &SendDone) {
         let _ = (port, agent, done);
+    }
+
+    /// [`Event::Refused`].
+    fn on_refused(&mut self, port: &mut Port<S>, agent: AgentId, refusal: &Refusal) {
+        let _ = (port, agent, refusal);
     }
 
     /// [`Event::Port`].
@@ -57,6 +62,7 @@ impl<S: Storage> Port<S> {
             match &self.next_event(agent) {
                 Some(Event::Received(received)) => handler.on_receive(self, agent, received),
                 Some(Event::SendDone(send)) => handler.on_send_done(self, agent, send),
+                Some(Event::Refused(refusal)) => handler.on_refused(self, agent, refusal),
                 Some(Event::Port(event)) => handler.on_port_event(self, agent, *event),
                 Some(Event::Qp(event)) => handler.on_qp_event(self, agent, *event),
                 Some(Event::Closed) => handler.on_closed(self, agent),

@@ -56,9 +56,9 @@ pub use handler::Handler;
 pub use mailbox::{Mailbox, MailboxFull};
 pub use pma::Pma;
 pub use port::{
-    AgentId, Counter, Error, Event, Limits, Port, PortConfig, QpEvent, Received, Registration,
-    RegistrationError, SendDone, SendFailure, SendId, SendOptions, Storage, StorageError,
-    TidPolicy,
+    AgentId, Counter, Error, Event, Limits, Port, PortConfig, QpEvent, Received, Refusal,
+    Registration, RegistrationError, SendDone, SendFailure, SendId, SendOptions, Storage,
+    StorageError, TidPolicy,
 };
 pub use shared::{CriticalSection, Shared};
 pub use sma::{Sma, SmaResponder};

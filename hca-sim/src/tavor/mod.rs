@@ -189,6 +189,7 @@ impl Card {
     }
 
     /// The BAR and the offset in it at which the card answers this bus address.
+    #[cfg(test)]
     pub(crate) fn decode(&self, address: u64) -> Option<(u8, u64)> {
         self.config.decode(address).map(|(bar, offset)| (bar as u8, offset))
     }

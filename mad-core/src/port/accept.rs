@@ -1,6 +1,6 @@
 //! Takes a send in: checks it, routes it, gives it a TID and a slot.
 
-use super::records::{NIL, Phase, Traits};
+use super::records::{NIL, Phase, RmppMode, Slot, Traits};
 use super::{AgentId, Counter, Dispatcher, Error, SendId, SendOptions, TidPolicy};
 use crate::Address;
 use crate::directed::{self, Hop, RouteError};
@@ -22,11 +22,28 @@ fn is_limited(class: Class) -> bool {
 impl Dispatcher<'_> {
     pub(super) fn send(
         &mut self,
-        agent: AgentId,
+        id: AgentId,
         mad: &Mad,
         options: &SendOptions,
     ) -> Result<SendId, Error> {
-        let agent = self.open_agent(agent)?;
+        let agent = self.open_agent(id)?;
+        if self.tables.agents[agent].rmpp == RmppMode::BY_PORT && mad.is_rmpp() {
+            return self.send_long(id, mad.as_bytes(), options);
+        }
+        let send = self.admit(agent, &mut mad.clone(), options, Traits::empty())?;
+        self.schedule(send.index);
+        Ok(send)
+    }
+
+    /// Gives a send its TID and a loose slot, with these traits besides its own.
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        agent: u32,
+        mad: &mut Mad,
+        options: &SendOptions,
+        mut traits: Traits,
+    ) -> Result<SendId, Error> {
         let (class, interface) = (mad.class(), self.tables.agents[agent].interface());
         if Interface::of(class) != interface {
             return Err(Error::WrongInterface(class));
@@ -34,30 +51,36 @@ impl Dispatcher<'_> {
         if self.state.sends_in_use >= self.state.config.limits().sends {
             return Err(Error::TooManySends);
         }
-        let mut mad = *mad;
-        let hop = self.depart(&mut mad).map_err(Error::Route)?;
+        let hop = self.depart(mad).map_err(Error::Route)?;
         if hop != Some(Hop::Local) && self.state.queue(interface).is_lost() {
             return Err(Error::QpLost(interface));
         }
-        let awaits_response = options.timeout != 0 && can_be_answered(&mad);
-        self.choose_tid(agent, &mut mad, options.tid, awaits_response)?;
-        let index = self.fill_slot(&mad, options.address, hop).ok_or(Error::TooManySends)?;
+        // An agent that runs RMPP itself sends many segments with one TID, paced by the window.
+        let is_long = traits.contains(Traits::LONG);
+        let is_own_segment = !is_long && mad.is_rmpp();
+        traits.set(Traits::AWAITS, options.timeout != 0 && can_be_answered(mad));
+        traits.set(
+            Traits::LIMITED,
+            options.timeout != 0 && is_limited(class) && !is_long && !is_own_segment,
+        );
+        traits.set(Traits::RETRY_ON_ERROR, options.retry_on_send_error);
+        let is_found_by_tid = traits.intersects(Traits::AWAITS | Traits::LONG);
+        self.choose_tid(agent, mad, options.tid, is_found_by_tid && !is_own_segment)?;
+        let index = self.fill_slot(mad, options.address, hop).ok_or(Error::TooManySends)?;
 
         let slot = &mut self.tables.slots[index];
         slot.agent = agent;
         slot.context = options.context;
         slot.timeout = options.timeout;
         slot.retries_allowed = options.retries;
-        slot.traits.set(Traits::RETRY_ON_ERROR, options.retry_on_send_error);
-        slot.traits.set(Traits::LIMITED, options.timeout != 0 && is_limited(class));
+        slot.traits.insert(traits);
         let id = SendId { index, generation: slot.generation };
         self.state.sends_in_use = self.state.sends_in_use.wrapping_add(1);
         self.tables.agents[agent].sends.push_back(&mut self.tables.slots, index);
-        if awaits_response {
+        if is_found_by_tid {
             self.hash(index);
         }
         self.count(Counter::SendsAccepted);
-        self.schedule(index);
         Ok(id)
     }
 
@@ -89,7 +112,11 @@ impl Dispatcher<'_> {
                     upper | u64::from(agent.next_tid)
                 }
             };
-            if !must_be_unique || self.find_request(tid, mad.class()).is_none() {
+            let is_rival = |slot: &Slot| {
+                slot.traits.contains(Traits::AWAITS)
+                    || (slot.traits.contains(Traits::LONG) && slot.method() == mad.method())
+            };
+            if !must_be_unique || self.find(tid, mad.class(), is_rival).is_none() {
                 mad.set_tid(tid);
                 return Ok(());
             }
@@ -105,7 +132,7 @@ impl Dispatcher<'_> {
         let index = self.take_slot()?;
         let slot = &mut self.tables.slots[index];
         slot.store(mad);
-        (slot.tid, slot.class) = (mad.tid(), mad.class().get());
+        slot.tid = mad.tid();
         (slot.agent, slot.timeout, slot.retries_allowed, slot.retries_used) = (NIL, 0, 0, 0);
         slot.traits = Traits::empty();
         slot.traits.set(Traits::ON_SMI, mad.class().is_subnet_management());
@@ -121,16 +148,24 @@ impl Dispatcher<'_> {
     /// Sends a MAD of the port's own: once, with its TID as it is, and with nobody told the end.
     pub(super) fn send_own(&mut self, mad: &mut Mad, address: Address) {
         match self.depart(mad) {
-            Ok(hop) => self.send_routed(mad, address, hop),
+            Ok(hop) => _ = self.send_routed(mad, address, hop),
             Err(_) => self.count(Counter::DroppedReplies),
         }
     }
 
-    /// [`Self::send_own`] for a MAD whose next hop is known.
-    pub(super) fn send_routed(&mut self, mad: &Mad, address: Address, hop: Option<Hop>) {
+    /// [`Self::send_own`] for a MAD whose next hop is known. It gives the slot, if there was one.
+    pub(super) fn send_routed(
+        &mut self,
+        mad: &Mad,
+        address: Address,
+        hop: Option<Hop>,
+    ) -> Option<u32> {
         let slot =
             if self.state.has_room_for_reply() { self.fill_slot(mad, address, hop) } else { None };
-        let Some(index) = slot else { return self.count(Counter::DroppedReplies) };
+        let Some(index) = slot else {
+            self.count(Counter::DroppedReplies);
+            return None;
+        };
         self.state.replies_in_use = self.state.replies_in_use.wrapping_add(1);
         if hop == Some(Hop::Local) {
             // Ahead of other local requests, each of which will need this slot for its own reply.
@@ -139,5 +174,6 @@ impl Dispatcher<'_> {
         } else {
             self.enqueue(index);
         }
+        Some(index)
     }
 }

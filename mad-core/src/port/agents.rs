@@ -1,8 +1,9 @@
 //! The table of agents: who is registered, and who owns which requests.
 
 use super::list::{EVENT, List, OWNER};
-use super::records::{Agent, Life, NIL, Phase};
+use super::records::{Agent, Life, NIL, Phase, Progress, RmppMode};
 use super::registration::{MAX_OUIS, MethodMask};
+use super::rmpp::blocks::Chain;
 use super::{AgentId, Dispatcher, Error, Registration, RegistrationError, matching};
 use crate::driver::Interface;
 use crate::wire::{Class, Mad};
@@ -51,13 +52,24 @@ impl Dispatcher<'_> {
         owners.next().map(|(index, _)| index)
     }
 
+    /// The agent with this id, if it runs RMPP itself.
+    pub(super) fn runner_of_own_rmpp(&self, id: u32) -> Option<u32> {
+        let mut runners = self.servers().filter(|(_, agent)| agent.rmpp == RmppMode::BY_AGENT);
+        runners.find(|(_, agent)| agent.id == id).map(|(index, _)| index)
+    }
+
     pub(super) fn register(&mut self, wanted: &Registration) -> Result<AgentId, RegistrationError> {
         wanted.validate()?;
-        if wanted.methods.is_empty() {
+        let limits = self.state.config.limits();
+        if wanted.rmpp == RmppMode::BY_PORT && limits.transfer_places() == 0 {
+            return Err(RegistrationError::NoRoomForRmpp);
+        }
+        if wanted.methods.is_empty() && wanted.rmpp != RmppMode::BY_AGENT {
             return self.add_agent(wanted, 0);
         }
-        self.check_claims(wanted)?;
-        let limits = self.state.config.limits();
+        if !wanted.methods.is_empty() {
+            self.check_claims(wanted)?;
+        }
         let share = limits.receives.checked_div(limits.agents).unwrap_or(0);
         let quota = wanted.receive_quota.unwrap_or(share.min(self.unreserved_receives()).max(1));
         let id = self.add_agent(wanted, quota)?;
@@ -74,7 +86,9 @@ impl Dispatcher<'_> {
         let (class, version) = wanted.class.unwrap_or_default();
         let own_oui = if class.has_oui() { wanted.oui } else { 0 };
         let mut other_ouis = heapless::Vec::<u32, { MAX_OUIS - 1 }>::new();
-        for (_, rival) in self.servers().filter(|(_, agent)| agent.serves(class, version)) {
+        for (_, rival) in self.servers().filter(|(_, agent)| {
+            agent.serves(class, version) && !MethodMask(agent.methods).is_empty()
+        }) {
             let oui = rival.oui;
             if oui == own_oui {
                 if let Some(method) = wanted.methods.first_shared(MethodMask(rival.methods)) {
@@ -119,10 +133,15 @@ impl Dispatcher<'_> {
             open_limit: wanted.open_limit(self.state.opened.depths().receive()),
             open_requests: 0,
             next_server: NIL,
+            blocks_held: 0,
+            block_limit: wanted.block_limit,
+            lent: Chain::EMPTY,
+            loan: 0,
             backlog: List::EMPTY,
             sends: List::EMPTY,
             events: List::EMPTY,
             life: Life::OPEN,
+            rmpp: wanted.rmpp,
             on_smi: (wanted.interface == Interface::Smi).into(),
             class: class.get(),
             class_version,
@@ -146,6 +165,7 @@ impl Dispatcher<'_> {
     pub(super) fn unregister(&mut self, index: u32) {
         self.tables.agents[index].life = Life::CLOSING;
         self.withdraw_claims(index);
+        self.discard_transfers(index);
 
         // The backlog first, or each cancelled request would let the next one out.
         while let Some(slot) = self.tables.agents[index].backlog.first() {
@@ -161,6 +181,9 @@ impl Dispatcher<'_> {
         while let Some(slot) = next {
             next = List::<EVENT>::after(&self.tables.slots[slot]);
             if self.tables.slots[slot].phase == Phase::RECEIVED {
+                if self.tables.slots[slot].progress.contains(Progress::HAS_MESSAGE) {
+                    self.free_received(index, self.tables.transfers[slot].chain);
+                }
                 self.retire_event(index, slot);
             }
         }

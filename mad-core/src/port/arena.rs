@@ -7,6 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::Limits;
 use super::counters::Counts;
 use super::records::{Agent, Bucket, Slot, Timer};
+use super::rmpp::Transfer;
+use super::rmpp::blocks::Block;
 use crate::driver::Completions;
 
 /// The most completions taken from the driver in one call.
@@ -82,8 +84,10 @@ pub(super) struct Layout {
     timers: u32,
     buckets: u32,
     inbox: u32,
-    /// Last, so that the pages of slots that are never used are never touched.
     slots: u32,
+    /// One for each slot, or none.
+    transfers: u32,
+    blocks: u32,
 }
 
 pub(super) struct Tables<'a> {
@@ -94,19 +98,24 @@ pub(super) struct Tables<'a> {
     /// Where the driver puts one batch of received MADs.
     pub inbox: &'a mut [u8],
     pub slots: Table<'a, Slot>,
+    pub transfers: Table<'a, Transfer>,
+    pub blocks: Table<'a, Block>,
 }
 
 impl Layout {
     pub(super) const fn of(limits: Limits) -> Self {
-        let slots = limits.sends.saturating_add(limits.receives).saturating_add(limits.replies);
+        let timed = limits.sends.saturating_add(limits.transfer_places());
+        let slots = timed.saturating_add(limits.receives).saturating_add(limits.replies);
         // A small port gives up batching to stay small.
         let batch = if slots < 32 { 1 } else { POLL_BATCH };
         Self {
             agents: limits.agents,
-            timers: limits.sends,
-            buckets: limits.sends.next_power_of_two(),
+            timers: timed,
+            buckets: timed.next_power_of_two(),
             inbox: batch.saturating_mul(Completions::BUFFER_LEN) as u32,
             slots,
+            transfers: if limits.blocks == 0 { 0 } else { slots },
+            blocks: limits.blocks,
         }
     }
 
@@ -117,6 +126,8 @@ impl Layout {
             .saturating_add(Table::<Bucket>::bytes_for(self.buckets))
             .saturating_add(self.inbox as usize)
             .saturating_add(Table::<Slot>::bytes_for(self.slots))
+            .saturating_add(Table::<Transfer>::bytes_for(self.transfers))
+            .saturating_add(Table::<Block>::bytes_for(self.blocks))
     }
 
     #[inline(always)]
@@ -126,8 +137,10 @@ impl Layout {
         let (timers, rest) = Table::cut(rest, self.timers)?;
         let (buckets, rest) = Table::cut(rest, self.buckets)?;
         let (inbox, rest) = rest.split_at_mut_checked(self.inbox as usize)?;
-        let (slots, _) = Table::cut(rest, self.slots)?;
-        Some(Tables { counts, agents, timers, buckets, inbox, slots })
+        let (slots, rest) = Table::cut(rest, self.slots)?;
+        let (transfers, rest) = Table::cut(rest, self.transfers)?;
+        let (blocks, _) = Table::cut(rest, self.blocks)?;
+        Some(Tables { counts, agents, timers, buckets, inbox, slots, transfers, blocks })
     }
 
     /// The counters and the agents, for calls that change nothing.

@@ -1,10 +1,17 @@
 //! How large a port is, and how it behaves.
 
+use super::rmpp::blocks::LEAST_DATA_LEN;
 use crate::driver::QueueDepths;
+
+/// The blocks that hold this much data of any class. The bound keeps a length within 32 bits.
+pub(super) const fn blocks_for(bytes: usize) -> u32 {
+    let blocks = bytes.div_ceil(LEAST_DATA_LEN);
+    if blocks > 1 << 24 { 1 << 24 } else { blocks as u32 }
+}
 
 /// The sizes of a port's tables, and so of its arena.
 ///
-/// Each send, receive and reply costs about 400 bytes, and each agent about 100.
+/// Each send, receive, reply and transfer costs about 400 bytes, and each agent about 100.
 ///
 /// ```
 /// use mad_core::Limits;
@@ -18,14 +25,19 @@ pub struct Limits {
     pub(super) sends: u32,
     pub(super) receives: u32,
     pub(super) replies: u32,
+    pub(super) blocks: u32,
+    transfers: u32,
 }
 
 impl Limits {
-    /// For firmware, in less than 8 KiB: 4 agents, 4 sends, 8 receives and 4 replies.
-    pub const SMALL: Self = Self { agents: 4, sends: 4, receives: 8, replies: 4 };
-    /// For a host: 16 agents, 256 sends, 512 receives and 128 replies.
-    pub const DEFAULT: Self = Self { agents: 16, sends: 256, receives: 512, replies: 128 };
-    /// The most that any one limit can be, 1,048,576. A higher one is lowered to this.
+    /// For firmware, in less than 8 KiB: 4 agents, 4 sends, 7 receives, 4 replies and no RMPP.
+    pub const SMALL: Self =
+        Self { agents: 4, sends: 4, receives: 7, replies: 4, blocks: 0, transfers: 2 };
+    /// For a host: 16 agents, 256 sends, 512 receives, 128 replies, 64 transfers and 384 KiB of
+    /// long messages.
+    pub const DEFAULT: Self =
+        Self { agents: 16, sends: 256, receives: 512, replies: 128, blocks: 2048, transfers: 64 };
+    /// The most that any count can be, 1,048,576. A higher one is lowered to this.
     pub const MAX: usize = 1 << 20;
 
     const fn bounded(count: usize) -> u32 {
@@ -52,6 +64,35 @@ impl Limits {
     /// and the PMA, and "unsupported". They are apart so that no agent can crowd them out.
     pub const fn replies(&self) -> usize {
         self.replies as usize
+    }
+
+    /// The data that RMPP transfers can hold at once, going out and coming in together. The arena
+    /// needs a sixth more, and touches it only when it is used.
+    pub const fn long_bytes(&self) -> usize {
+        (self.blocks as usize).saturating_mul(LEAST_DATA_LEN)
+    }
+
+    /// The RMPP transfers that can come in at once. Places that are not needed for that remember
+    /// finished ones, so that a repeat is not delivered again.
+    pub const fn transfers(&self) -> usize {
+        self.transfers as usize
+    }
+
+    /// A port with no room for their data keeps no places for transfers.
+    pub(super) const fn transfer_places(&self) -> u32 {
+        if self.blocks == 0 { 0 } else { self.transfers }
+    }
+
+    /// Changes [`long_bytes`](Self::long_bytes), to at most 3 GiB.
+    #[must_use]
+    pub const fn with_long_bytes(self, bytes: usize) -> Self {
+        Self { blocks: blocks_for(bytes), ..self }
+    }
+
+    /// Changes [`transfers`](Self::transfers).
+    #[must_use]
+    pub const fn with_transfers(self, count: usize) -> Self {
+        Self { transfers: Self::bounded(count), ..self }
     }
 
     /// Changes [`agents`](Self::agents).
@@ -86,6 +127,8 @@ impl Limits {
             sends: self.sends.max(other.sends),
             receives: self.receives.max(other.receives),
             replies: self.replies.max(other.replies),
+            blocks: self.blocks.max(other.blocks),
+            transfers: self.transfers.max(other.transfers),
         }
     }
 

@@ -77,6 +77,14 @@ counters! {
     UnsupportedReplies = "unsupported_replies",
     /// Directed SMPs that a switch passed on.
     Forwarded = "forwarded",
+    /// Long messages rejoined.
+    TransfersReceived = "transfers_received",
+    /// RMPP transfers refused for want of room.
+    TransfersRefused = "transfers_refused",
+    /// RMPP transfers, in either direction, that were stopped, aborted or abandoned part-way.
+    TransfersAborted = "transfers_aborted",
+    /// RMPP segments dropped as repeats, as beyond the window, or as of no known transfer.
+    DroppedSegments = "dropped_segments",
     /// Datagrams dropped for their length, version, QP or method.
     DroppedMalformed = "dropped_malformed",
     /// Directed SMPs dropped for their route.

@@ -2,10 +2,11 @@
 
 use super::records::{Life, Phase, Progress, Slot};
 use super::{
-    AgentId, Counter, Dispatcher, Event, QpEvent, Received, SendDone, SendFailure, SendId,
+    AgentId, Counter, Dispatcher, Event, QpEvent, Received, Refusal, SendDone, SendFailure, SendId,
 };
 use crate::Address;
 use crate::driver::{CompletionStatus, Incoming, Interface, PortEvent, PortEvents};
+use crate::wire::RmppStatus;
 
 const QP_EVENTS: [QpEvent; 3] = [QpEvent::Failed, QpEvent::Rebuilt, QpEvent::Lost];
 
@@ -18,6 +19,11 @@ impl Slot {
             Err(SendFailure::Refused) => 3,
             Err(SendFailure::Flushed) => 4,
             Err(SendFailure::QpLost) => 5,
+            Err(SendFailure::ResponseTooLong) => 7,
+            Err(SendFailure::Aborted(status)) => {
+                self.status = status.get();
+                8
+            }
             Err(SendFailure::Hardware { status, vendor_code }) => {
                 (self.status, self.vendor_code) = (status.get(), vendor_code);
                 6
@@ -33,6 +39,8 @@ impl Slot {
             3 => SendFailure::Refused,
             4 => SendFailure::Flushed,
             5 => SendFailure::QpLost,
+            7 => SendFailure::ResponseTooLong,
+            8 => SendFailure::Aborted(RmppStatus::new(self.status)),
             _ => SendFailure::Hardware {
                 status: CompletionStatus::new(self.status),
                 vendor_code: self.vendor_code,
@@ -45,7 +53,7 @@ impl Slot {
         (self.address, self.port) = (incoming.source.0, incoming.arrival_port);
     }
 
-    fn incoming(&self) -> Incoming {
+    pub(super) fn incoming(&self) -> Incoming {
         Incoming::new(self.load(), Address(self.address), self.port)
     }
 }
@@ -56,18 +64,21 @@ impl Dispatcher<'_> {
         agent.receives_queued < agent.receive_quota
     }
 
-    pub(super) fn deliver_request(&mut self, agent: u32, request: &Incoming) {
+    /// Queues a MAD that answers no request, and gives its slot if there was room.
+    pub(super) fn deliver_request(&mut self, agent: u32, request: &Incoming) -> Option<u32> {
         let slot = if self.has_room_for_request(agent) { self.take_slot() } else { None };
         let record = &mut self.tables.agents[agent];
         let Some(index) = slot else {
             record.dropped = record.dropped.wrapping_add(1);
-            return self.count(Counter::DroppedOverQuota);
+            self.count(Counter::DroppedOverQuota);
+            return None;
         };
         record.receives_queued = record.receives_queued.wrapping_add(1);
         record.events.push_back(&mut self.tables.slots, index);
         self.tables.slots[index].phase = Phase::RECEIVED;
         self.tables.slots[index].store_incoming(request);
         self.count(Counter::RequestsDelivered);
+        Some(index)
     }
 
     pub(super) fn deliver_response(&mut self, index: u32, response: &Incoming) {
@@ -101,6 +112,9 @@ impl Dispatcher<'_> {
     #[inline]
     pub(super) fn next_event(&mut self, id: AgentId) -> Option<Event> {
         self.tables.agents.lookup(id.index).filter(|agent| agent.is(id))?;
+        if self.tables.agents[id.index].loan != 0 {
+            self.end_loan(id.index);
+        }
         let agent = &mut self.tables.agents[id.index];
         if agent.qp_events | agent.port_events != 0 {
             if let Some(&event) = QP_EVENTS.get(agent.qp_events.trailing_zeros() as usize) {
@@ -128,16 +142,20 @@ impl Dispatcher<'_> {
                 // The hardware still has the request; its end joins the queue later.
                 agent.events.remove(&mut self.tables.slots, index);
             }
+            let loan = self.lend_message(id, index);
             let slot = &self.tables.slots[index];
             let request = Some((send, slot.context));
-            return Some(Event::Received(Received { incoming: slot.incoming(), request }));
+            return Some(Event::Received(Received { incoming: slot.incoming(), request, loan }));
         }
-        let is_request = slot.phase == Phase::RECEIVED;
+        let (is_request, is_refused) =
+            (slot.phase == Phase::RECEIVED, slot.progress.contains(Progress::REFUSED));
+        let loan = self.lend_message(id, index);
         // Freeing a slot leaves its contents, which saves copying the event twice.
         self.retire_event(id.index, index);
         let slot = &self.tables.slots[index];
         Some(match is_request {
-            true => Event::Received(Received { incoming: slot.incoming(), request: None }),
+            true if is_refused => Event::Refused(Refusal(slot.incoming())),
+            true => Event::Received(Received { incoming: slot.incoming(), request: None, loan }),
             false => Event::SendDone(SendDone {
                 id: send,
                 context: slot.context,

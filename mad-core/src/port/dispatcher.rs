@@ -59,6 +59,8 @@ impl Dispatcher<'_> {
         self.tables.agents.iter_mut().for_each(FromZeros::zero);
         self.tables.agents.copy_from(&old.agents, old.agents.len());
         self.tables.slots.copy_from(&old.slots, self.state.slots_touched);
+        self.tables.transfers.copy_from(&old.transfers, self.state.slots_touched);
+        self.tables.blocks.copy_from(&old.blocks, self.state.blocks_touched);
         self.tables.timers.copy_from(&old.timers, self.state.timers_len);
         self.rehash();
     }

@@ -34,7 +34,7 @@ pub enum Error {
     TooManySends,
     /// The MAD's class travels on the other QP than its agent's.
     WrongInterface(Class),
-    /// A request with this TID and class is still open.
+    /// A request or an RMPP transfer with this TID and class is still open.
     DuplicateTid(u64),
     /// The send awaits nothing, so it has no timeout to change.
     NoTimeout,
@@ -42,6 +42,22 @@ pub enum Error {
     Route(RouteError),
     /// The QP failed and has been given up.
     QpLost(Interface),
+    /// The agent was not registered for the port to run RMPP.
+    AgentHasNoRmpp,
+    /// The message's class has no RMPP.
+    ClassHasNoRmpp(Class),
+    /// The message is shorter than its class's headers, which take this many bytes.
+    MessageTooShort(usize),
+    /// Too little of [`Limits::long_bytes`](crate::Limits::long_bytes) is free.
+    #[non_exhaustive]
+    NoRoomForMessage {
+        /// The message's bytes of data.
+        needed: usize,
+        /// The bytes that would fit now.
+        free: usize,
+    },
+    /// The long message has been freed, because its agent has taken another event.
+    MessageGone,
 }
 
 impl Error {
@@ -51,7 +67,7 @@ impl Error {
             Self::ArenaTooSmall { .. } => Errno::ENOMEM,
             Self::Driver(error) => error.errno(),
             Self::Registration(error) => error.errno(),
-            Self::TooManySends => Errno::ENOBUFS,
+            Self::TooManySends | Self::NoRoomForMessage { .. } => Errno::ENOBUFS,
             Self::QpLost(_) => Errno::ENETDOWN,
             Self::CannotShrink
             | Self::StaleAgent
@@ -59,6 +75,10 @@ impl Error {
             | Self::WrongInterface(_)
             | Self::DuplicateTid(_)
             | Self::NoTimeout
+            | Self::AgentHasNoRmpp
+            | Self::ClassHasNoRmpp(_)
+            | Self::MessageTooShort(_)
+            | Self::MessageGone
             | Self::Route(_) => Errno::EINVAL,
         }
     }
@@ -94,13 +114,28 @@ impl fmt::Display for Error {
             ),
             Self::DuplicateTid(tid) => write!(
                 f,
-                "a request of this class with TID {tid:#x} is still open; use another TID, or \
+                "a send of this class with TID {tid:#x} is still open; use another TID, or \
                  leave it to the port"
             ),
             Self::NoTimeout => {
                 f.write_str("the send was made without a timeout, so awaits nothing")
             }
             Self::Route(error) => error.fmt(f),
+            Self::AgentHasNoRmpp => {
+                f.write_str("a long message needs an agent registered with Registration::rmpp")
+            }
+            Self::ClassHasNoRmpp(class) => RegistrationError::ClassHasNoRmpp(*class).fmt(f),
+            Self::MessageTooShort(len) => {
+                write!(f, "a long message of this class starts with {len} bytes of headers")
+            }
+            Self::NoRoomForMessage { needed, free } => write!(
+                f,
+                "the message has {needed} bytes of data and there is room for {free}; wait for other \
+                 transfers to end, or raise Limits::long_bytes"
+            ),
+            Self::MessageGone => f.write_str(
+                "a long message can be read only until its agent's next call of next_event",
+            ),
             Self::QpLost(interface) => write!(
                 f,
                 "{interface} failed and could not be rebuilt; see Port::last_driver_error, and try \

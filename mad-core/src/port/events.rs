@@ -3,20 +3,22 @@
 use core::fmt;
 
 use super::SendId;
+use super::rmpp::Loan;
 use crate::driver::{CompletionStatus, Incoming, PortEvent};
-use crate::wire::Mad;
+use crate::wire::{Mad, RmppStatus};
 use crate::{Address, Errno};
 
 /// One entry of an agent's queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "there is no heap to box a MAD in")]
 pub enum Event {
     /// A request that the agent has claimed, or the response to one of its own. A response comes
     /// before the [`SendDone`] of its request.
     Received(Received),
     /// The end of a send. Every accepted send gets exactly one, not always in the order of sending.
     SendDone(SendDone),
+    /// A request came as an RMPP transfer that did not fit, and its sender was told to stop.
+    Refused(Refusal),
     /// The port changed. [`Port::attributes`](crate::Port::attributes) already shows it.
     Port(PortEvent),
     /// The agent's QP failed or came back.
@@ -43,12 +45,19 @@ pub enum QpEvent {
 pub struct Received {
     pub(super) incoming: Incoming,
     pub(super) request: Option<(SendId, u64)>,
+    pub(super) loan: Option<Loan>,
 }
 
 impl Received {
-    /// The MAD.
+    /// The MAD; of a long message, its first segment.
     pub const fn mad(&self) -> &Mad {
         self.incoming.mad()
+    }
+
+    /// The bytes that [`Port::read_message`](crate::Port::read_message) has: of a long message its
+    /// headers once and all its data, and otherwise those of the MAD.
+    pub fn message_len(&self) -> usize {
+        self.loan.map_or(Mad::LEN, |loan| loan.len as usize)
     }
 
     /// Who sent it, which is also where a reply goes.
@@ -69,6 +78,22 @@ impl Received {
     /// The [context](crate::SendOptions::context) of the send that it answers.
     pub fn context(&self) -> Option<u64> {
         self.request.map(|(_, context)| context)
+    }
+}
+
+/// An RMPP transfer for which there was no room.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal(pub(super) Incoming);
+
+impl Refusal {
+    /// The segment at which room ran out. It has the message's headers.
+    pub const fn segment(&self) -> &Mad {
+        self.0.mad()
+    }
+
+    /// Who sent it.
+    pub const fn source(&self) -> Address {
+        self.0.source()
     }
 }
 
@@ -98,7 +123,7 @@ impl SendDone {
         self.tid
     }
 
-    /// The retries that it spent.
+    /// The retries that it spent; for an RMPP transfer, since it last made progress.
     pub const fn retries(&self) -> u32 {
         self.retries
     }
@@ -135,6 +160,10 @@ pub enum SendFailure {
     Flushed,
     /// Its QP has been given up.
     QpLost,
+    /// Its RMPP transfer was stopped or aborted, by the peer or for what the peer sent.
+    Aborted(RmppStatus),
+    /// Its response was an RMPP transfer that did not fit, and the responder was told to stop.
+    ResponseTooLong,
 }
 
 impl SendFailure {
@@ -145,6 +174,8 @@ impl SendFailure {
             Self::Cancelled | Self::Flushed | Self::QpLost => CompletionStatus::FLUSHED,
             Self::Hardware { status, .. } => *status,
             Self::Refused => CompletionStatus::LOCAL_QP_OPERATION_ERROR,
+            Self::Aborted(_) => CompletionStatus::REMOTE_ABORT,
+            Self::ResponseTooLong => CompletionStatus::LOCAL_LENGTH_ERROR,
         }
     }
 
@@ -153,7 +184,8 @@ impl SendFailure {
         match self {
             Self::TimedOut => Errno::ETIMEDOUT,
             Self::Cancelled => Errno::ECANCELED,
-            Self::Hardware { .. } | Self::Refused | Self::Flushed => Errno::EIO,
+            Self::Hardware { .. } | Self::Refused | Self::Flushed | Self::Aborted(_) => Errno::EIO,
+            Self::ResponseTooLong => Errno::EMSGSIZE,
             Self::QpLost => Errno::ENETDOWN,
         }
     }
@@ -171,6 +203,11 @@ impl fmt::Display for SendFailure {
                 f.write_str("the driver refused the send; see Port::last_driver_error")
             }
             Self::Flushed => f.write_str("the send was flushed when its QP failed"),
+            Self::Aborted(status) => write!(f, "the RMPP transfer was ended: {status}"),
+            Self::ResponseTooLong => f.write_str(
+                "there was no room for the response; raise Limits::long_bytes, Limits::transfers or \
+                 the agent's reassembly limit",
+            ),
             Self::QpLost => f.write_str("the QP failed and could not be rebuilt"),
         }
     }

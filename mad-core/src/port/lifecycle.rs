@@ -91,6 +91,9 @@ impl Dispatcher<'_> {
         if slot.progress.contains(Progress::SETTLED) {
             return self.finish(index);
         }
+        if slot.traits.contains(Traits::LONG) {
+            return self.segment_ended(index, result);
+        }
         let may_retry = slot.traits.contains(Traits::RETRY_ON_ERROR)
             && slot.retries_used < slot.retries_allowed
             && result != Err(SendFailure::QpLost);
@@ -102,8 +105,13 @@ impl Dispatcher<'_> {
             // With no limit on retries, a lasting fault would keep the port spinning.
             (Err(_), timeout) => timeout.max(AGAIN_INTERVAL_NANOS),
         };
+        self.start_wait(index, wait);
+    }
+
+    #[inline]
+    pub(super) fn start_wait(&mut self, index: u32, nanos: u64) {
         self.tables.slots[index].phase = Phase::WAITING;
-        self.start_timer(index, self.state.now.plus_nanos(wait));
+        self.start_timer(index, self.state.now.plus_nanos(nanos));
     }
 
     /// Handles up to `budget` timeouts, and says how many.
@@ -112,17 +120,28 @@ impl Dispatcher<'_> {
         while done < budget
             && let Some(index) = self.expired_timer()
         {
-            self.stop_timer(index);
-            let slot = &self.tables.slots[index];
-            if slot.retries_used < slot.retries_allowed {
-                self.retry(index);
-            } else {
-                self.count(Counter::Timeouts);
-                self.end(index, Err(SendFailure::TimedOut));
+            match self.tables.slots[index].phase {
+                Phase::WAITING => self.expire_send(index),
+                _ => self.expire_transfer(index),
             }
             done = done.wrapping_add(1);
         }
         done
+    }
+
+    fn expire_send(&mut self, index: u32) {
+        self.stop_timer(index);
+        let slot = &self.tables.slots[index];
+        let is_long = slot.traits.contains(Traits::LONG);
+        // The responder is known to have all of such a request, so sending it again is no use.
+        if slot.retries_used >= slot.retries_allowed || (is_long && self.is_acknowledged(index)) {
+            self.count(Counter::Timeouts);
+            return self.end(index, Err(SendFailure::TimedOut));
+        }
+        if is_long {
+            self.rewind(index);
+        }
+        self.retry(index);
     }
 
     fn retry(&mut self, index: u32) {
@@ -158,12 +177,15 @@ impl Dispatcher<'_> {
         let slot = &mut self.tables.slots[index];
         slot.progress.insert(Progress::SETTLED);
         slot.set_result(result);
+        if slot.traits.contains(Traits::LONG) {
+            self.release_outbound(index);
+        }
         self.unhash(index);
         self.yield_place(index);
     }
 
     #[inline]
-    fn end(&mut self, index: u32, result: Result<(), SendFailure>) {
+    pub(super) fn end(&mut self, index: u32, result: Result<(), SendFailure>) {
         if result.is_err() && self.tables.slots[index].agent == NIL {
             self.count(Counter::DroppedReplies);
         }
@@ -196,7 +218,10 @@ impl Dispatcher<'_> {
             self.tables.slots.lookup(id.index).filter(|_| id.index < self.state.slots_touched);
         let is_open = slot.is_some_and(|slot| {
             slot.generation == id.generation
-                && !matches!(slot.phase, Phase::FREE | Phase::RECEIVED)
+                && !matches!(
+                    slot.phase,
+                    Phase::FREE | Phase::RECEIVED | Phase::REASSEMBLING | Phase::REMEMBERED
+                )
                 && !slot.progress.contains(Progress::SETTLED)
                 && slot.agent != NIL
         });
@@ -211,8 +236,10 @@ impl Dispatcher<'_> {
         }
         slot.timeout = timeout.max(1);
         if slot.phase == Phase::WAITING {
+            let wait =
+                if slot.traits.contains(Traits::LONG) { self.wait_of(index) } else { timeout };
             self.stop_timer(index);
-            self.start_timer(index, self.state.now.plus_nanos(timeout));
+            self.start_wait(index, wait);
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Finds the request that a response answers, by a seeded hash of the TID.
 
 use super::Dispatcher;
-use super::records::{NIL, Progress};
+use super::records::{NIL, Progress, Slot, Traits};
 use crate::Address;
 use crate::driver::Incoming;
 use crate::wire::Class;
@@ -20,16 +20,27 @@ impl Dispatcher<'_> {
         scramble(tid ^ self.state.seed) as u32 & self.tables.buckets.len().wrapping_sub(1)
     }
 
-    /// The open request with this TID and class. There is never more than one.
-    pub(super) fn find_request(&self, tid: u64, class: Class) -> Option<u32> {
+    /// The hashed slot with this TID and class that `is_wanted` accepts.
+    #[inline]
+    pub(super) fn find(
+        &self,
+        tid: u64,
+        class: Class,
+        is_wanted: impl Fn(&Slot) -> bool,
+    ) -> Option<u32> {
         let mut index = self.tables.buckets[self.bucket_of(tid)].first;
         while let Some(slot) = self.tables.slots.lookup(index) {
-            if slot.tid == tid && slot.class == class.get() {
+            if slot.tid == tid && slot.mad_class() == class && is_wanted(slot) {
                 return Some(index);
             }
             index = slot.next;
         }
         None
+    }
+
+    /// The open request with this TID and class.
+    fn find_request(&self, tid: u64, class: Class) -> Option<u32> {
+        self.find(tid, class, |slot| slot.traits.contains(Traits::AWAITS))
     }
 
     pub(super) fn hash(&mut self, index: u32) {

@@ -23,6 +23,7 @@ mod receive;
 mod records;
 mod recovery;
 mod registration;
+mod rmpp;
 mod service;
 mod state;
 mod timers;
@@ -33,7 +34,7 @@ use core::time::Duration;
 pub use config::{Limits, PortConfig};
 pub use counters::Counter;
 pub use error::{Error, StorageError};
-pub use events::{Event, QpEvent, Received, SendDone, SendFailure};
+pub use events::{Event, QpEvent, Received, Refusal, SendDone, SendFailure};
 pub use options::{SendOptions, TidPolicy};
 pub use registration::{Registration, RegistrationError};
 pub(crate) use service::Service;
@@ -232,7 +233,8 @@ impl<S: Storage> Port<S> {
     /// Copies a MAD into the queue; the next poll posts it. It ends with exactly one
     /// [`Event::SendDone`].
     ///
-    /// To reply, send [`Mad::response`] to [`Received::source`].
+    /// To reply, send [`Mad::response`] to [`Received::source`]. If the port runs RMPP for the
+    /// agent, a MAD with RMPP active is a [long message](Self::send_long) of one segment.
     ///
     /// # Errors
     ///
@@ -244,6 +246,45 @@ impl<S: Storage> Port<S> {
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
         self.dispatcher()?.send(agent, mad, &options.into())
+    }
+
+    /// Copies a long message in, and sends it as an RMPP transfer.
+    ///
+    /// The message has the MAD, RMPP and class headers once, as
+    /// [`Class::rmpp_header_len`](crate::wire::Class::rmpp_header_len) counts them, and then all
+    /// the data. The port fills in the RMPP header.
+    ///
+    /// The options' timeout, or at most two seconds, is the wait for each acknowledgement, and any
+    /// progress restores the retries. A request with a timeout then awaits its response; any other
+    /// message ends with its last acknowledgement.
+    ///
+    /// # Errors
+    ///
+    /// The send was not accepted, and no event follows.
+    pub fn send_long(
+        &mut self,
+        agent: AgentId,
+        message: &[u8],
+        options: impl Into<SendOptions>,
+    ) -> Result<SendId, Error> {
+        self.dispatcher()?.send_long(agent, message, &options.into())
+    }
+
+    /// Copies from `offset` of a received message, long or not, and says how many bytes.
+    ///
+    /// A long message lasts until its agent's next call of [`next_event`](Self::next_event). It
+    /// can be read in pieces at no extra cost, if they are in order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::MessageGone`].
+    pub fn read_message(
+        &mut self,
+        received: &Received,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<usize, Error> {
+        self.dispatcher()?.read_message(received, offset, into)
     }
 
     /// Ends a send with [`SendFailure::Cancelled`], once the hardware has let go of it. One that

@@ -56,7 +56,8 @@ impl Dispatcher<'_> {
                 Ok(Hop::Local) => {}
                 Ok(hop) => {
                     self.count(Counter::Forwarded);
-                    return self.send_routed(&incoming.mad, Address::DIRECTED, Some(hop));
+                    self.send_routed(&incoming.mad, Address::DIRECTED, Some(hop));
+                    return;
                 }
                 Err(_) => return self.count(Counter::DroppedBadRoute),
             }
@@ -81,6 +82,9 @@ impl Dispatcher<'_> {
             }
         }
         let mad = &incoming.mad;
+        if mad.is_rmpp() && self.take_rmpp(incoming) {
+            return;
+        }
         if mad.is_response()
             && let Some(request) = self.match_response(incoming)
         {
@@ -98,10 +102,14 @@ impl Dispatcher<'_> {
         }
     }
 
-    /// The agent for a MAD that answers no open request. Only the SMA takes a response: the
-    /// TrapRepress of its trap.
-    fn recipient_of(&mut self, mad: &Mad) -> Option<u32> {
-        self.service_for(mad).or_else(|| self.owner_of(mad).filter(|_| !mad.is_response()))
+    /// The agent for a MAD that answers no open request. Of responses, the SMA takes the
+    /// TrapRepress of its trap, and an agent that runs RMPP itself the later packets of a transfer.
+    pub(super) fn recipient_of(&mut self, mad: &Mad) -> Option<u32> {
+        self.service_for(mad).or_else(|| match mad.is_response() {
+            false => self.owner_of(mad),
+            true if mad.is_rmpp() => self.runner_of_own_rmpp((mad.tid() >> 32) as u32),
+            true => None,
+        })
     }
 
     /// Delivers up to `budget` SMPs that are for this node, and says how many.

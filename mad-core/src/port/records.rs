@@ -4,9 +4,10 @@ use bitflags::bitflags;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::list::{EVENT, Links, List, OWNER, QUEUE};
+use super::rmpp::blocks::Chain;
 use crate::address::StoredAddress;
 use crate::driver::Interface;
-use crate::wire::Mad;
+use crate::wire::{Class, Mad, Method};
 
 /// The index that names no record.
 pub(super) const NIL: u32 = u32::MAX;
@@ -51,7 +52,6 @@ record! {
         pub vendor_code: u32,
         pub retries_allowed: u32,
         pub retries_used: u32,
-        pub class: u8,
         /// The exit of a directed SMP (0 for none), or the arrival of what was received.
         pub port: u8,
         pub phase: Phase,
@@ -74,12 +74,19 @@ record! {
         pub receives_queued: u32,
         pub open_limit: u32,
         pub open_requests: u32,
-        /// In the list of agents that claim methods.
+        /// In the list of agents that take MADs other than the responses to their requests.
         pub next_server: u32,
+ /// The blocks of its received messages, whole or not, and the most that it may have.
+ pub blocks_held: u32,
+ pub block_limit: u32,
+ /// The message of its last event, and that loan's number; 0 for none.
+ pub lent: Chain,
+ pub loan: u32,
         pub backlog: List<QUEUE>,
         pub sends: List<OWNER>,
         pub events: List<EVENT>,
         pub life: Life,
+ pub rmpp: RmppMode,
         pub on_smi: u8,
         pub class: u8,
         pub class_version: u8,
@@ -102,7 +109,11 @@ record! {
     #[derive(PartialEq, Eq)]
     pub(super) struct Life(u8);
 
-    /// What is fixed when a send is accepted.
+    /// Who runs RMPP for an agent.
+ #[derive(Debug, PartialEq, Eq)]
+ pub(super) struct RmppMode(u8);
+
+ /// What is fixed when a send is accepted.
     pub(super) struct Traits(u8);
 
     /// What has happened to a send since.
@@ -127,6 +138,16 @@ impl Phase {
     pub(super) const WAITING: Self = Self(7);
     /// Ended; its agent has yet to hear.
     pub(super) const DONE: Self = Self(8);
+    /// An incoming RMPP transfer, in the port's list of those and in the timer heap.
+    pub(super) const REASSEMBLING: Self = Self(9);
+    /// The same once it is finished.
+    pub(super) const REMEMBERED: Self = Self(10);
+}
+
+impl RmppMode {
+    pub(super) const NONE: Self = Self(0);
+    pub(super) const BY_PORT: Self = Self(1);
+    pub(super) const BY_AGENT: Self = Self(2);
 }
 
 impl Life {
@@ -144,10 +165,14 @@ bitflags! {
         /// It counts against its agent's limit on open requests.
         const LIMITED = 1 << 2;
         const RETRY_ON_ERROR = 1 << 3;
+        /// A response completes it.
+        const AWAITS = 1 << 4;
+        /// It is an outgoing RMPP transfer, until its outcome is settled.
+        const LONG = 1 << 5;
     }
 
     impl Progress: u8 {
-        /// A response can find it.
+        /// It can be found by its TID.
         const HASHED = 1;
         /// It holds one of its agent's open requests.
         const COUNTED = 1 << 1;
@@ -159,12 +184,28 @@ bitflags! {
         const SETTLED = 1 << 4;
         /// It holds a response that its agent has not taken.
         const HAS_RESPONSE = 1 << 5;
+        /// What it has received is the first segment of the message in its transfer.
+        const HAS_MESSAGE = 1 << 6;
+        /// What it has received is a segment of a transfer that did not fit.
+        const REFUSED = 1 << 7;
     }
 }
 
 impl Slot {
     pub(super) fn interface(&self) -> Interface {
         if self.traits.contains(Traits::ON_SMI) { Interface::Smi } else { Interface::Gsi }
+    }
+
+    pub(super) fn mad_class(&self) -> Class {
+        Class::new(self.mad[1])
+    }
+
+    pub(super) fn class_version(&self) -> u8 {
+        self.mad[2]
+    }
+
+    pub(super) fn method(&self) -> Method {
+        Method::new(self.mad[3])
     }
 
     pub(super) fn load(&self) -> Mad {

@@ -2,9 +2,10 @@
 
 use core::fmt;
 
+use super::records::RmppMode;
 use crate::Errno;
 use crate::driver::Interface;
-use crate::wire::{Class, Method};
+use crate::wire::{Class, Mad, Method};
 
 /// The first class, and the first class version, that cannot be registered, as in Linux.
 const CLASS_END: u8 = 0x50;
@@ -33,6 +34,9 @@ pub struct Registration {
     response_method: Option<Method>,
     pub(super) receive_quota: Option<u32>,
     open_limit: Option<u32>,
+    pub(super) rmpp: RmppMode,
+    rmpp_version: u8,
+    pub(super) block_limit: u32,
 }
 
 impl Registration {
@@ -55,6 +59,9 @@ impl Registration {
             response_method: None,
             receive_quota: None,
             open_limit: None,
+            rmpp: RmppMode::NONE,
+            rmpp_version: 0,
+            block_limit: u32::MAX,
         }
     }
 
@@ -106,6 +113,36 @@ impl Registration {
         self
     }
 
+    /// Has the port run this version of RMPP for the agent, which is [`Mad::RMPP_VERSION`], or 0
+    /// for none. The agent can then [send](crate::Port::send_long) and
+    /// [read](crate::Port::read_message) long messages, and sees no segments.
+    ///
+    /// Without RMPP an agent gets each segment as a MAD, so of a long response only the first.
+    #[must_use]
+    pub const fn rmpp(mut self, version: u8) -> Self {
+        self.rmpp = if version == 0 { RmppMode::NONE } else { RmppMode::BY_PORT };
+        self.rmpp_version = version;
+        self
+    }
+
+    /// Says that the agent runs RMPP itself. Its packets pass untouched, and it also gets the RMPP
+    /// responses with its id in their TID that match no request, within its receive quota.
+    #[must_use]
+    pub const fn own_rmpp(mut self) -> Self {
+        self.rmpp = RmppMode::BY_AGENT;
+        self
+    }
+
+    /// The most data that the agent's incoming long messages may hold, from their first segment
+    /// until they have been read. One that does not fit is refused, never cut short.
+    ///
+    /// The default is all of [`Limits::long_bytes`](crate::Limits::long_bytes).
+    #[must_use]
+    pub const fn reassembly_limit(mut self, bytes: usize) -> Self {
+        self.block_limit = super::config::blocks_for(bytes);
+        self
+    }
+
     pub(super) fn open_limit(&self, receive_depth: usize) -> u32 {
         self.open_limit.unwrap_or(at_least_one(match self.class {
             Some((Class::SUBNET_ADMINISTRATION, _)) => receive_depth / 32,
@@ -118,6 +155,9 @@ impl Registration {
         if let Some(method) = self.response_method {
             return Err(RegistrationError::ResponseMethod(method));
         }
+        if self.rmpp_version > Mad::RMPP_VERSION {
+            return Err(RegistrationError::BadRmppVersion(self.rmpp_version));
+        }
         let Some((class, version)) = self.class else {
             return if self.methods.is_empty() { Ok(()) } else { Err(RegistrationError::NoClass) };
         };
@@ -129,6 +169,8 @@ impl Registration {
             Err(RegistrationError::BadOui(self.oui))
         } else if Interface::of(class) != self.interface {
             Err(RegistrationError::WrongInterface(class))
+        } else if self.rmpp != RmppMode::NONE && class.rmpp_header_len().is_none() {
+            Err(RegistrationError::ClassHasNoRmpp(class))
         } else {
             Ok(())
         }
@@ -177,6 +219,12 @@ pub enum RegistrationError {
     NoClass,
     /// The method has the response bit.
     ResponseMethod(Method),
+    /// The RMPP version is above 1.
+    BadRmppVersion(u8),
+    /// The class has no RMPP.
+    ClassHasNoRmpp(Class),
+    /// The port's limits have no room for long messages.
+    NoRoomForRmpp,
     /// The port has no QP0.
     NoSmi,
     /// Another agent owns this method of the class.
@@ -199,9 +247,10 @@ impl RegistrationError {
     /// The nearest error number.
     pub const fn errno(&self) -> Errno {
         match self {
-            Self::TooManyOuis | Self::TooManyAgents | Self::QuotaUnavailable { .. } => {
-                Errno::ENOMEM
-            }
+            Self::NoRoomForRmpp
+            | Self::TooManyOuis
+            | Self::TooManyAgents
+            | Self::QuotaUnavailable { .. } => Errno::ENOMEM,
             Self::NoSmi => Errno::EOPNOTSUPP,
             Self::ServiceTaken => Errno::EBUSY,
             _ => Errno::EINVAL,
@@ -235,6 +284,16 @@ impl fmt::Display for RegistrationError {
                 f,
                 "method {method} is a response and cannot be claimed; a response goes to the agent \
                  that sent its request"
+            ),
+            Self::BadRmppVersion(version) => {
+                write!(f, "there is no RMPP version {version}; the only one is 1")
+            }
+            Self::ClassHasNoRmpp(class) => write!(
+                f,
+                "class {class} has no RMPP; only 0x03, 0x06, 0x10, 0x12 and 0x30 to 0x4f do"
+            ),
+            Self::NoRoomForRmpp => f.write_str(
+                "the port has no room for RMPP; raise Limits::long_bytes and Limits::transfers",
             ),
             Self::NoSmi => f.write_str("this port has no QP0, so carries no subnet management"),
             Self::MethodTaken(method) => {

@@ -4,6 +4,7 @@ use super::arena::Layout;
 use super::list::{List, QUEUE};
 use super::queue::{Attempts, Health, Patience, Queue, Step};
 use super::records::NIL;
+use super::rmpp::Cursor;
 use super::{PortConfig, matching};
 use crate::Instant;
 use crate::directed::Station;
@@ -49,6 +50,16 @@ pub(super) struct State {
     pub replies_in_use: u32,
     pub receives_reserved: u32,
     pub timers_len: u32,
+    /// Incoming RMPP transfers, unfinished and finished, oldest first.
+    pub reassembling: List<QUEUE>,
+    pub remembered: List<QUEUE>,
+    pub transfers_in_use: u32,
+    pub free_blocks: u32,
+    pub blocks_touched: u32,
+    pub blocks_in_use: u32,
+    /// The number of the latest loan of a message.
+    pub loans: u32,
+    pub cursor: Cursor,
     pub first_server: u32,
     pub sma: u32,
     pub pma: u32,
@@ -84,6 +95,14 @@ impl State {
             replies_in_use: 0,
             receives_reserved: 0,
             timers_len: 0,
+            reassembling: List::EMPTY,
+            remembered: List::EMPTY,
+            transfers_in_use: 0,
+            free_blocks: NIL,
+            blocks_touched: 0,
+            blocks_in_use: 0,
+            loans: 0,
+            cursor: Cursor::default(),
             first_server: NIL,
             sma: NIL,
             pma: NIL,

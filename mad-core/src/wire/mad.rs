@@ -140,6 +140,29 @@ pub(super) fn decode_with<A: Default>(data: &[u8], bytes_of: fn(&mut A) -> &mut 
     attribute
 }
 
+/// A view of the fields that one kind of MAD has, over a shared or an exclusive reference.
+macro_rules! view {
+    ($(#[$meta:meta])* $name:ident) => {
+        $(#[$meta])*
+        #[derive(Debug)]
+        pub struct $name<M>(M);
+
+        impl<M: Borrow<Mad>> $name<M> {
+            #[inline]
+            fn as_bytes(&self) -> &[u8] {
+                self.0.borrow().as_bytes()
+            }
+        }
+
+        impl<M: BorrowMut<Mad>> $name<M> {
+            #[inline]
+            fn as_bytes_mut(&mut self) -> &mut [u8] {
+                self.0.borrow_mut().as_bytes_mut()
+            }
+        }
+    };
+}
+
 macro_rules! attribute {
     ($name:ident, $id:ident) => {
         impl $crate::wire::Attribute for $name {

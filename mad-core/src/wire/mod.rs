@@ -30,6 +30,7 @@ mod node;
 mod notice;
 mod performance;
 mod port_info;
+mod rmpp;
 mod smp;
 mod tables;
 
@@ -43,6 +44,7 @@ pub use performance::{ClassPortInfo, PortCounters, PortCountersExtended};
 pub use port_info::{
     Capabilities, Capabilities2, MlnxExtPortInfo, Mtu, PhysicalState, PortInfo, PortState,
 };
+pub use rmpp::{Rmpp, RmppStatus, RmppType};
 pub use smp::{DirectedPath, DirectedSmp, Smp};
 pub use tables::{
     GuidInfo, LinearForwardingTable, MulticastForwardingTable, PKeyTable, SlToVlTable,

@@ -71,28 +71,6 @@ impl Mad {
     }
 }
 
-macro_rules! view {
-    ($(#[$meta:meta])* $name:ident) => {
-        $(#[$meta])*
-        #[derive(Debug)]
-        pub struct $name<M>(M);
-
-        impl<M: Borrow<Mad>> $name<M> {
-            #[inline]
-            fn as_bytes(&self) -> &[u8] {
-                self.0.borrow().as_bytes()
-            }
-        }
-
-        impl<M: BorrowMut<Mad>> $name<M> {
-            #[inline]
-            fn as_bytes_mut(&mut self) -> &mut [u8] {
-                self.0.borrow_mut().as_bytes_mut()
-            }
-        }
-    };
-}
-
 view! {
     /// A view of an SMP of either form, from [`Mad::smp`]. A LID-routed one has no more than this.
     Smp

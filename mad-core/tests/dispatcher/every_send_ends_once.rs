@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use mad_core::driver::{DeviceEvent, DriverError, Interface, PortEvent, QueueDepths};
-use mad_core::wire::{AttributeId, Class, DirectedPath, Mad, Method, Status};
+use mad_core::wire::{AttributeId, Class, DirectedPath, Mad, Method, RmppStatus, RmppType, Status};
 use mad_core::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -34,6 +34,19 @@ enum Step {
     /// Answers something that has left, or that is still in the hardware.
     Answer(Index, bool),
     Request(u8),
+    SendLong {
+        agent: Index,
+        len: usize,
+        timeout: u64,
+    },
+    /// An RMPP packet about something that has left, or of a request of the peer's.
+    Rmpp {
+        about: Option<Index>,
+        kind: u8,
+        segment: u32,
+        number: u32,
+        is_last: bool,
+    },
     SendError(Interface),
     StrayFlush(Interface),
     ReceiveError(Interface),
@@ -67,6 +80,20 @@ fn step() -> impl Strategy<Value = Step> {
     ];
     let refuse = (0..5u8, select(&[BROKEN, DriverError::Again][..]), 1..5usize)
         .prop_map(|(call, error, times)| Step::Refuse { call, error, times });
+    let rmpp = (
+        prop::option::weighted(0.7, any::<Index>()),
+        select(&[1, 1, 1, 2, 2, 2, 3, 4][..]),
+        0..4u32,
+        0..5u32,
+        any::<bool>(),
+    )
+        .prop_map(|(about, kind, segment, number, is_last)| Step::Rmpp {
+            about,
+            kind,
+            segment,
+            number,
+            is_last,
+        });
     prop_oneof![
         6 => (0..4u8).prop_map(Step::Register),
         2 => any::<Index>().prop_map(Step::Unregister),
@@ -79,6 +106,8 @@ fn step() -> impl Strategy<Value = Step> {
         30 => interface().prop_map(Step::Transmit),
         15 => (any::<Index>(), any::<bool>()).prop_map(|(which, early)| Step::Answer(which, early)),
         8 => (0..4u8).prop_map(Step::Request),
+        8 => (any::<Index>(), 0..700usize, 0..4u64).prop_map(|(agent, len, timeout)| Step::SendLong { agent, len, timeout }),
+        25 => rmpp,
         8 => interface().prop_map(Step::SendError),
         1 => interface().prop_map(Step::StrayFlush),
         2 => interface().prop_map(Step::ReceiveError),
@@ -114,6 +143,12 @@ struct Ledger {
 }
 
 impl Ledger {
+    fn open(&mut self, id: SendId, agent: AgentId, timeout: u64) {
+        assert!(!self.handles.contains(&id), "a handle was given out twice");
+        self.handles.push(id);
+        self.open.insert(id, (agent, timeout != 0, false));
+    }
+
     fn hear(&mut self, agent: AgentId, event: &Event) {
         assert!(self.agents.contains(&agent), "an event came after Closed");
         match event {
@@ -161,10 +196,11 @@ fn apply(step: &Step, rig: &mut Rig, ledger: &mut Ledger) -> Option<()> {
     match *step {
         Step::Register(kind) => {
             let class = request(kind).class();
-            let methods: &[_] = if kind % 2 == 0 { &[Method::GET] } else { &[] };
-            ledger
-                .agents
-                .push(rig.port.register(server(class, methods).open_request_limit(2)).ok()?);
+            let methods: &[_] = if kind < 3 { &[Method::GET] } else { &[] };
+            let rmpp = u8::from(class == Class::SUBNET_ADMINISTRATION);
+            ledger.agents.push(
+                rig.port.register(server(class, methods).open_request_limit(2).rmpp(rmpp)).ok()?,
+            );
         }
         Step::Unregister(agent) => rig.port.unregister(pick(agent, &ledger.agents)?).ok()?,
         Step::Send { agent, kind, timeout, retries, retry_on_error } => {
@@ -174,9 +210,7 @@ fn apply(step: &Step, rig: &mut Rig, ledger: &mut Ledger) -> Option<()> {
             let id = [kind, kind ^ 2]
                 .iter()
                 .find_map(|&kind| rig.port.send(agent, &request(kind), options).ok())?;
-            assert!(!ledger.handles.contains(&id), "a handle was given out twice");
-            ledger.handles.push(id);
-            ledger.open.insert(id, (agent, timeout != 0, false));
+            ledger.open(id, agent, timeout);
         }
         Step::Cancel(send) => rig.port.cancel(pick(send, recent)?).ok()?,
         Step::SetTimeout(send, timeout) => {
@@ -197,6 +231,37 @@ fn apply(step: &Step, rig: &mut Rig, ledger: &mut Ledger) -> Option<()> {
         Step::Request(kind) => {
             let interface = Interface::of(request(kind).class());
             rig.mock.receive(interface, from_peer(interface), None, &request(kind));
+        }
+        Step::SendLong { agent, len, timeout } => {
+            let agent = pick(agent, &ledger.agents)?;
+            let message = [&request(1).as_bytes()[..56], &vec![7; len]].concat();
+            let options = to_peer().timeout(ms(timeout)).retries(1).retry_on_send_error();
+            ledger.open(rig.port.send_long(agent, &message, options).ok()?, agent, timeout);
+        }
+        Step::Rmpp { about, kind, segment, number, is_last } => {
+            let of_sa = rig
+                .mock
+                .wire
+                .iter()
+                .rev()
+                .map(|sent| sent.mad)
+                .filter(|mad| mad.rmpp().is_some() && !mad.is_response());
+            let mut packet = match about {
+                Some(which) => {
+                    pick(which, &of_sa.take(2).collect::<Vec<_>>())?.response(Status::OK)
+                }
+                None => *request(1).set_tid(number.into()),
+            };
+            let status = RmppStatus::new([0, 0, 1, 127][usize::from(kind - 1)]);
+            let mut header = packet.rmpp_mut()?;
+            header
+                .set_version(1)
+                .set_active(true)
+                .set_packet_type(RmppType::new(kind))
+                .set_status(status);
+            header.set_segment(segment).set_first(segment == 1).set_last(is_last);
+            header.set_length_or_window(if kind == 1 { number * 220 } else { segment + number });
+            rig.mock.receive(Gsi, from_peer(Gsi), None, &packet);
         }
         Step::SendError(interface) => rig.mock.send_error(interface),
         Step::StrayFlush(interface) => rig.mock.flush_sends(interface),
@@ -233,6 +298,12 @@ fn assert_nothing_leaked(rig: &mut Rig) {
     assert_eq!([Smi, Gsi].map(|qp| rig.mock.qp(qp).receives.len()), [rig.mock.depths.receive(); 2]);
 
     let limits = rig.port.limits();
+    let sender = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    let fills_every_block = [&request(1).as_bytes()[..56], &[0; 12 * 200]].concat();
+    rig.port.send_long(sender, &fills_every_block, to_peer()).unwrap();
+    rig.port.unregister(sender).unwrap();
+    assert_eq!(rig.events(sender).last(), Some(&Event::Closed));
+
     let owner =
         rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(limits.receives())).unwrap();
     (1..limits.agents()).for_each(|_| _ = rig.client());
@@ -247,8 +318,8 @@ fn assert_nothing_leaked(rig: &mut Rig) {
 }
 
 fn play(steps: &[Step], closes_abruptly: bool) {
-    let config =
-        PortConfig::new(1, Limits::SMALL.with_sends(10)).with_depths(QueueDepths::new(3, 6));
+    let config = PortConfig::new(1, Limits::SMALL.with_sends(10).with_long_bytes(12 * 192))
+        .with_depths(QueueDepths::new(3, 16));
     let (mut rig, mut ledger) =
         (Rig::with(Mock::default(), config.with_rebuild_attempts(3)), Ledger::default());
     for step in [Step::Register(1), Step::Register(3)].iter().chain(steps) {

@@ -8,5 +8,6 @@ mod receiving;
 mod recovery;
 mod registration;
 mod rig;
+mod rmpp;
 mod sending;
 mod teardown;

@@ -69,6 +69,9 @@ fn malformed_registrations_are_refused_with_their_reason() {
         (Registration::gsi().class(directed, 1), WrongInterface(directed)),
         (Registration::smi().class(VENDOR, 1), WrongInterface(VENDOR)),
         (Registration::gsi().methods([Method::GET]), NoClass),
+        (server(Class::SUBNET_ADMINISTRATION, &[]).rmpp(2), BadRmppVersion(2)),
+        (server(VENDOR, &[]).rmpp(1), ClassHasNoRmpp(VENDOR)),
+        (server(directed, &[]).own_rmpp(), ClassHasNoRmpp(directed)),
         (server(VENDOR, &[Method::GET_RESPONSE]), ResponseMethod(Method::GET_RESPONSE)),
     ];
     cases.extend(
@@ -77,6 +80,9 @@ fn malformed_registrations_are_refused_with_their_reason() {
     for (registration, reason) in cases {
         assert_eq!(refusal(&mut rig, registration), reason);
         assert_eq!(reason.errno(), Errno::EINVAL);
+    }
+    for class in [0x03, 0x06, 0x10, 0x12, 0x30] {
+        rig.port.register(vendor(class, 1).rmpp(1)).unwrap();
     }
     rig.port.register(vendor(0x4f, 1).class(Class::new(0x4f), 0x82)).unwrap();
     assert_eq!(
@@ -100,7 +106,7 @@ fn a_class_and_version_have_at_most_eight_ouis() {
 #[test]
 fn full_tables_say_what_to_raise() {
     let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL.with_agents(2)));
-    rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(6)).unwrap();
+    rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(5)).unwrap();
     let greedy = refusal(&mut rig, server(VENDOR, &[Method::SET]).receive_quota(3));
     assert!(matches!(greedy, RegistrationError::QuotaUnavailable { available: 2, .. }));
     rig.port.register(server(VENDOR, &[Method::SET])).unwrap();

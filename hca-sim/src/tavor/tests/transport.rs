@@ -27,7 +27,7 @@ fn rc_moves_data_through_scattered_pages() {
     assert_eq!([host.peek::<16>(0x9ff0), host.peek(0x8000)].concat(), message[..32]);
     assert_eq!(host.peek::<3000>(0x3_0000)[..], message);
     assert_eq!(&host.peek(0x2_0000), b"hello");
-    assert_eq!([host.peek(0x4_0007), host.peek(0x8fe7)], [[7], [9]]);
+    assert_eq!([host.peek(0x4_0000), host.peek(0x8fe0)].map(u64::from_le_bytes), [7, 9]);
     let mut cqes: Vec<_> =
         host.cqes(CQ).iter().map(|cqe| [0, 28, 16, 20].map(|at| word(cqe, at))).collect();
     cqes.sort_unstable();

@@ -1,0 +1,251 @@
+use mad_core::driver::CompletionStatus;
+use mad_core::wire::{Lid, Status};
+
+use super::Seen::*;
+use super::*;
+use crate::mock::Mock;
+
+/// A transfer whose first segment has left, and that segment.
+fn started(method: Method, len: usize, options: SendOptions) -> (Rig, AgentId, Mad) {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    rig.port.send_long(agent, &message(SA, method, len), options).unwrap();
+    rig.run();
+    let first = rig.last_sent();
+    assert_eq!(rig.seen(), [Data(1)]);
+    (rig, agent, first)
+}
+
+fn ack(rig: &mut Rig, first: &Mad, segment: u32, window: u32) -> Vec<Seen> {
+    rig.arrive(&control(first, RmppType::ACK, 0, segment, window));
+    rig.seen()
+}
+
+fn data_from(numbers: std::ops::RangeInclusive<u32>) -> Vec<Seen> {
+    numbers.map(Data).collect()
+}
+
+#[test]
+fn a_message_is_split_with_the_lengths_that_the_protocol_counts() {
+    for (len, lengths) in [(500, &[560, 0, 120][..]), (400, &[440, 220]), (0, &[20])] {
+        let (mut rig, _, first) = started(GET_TABLE.response(), len, to_peer());
+        rig.arrive(&control(&first, RmppType::ACK, 0, 1, 9));
+        rig.run();
+        let sent: Vec<Mad> =
+            [first].into_iter().chain(rig.mock.wire.iter().map(|sent| sent.mad)).collect();
+        assert_eq!(
+            sent.iter().map(|mad| mad.rmpp().unwrap().length_or_window()).collect::<Vec<_>>(),
+            lengths
+        );
+        assert_eq!(sent, segments(GET_TABLE.response(), TID, len));
+    }
+    assert_eq!(segments(GET_TABLE, TID, 0)[0].as_bytes()[26], 0x7);
+}
+
+#[test]
+fn each_class_has_its_own_share_of_data() {
+    for (class, per_segment) in
+        [(0x03, 200), (0x30, 216), (0x4f, 216), (0x06, 192), (0x10, 192), (0x12, 192)]
+    {
+        let mut rig = Rig::new();
+        let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+        rig.port
+            .send_long(agent, &message(Class::new(class), Method::SET, per_segment + 1), to_peer())
+            .unwrap();
+        rig.run();
+        assert_eq!(
+            rig.last_sent().rmpp().unwrap().length_or_window() as usize,
+            440 - (per_segment - 1)
+        );
+        assert_eq!(rig.last_sent().as_bytes()[256 - per_segment..], data(per_segment));
+    }
+}
+
+#[test]
+fn the_sender_keeps_to_the_window_and_ends_with_the_last_ack() {
+    let (mut rig, agent, first) = started(GET_TABLE.response(), 200 * 200, to_peer());
+    for (segment, window) in [(1, 65), (65, 129), (129, 193), (193, 257)] {
+        assert_eq!(
+            ack(&mut rig, &first, segment, window),
+            data_from(segment + 1..=window.min(200))
+        );
+    }
+    assert_eq!(rig.events(agent), []);
+    assert_eq!(ack(&mut rig, &first, 200, 257), []);
+    assert_eq!((rig.ends(agent), rig.port.next_deadline()), (vec![(0, Ok(()))], None));
+}
+
+#[test]
+fn the_wait_for_an_ack_is_at_most_two_seconds() {
+    for (timeout, wait) in [(0, 2000), (100, 100), (9000, 2000)] {
+        let (rig, ..) = started(GET_TABLE, 1000, to_peer().timeout(ms(timeout)));
+        assert_eq!(rig.port.next_deadline(), Some(rig.now + ms(wait)));
+    }
+}
+
+#[test]
+fn a_timeout_resumes_after_the_last_ack_and_progress_restores_the_retries() {
+    let (mut rig, agent, first) = started(GET_TABLE.response(), 2000, to_peer().retries(1));
+    assert_eq!(ack(&mut rig, &first, 1, 6), data_from(2..=6));
+    for acknowledged in [3, 4] {
+        assert_eq!(ack(&mut rig, &first, acknowledged, 6), []);
+        rig.run_for(ms(2000));
+        assert_eq!(rig.seen(), data_from(acknowledged + 1..=6));
+    }
+    // Old ACKs and repeats neither open the window nor put off the end.
+    rig.run_for(ms(1999));
+    for (segment, window) in [(3, 9), (5, 5), (4, 6)] {
+        assert_eq!(ack(&mut rig, &first, segment, window), []);
+    }
+    rig.run_for(ms(1));
+    assert_eq!((rig.seen(), rig.ends(agent)), (vec![], vec![(0, Err(SendFailure::TimedOut))]));
+}
+
+#[test]
+fn a_bad_or_final_word_from_the_peer_ends_the_send() {
+    let (ack, stop, abort) = (RmppType::ACK, RmppType::STOP, RmppType::ABORT);
+    for (kind, status, segment, window, code, is_answered) in [
+        (ack, 0, 1, 0, 122, true),
+        (ack, 0, 2, 9, 123, true),
+        (ack, 0, 6, 9, 123, true),
+        (ack, 1, 1, 9, 124, true),
+        (RmppType::new(5), 0, 0, 0, 121, true),
+        (stop, 1, 0, 0, 1, false),
+        (stop, 118, 0, 0, 124, true),
+        (abort, 118, 0, 0, 118, false),
+        (abort, 127, 0, 0, 127, false),
+        (abort, 117, 0, 0, 124, true),
+        (abort, 128, 0, 0, 124, true),
+    ] {
+        let (mut rig, agent, first) = started(GET_TABLE.response(), 1000, to_peer());
+        rig.arrive(&control(&first, kind, status, segment, window));
+        assert_eq!(
+            rig.seen(),
+            Vec::from_iter(is_answered.then_some(Abort(code))),
+            "{kind} {status}"
+        );
+        let failure = SendFailure::Aborted(RmppStatus::new(code));
+        assert_eq!(
+            (rig.ends(agent), failure.status()),
+            (vec![(0, Err(failure))], CompletionStatus::REMOTE_ABORT)
+        );
+    }
+}
+
+#[test]
+fn an_ack_past_the_end_is_refused_even_within_the_window() {
+    let (mut rig, _, first) = started(GET_TABLE.response(), 1000, to_peer());
+    ack(&mut rig, &first, 1, 65);
+    assert_eq!(ack(&mut rig, &first, 6, 65), [Abort(123)]);
+}
+
+#[test]
+fn two_peers_with_one_tid_have_transfers_of_their_own() {
+    let (mut rig, agent, first) = started(GET_TABLE.response(), 100, to_peer().context(1));
+    let (response, other) = (message(SA, GET_TABLE.response(), 100), Lid::new(77));
+    assert_eq!(rig.port.send_long(agent, &response, to_peer()), Err(Error::DuplicateTid(TID)));
+    rig.port.send_long(agent, &response, SendOptions::to(Address::gsi(other)).context(2)).unwrap();
+    rig.run();
+    rig.mock.receive(
+        Gsi,
+        from_peer(Gsi).with_source_lid(other),
+        None,
+        &control(&first, RmppType::ACK, 0, 1, 1),
+    );
+    rig.run();
+    assert_eq!(rig.ends(agent), [(2, Ok(()))]);
+}
+
+#[test]
+fn a_long_request_turns_the_transfer_around_and_is_not_sent_again() {
+    let (mut rig, agent, first) = started(GET_TABLE, 300, to_peer().timeout(ms(5000)).retries(3));
+    ack(&mut rig, &first, 1, 65);
+    for _ in 0..2 {
+        rig.arrive(&control(&first, RmppType::ACK, 0, 2, 65));
+        rig.run();
+        assert_eq!((rig.last_sent().method(), rig.seen()), (GET_TABLE, vec![Ack(0, 1)]));
+    }
+    rig.run_for(ms(4999));
+    assert_eq!(rig.events(agent), []);
+    rig.run_for(ms(1));
+    assert_eq!((rig.seen(), rig.ends(agent)), (vec![], vec![(0, Err(SendFailure::TimedOut))]));
+}
+
+#[test]
+fn a_long_request_gets_a_long_response() {
+    let (mut rig, agent, first) = started(GET_TABLE, 10, to_peer().timeout(ms(100)));
+    ack(&mut rig, &first, 1, 1);
+    segments(GET_TABLE.response(), first.tid(), 700).iter().for_each(|segment| rig.arrive(segment));
+    assert_eq!((rig.messages(agent), rig.port.open_sends()), (vec![data(700)], 0));
+}
+
+#[test]
+fn a_response_starts_with_the_window_that_the_requester_gave() {
+    for window in [None, Some(4)] {
+        let mut rig = Rig::new();
+        let agent = rig.port.register(server(SA, &[GET_TABLE]).rmpp(1)).unwrap();
+        let request = segments(GET_TABLE, TID, 10)[0];
+        rig.arrive(&request);
+        if let Some(window) = window {
+            rig.arrive(&control(&request.response(Status::OK), RmppType::ACK, 0, 0, window));
+        }
+        assert_eq!((rig.seen(), rig.messages(agent).len()), (vec![Ack(1, 1)], 1));
+        rig.port.send_long(agent, &message(SA, GET_TABLE.response(), 2000), to_peer()).unwrap();
+        assert_eq!(rig.seen(), data_from(1..=window.unwrap_or(1)));
+    }
+}
+
+#[test]
+fn a_segment_that_fails_to_leave_is_sent_again_if_the_send_allows() {
+    for options in [to_peer().retries(1), to_peer().retries(1).retry_on_send_error()] {
+        let (mut rig, agent, first) = started(GET_TABLE.response(), 1000, options);
+        rig.arrive(&control(&first, RmppType::ACK, 0, 1, 9));
+        for _ in 2..=5 {
+            rig.mock.send_error(Gsi);
+            rig.poll();
+            rig.mock.transmit(Gsi);
+            rig.poll();
+        }
+        match options == to_peer().retries(1) {
+            true => {
+                assert!(matches!(rig.ends(agent)[..], [(0, Err(SendFailure::Hardware { .. }))]))
+            }
+            false => assert_eq!((rig.seen(), rig.events(agent)), (data_from(2..=5), vec![])),
+        }
+    }
+}
+
+#[test]
+fn a_message_that_cannot_be_sent_is_refused_with_the_reason() {
+    let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL));
+    let no_room = Error::Registration(RegistrationError::NoRoomForRmpp);
+    assert_eq!(rig.port.register(Registration::gsi().rmpp(1)), Err(no_room));
+    let limits = Limits::SMALL.with_long_bytes(5 * 192);
+    rig.port.grow(limits, arena(limits)).unwrap();
+    let (plain, agent) = (rig.client(), rig.port.register(Registration::gsi().rmpp(1)).unwrap());
+    let long = message(SA, GET_TABLE, 1001);
+    assert_eq!(rig.port.send_long(plain, &long, to_peer()), Err(Error::AgentHasNoRmpp));
+    assert_eq!(
+        rig.port.send_long(agent, get().as_bytes(), to_peer()),
+        Err(Error::ClassHasNoRmpp(VENDOR))
+    );
+    assert_eq!(rig.port.send_long(agent, &long[..55], to_peer()), Err(Error::MessageTooShort(56)));
+    assert!(matches!(
+        rig.port.send_long(agent, &long, to_peer()),
+        Err(Error::NoRoomForMessage { needed: 1001, free: 1000, .. })
+    ));
+    for _ in 0..2 {
+        let id = rig.port.send_long(agent, &long[..1056], to_peer()).unwrap();
+        rig.port.cancel(id).unwrap();
+    }
+}
+
+#[test]
+fn transfers_do_not_count_as_open_requests() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(Registration::gsi().rmpp(1).open_request_limit(1)).unwrap();
+    (0..5).for_each(|_| {
+        _ = rig.port.send(agent, &segments(GET_TABLE, 0, 1)[0], to_peer().timeout(ms(10))).unwrap()
+    });
+    assert_eq!(rig.seen(), [Data(1); 5]);
+}
