@@ -1,0 +1,40 @@
+# `make test` needs only Rust, cc and make. `make deps` installs what the other targets need.
+
+CARGO ?= cargo
+TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+PACKAGES := infiniband-diags opensm shellcheck tshark valgrind
+
+# Fails with what to do unless each named program is on the path.
+require = @for tool in $(1); do PATH="$$PATH:/usr/sbin" command -v $$tool >/dev/null || \
+	{ echo "$$tool is missing; \`make deps\` installs it" >&2; exit 1; }; done
+
+INTEROP := HCA_SIM=$(TARGET_DIR)/release/hca-sim $(CARGO) test --locked -p stack-tests --features interop
+
+.PHONY: test lint deps interop bench
+
+test:
+	$(CARGO) test --locked --workspace
+
+lint:
+	$(call require,shellcheck)
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets --all-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
+	shellcheck .ci/run
+
+deps:
+	apt-get update
+	DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(PACKAGES)
+
+# SAMPLES names a folder with real dumps in topologies/ and captures/infiniband.pcap.
+interop:
+	$(call require,tshark)
+	$(CARGO) build --locked --release -p hca-sim-cli
+	$(INTEROP) --test interop
+ifdef SAMPLES
+	SAMPLES=$(abspath $(SAMPLES)) $(INTEROP) --test samples
+endif
+
+bench:
+	$(call require,valgrind)
+	$(CARGO) bench --locked -p stack-tests --bench dispatcher

@@ -1,0 +1,147 @@
+//! The built-in subnet manager.
+
+use std::collections::BTreeSet;
+
+use hca_sim::topology::{PortId, Topology};
+use hca_sim::{DriverKind, Fabric, Fault};
+use mad_core::wire::*;
+use mad_core::*;
+
+use crate::lab::*;
+
+on_both_drivers![
+    a_tree_comes_up_under_faults_and_every_lid_answers,
+    a_pulled_link_is_routed_around_and_used_again,
+    two_hosts_need_no_switch,
+    the_managers_own_link_can_go_and_come_back,
+];
+
+/// A ring of six switches with a host on each.
+fn ring() -> Topology {
+    let record = |n: u32| {
+        format!(
+            "Hca 1 \"h{n}\"\n[1] \"s{n}\"[1]\n\nSwitch 4 \"s{n}\"\n[2] \"s{}\"[3]\n\n",
+            (n + 1) % 6
+        )
+    };
+    (0..6).map(record).collect::<String>().parse().unwrap()
+}
+
+fn name_at(fabric: &mut Fabric, from: PortId, lid: Lid) -> Option<NodeDescription> {
+    let get = Mad::lid_routed_smp(Method::GET, AttributeId::NODE_DESCRIPTION, 0);
+    ask(fabric, from, &get, Address::smi(lid)).map(|answer| answer.attribute())
+}
+
+/// The port by which the first switch of the ring sends to each host.
+fn exits(fabric: &mut Fabric) -> Vec<u8> {
+    let get = Mad::directed_smp(Method::GET, AttributeId::LINEAR_FORWARDING_TABLE, 0, &path(&[1]));
+    let table: LinearForwardingTable =
+        ask(fabric, fabric.first_host(), &get, Address::DIRECTED).unwrap().attribute();
+    let lid_of = |n| fabric.lid(fabric.find(&format!("h{n}")).unwrap());
+    (0..6).map(|n| table.entry(lid_of(n).to_u16().into()).unwrap()).collect()
+}
+
+fn a_tree_comes_up_under_faults_and_every_lid_answers(driver: DriverKind) {
+    let mut fabric = Fabric::new(Topology::fat_tree(100).unwrap(), 7).with_driver(driver);
+    fabric.inject_everywhere(Fault::SendError, 0.05);
+    fabric.inject_everywhere(Fault::Drop, 0.01);
+    fabric.bring_up().unwrap();
+    assert_all_active(&fabric);
+    assert!(fabric.total(Counter::FlushedReposts) > 0);
+
+    fabric.clear_faults();
+    let (from, mut lids) = (fabric.find("host100").unwrap(), BTreeSet::new());
+    for node in fabric.topology().clone().nodes() {
+        let lid = fabric.lid(fabric.find(&node.id()).unwrap());
+        assert!(lid.is_unicast() && lids.insert(lid));
+        assert_eq!(name_at(&mut fabric, from, lid), Some(*node.description()));
+    }
+}
+
+fn a_pulled_link_is_routed_around_and_used_again(driver: DriverKind) {
+    let mut fabric = Fabric::new(ring(), 1).with_driver(driver);
+    fabric.bring_up().unwrap();
+    let shortest = exits(&mut fabric);
+    assert!(matches!(shortest[..], [1, 2, 2, 2 | 3, 3, 3]));
+
+    let cable = PortId::new(fabric.find("s1").unwrap().node(), 2);
+    fabric.link_down(cable);
+    fabric.run_for(ms(10));
+    assert_eq!(exits(&mut fabric), [1, 2, 3, 3, 3, 3]);
+    let (near, far) = (fabric.find("h1").unwrap(), fabric.lid(fabric.find("h2").unwrap()));
+    assert_eq!(name_at(&mut fabric, near, far).unwrap().text(), b"h2");
+
+    fabric.link_up(cable);
+    fabric.run_for(ms(10));
+    assert_all_active(&fabric);
+    assert_eq!(exits(&mut fabric), shortest);
+    // A trap that the broken route lost comes again.
+    fabric.run_for(ms(5000));
+    let sent = fabric.statistics()["packets_sent"];
+    fabric.run_for(ms(60_000));
+    assert_eq!(fabric.statistics()["packets_sent"], sent, "a settled subnet is silent");
+}
+
+fn two_hosts_need_no_switch(driver: DriverKind) {
+    let topology = "Hca 2 \"a\"\n[2] \"b\"[1]\n\nHca 1 \"b\"\n".parse().unwrap();
+    let mut lab = Lab::on(Fabric::new(topology, 1).with_driver(driver), "b", "a");
+    lab.ping(0..1, lab.options());
+    assert_eq!(lab.ends(), [(0, true, 0)]);
+}
+
+fn the_managers_own_link_can_go_and_come_back(driver: DriverKind) {
+    let mut fabric = Fabric::new(ring(), 1).with_driver(driver);
+    let manager = fabric.first_host();
+    fabric.link_down(manager);
+    assert_eq!(fabric.bring_up().unwrap_err().to_string(), "the subnet manager's own link is down");
+    for _ in 0..2 {
+        fabric.link_up(manager);
+        fabric.run_for(ms(2000));
+        assert_all_active(&fabric);
+        fabric.link_down(manager);
+        fabric.run_for(ms(2000));
+    }
+}
+
+#[test]
+fn the_manager_can_run_on_a_switch() {
+    let mut fabric = Fabric::new(ring(), 1);
+    fabric.bring_up_from(fabric.find("s3").unwrap()).unwrap();
+    assert_all_active(&fabric);
+}
+
+#[test]
+fn lids_from_the_topology_are_kept_unless_they_clash() {
+    let mut builder = Topology::builder();
+    let switch =
+        builder.add(hca_sim::topology::Node::new(NodeType::SWITCH, Guid::new(1), 8)).unwrap();
+    let stated = [(40, 2), (42, 0), (7, 0), (7, 0), (0xc000, 0), (9, 1)];
+    for (number, (lid, lmc)) in (1..).zip(stated) {
+        let guid = Guid::new(u64::from(number) << 8);
+        let host = PortId::new(
+            builder.add(hca_sim::topology::Node::new(NodeType::CHANNEL_ADAPTER, guid, 1)).unwrap(),
+            1,
+        );
+        builder.set_port(host, guid, Lid::new(lid), lmc).unwrap();
+        builder.link(host, PortId::new(switch, number), "4xSDR".parse().unwrap()).unwrap();
+    }
+    let mut fabric = Fabric::new(builder.build().unwrap(), 1);
+    fabric.bring_up().unwrap();
+    let lids: Vec<_> = (1..=6)
+        .map(|node| fabric.port_info(PortId::new(node, 1)))
+        .map(|info| (info.lid().to_u16(), info.lmc()))
+        .collect();
+    assert_eq!(lids, [(40, 2), (2, 0), (7, 0), (3, 0), (4, 0), (9, 0)]);
+    assert!(name_at(&mut fabric, PortId::new(3, 1), Lid::new(43)).is_some());
+}
+
+#[test]
+fn a_sweep_that_gets_no_answers_says_where() {
+    let mut fabric = Fabric::new(ring(), 1);
+    fabric.inject_everywhere(Fault::Drop, 1.0);
+    let error = fabric.bring_up().unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "Get(NodeInfo) modifier 0 at path 0,1: no response came before the last timeout"
+    );
+}
