@@ -60,7 +60,7 @@ impl Facts {
                     facts.link(ends, words.last().unwrap());
                 }
                 ["DR", "path", ..] => {
-                    _ = facts.node_guids.insert(hex(between(line, "{", "}").unwrap()))
+                    facts.node_guids.insert(hex(between(line, "{", "}").unwrap()));
                 }
                 ["CA" | "SW", _, port, guid, width, speed, "-", _, _, far_port, far_guid, ..] => {
                     facts

@@ -25,7 +25,7 @@ fn the_648_host_tree_is_recovered_under_faults(driver: DriverKind) {
         let packets = tap(&mut fabric);
         assert_recovered(&mut fabric);
         for counter in [Counter::SqeRecoveries, Counter::FlushedReposts, Counter::Retries] {
-            assert!(fabric.total(counter) > 0, "{counter:?}");
+            assert!(fabric.total(counter) > 100, "{counter:?}");
         }
         // A rate is for each packet, however many hops it makes.
         let statistics = fabric.statistics();

@@ -10,7 +10,7 @@ use mad_core::{
 
 use crate::Arena;
 
-/// Enough to keep the first link busy, and for a send error to have sends behind it (policy).
+/// Enough to keep the first link busy (policy).
 const WINDOW: usize = 32;
 const TIMEOUT: Duration = Duration::from_millis(50);
 /// With a third of all attempts failing, one request in forty million is lost.
@@ -84,6 +84,10 @@ impl<T> Requests<T> {
                 continue;
             };
             return Some((purpose, judge(&request, result)));
+        }
+        // Topping up half a window at a time lets one doorbell serve many SMPs.
+        if self.open.len() > WINDOW / 2 {
+            return None;
         }
         let options = SendOptions::to(Address::DIRECTED)
             .timeout(TIMEOUT)

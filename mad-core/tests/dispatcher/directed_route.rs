@@ -180,6 +180,9 @@ fn a_switch_passes_an_smp_on_in_both_directions_unseen_by_its_sma() {
     assert_eq!((back.exit_port, pointer(&back.mad)), (Some(5), 2));
     assert!(pass(&smp(&[1, 6, 9, 2], 2), 5).is_none());
     assert!(pass(&smp(&[1, 6, 0, 2], 2), 5).is_none());
+    // A pointer that was never advanced, or is past the end, is not followed even to a real port.
+    assert!(pass(&smp(&[1, 6, 8, 2], 0), 5).is_none());
+    assert!(pass(&edited(smp(&[1, 6, 8, 2, 3], 4), |smp| _ = smp.set_hop_count(2)), 5).is_none());
     assert_eq!((rig.events(agent), rig.mock.offered_to_firmware), (vec![], 0));
 }
 

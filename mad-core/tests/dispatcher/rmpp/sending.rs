@@ -249,3 +249,10 @@ fn transfers_do_not_count_as_open_requests() {
     });
     assert_eq!(rig.seen(), [Data(1); 5]);
 }
+
+#[test]
+fn a_response_to_a_transfer_that_awaits_none_starts_nothing() {
+    let (mut rig, agent, first) = started(GET_TABLE, 1000, to_peer());
+    rig.arrive(&segments(GET_TABLE.response(), first.tid(), 1000)[0]);
+    assert_eq!((rig.seen(), rig.events(agent)), (vec![], vec![]));
+}
