@@ -77,7 +77,8 @@ pub trait Driver {
     /// # Errors
     ///
     /// The queue has overrun or the device is broken. The caller closes the port and opens it
-    /// again. What is in the batch is still good.
+    /// again. What is in the batch is still good. With nothing to report, succeed: every error
+    /// counts, [`DriverError::Again`] too.
     fn poll_cq(&mut self, port: u8, batch: &mut Completions<'_>) -> Result<(), DriverError>;
 
     /// Offers the device's firmware a MAD before any agent sees it. By default it passes.

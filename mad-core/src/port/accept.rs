@@ -160,8 +160,14 @@ impl Dispatcher<'_> {
         address: Address,
         hop: Option<Hop>,
     ) -> Option<u32> {
-        let slot =
-            if self.state.has_room_for_reply() { self.fill_slot(mad, address, hop) } else { None };
+        // A local reply may take one slot over the limit, so that no traffic can crowd it out.
+        let limit =
+            self.state.config.limits().replies.wrapping_add((hop == Some(Hop::Local)).into());
+        let slot = if self.state.replies_in_use < limit {
+            self.fill_slot(mad, address, hop)
+        } else {
+            None
+        };
         let Some(index) = slot else {
             self.count(Counter::DroppedReplies);
             return None;

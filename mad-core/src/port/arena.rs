@@ -105,7 +105,9 @@ pub(super) struct Tables<'a> {
 impl Layout {
     pub(super) const fn of(limits: Limits) -> Self {
         let timed = limits.sends.saturating_add(limits.transfer_places());
-        let slots = timed.saturating_add(limits.receives).saturating_add(limits.replies);
+        // One more is kept for the reply to a local SMP.
+        let replies = limits.replies.saturating_add(1);
+        let slots = timed.saturating_add(limits.receives).saturating_add(replies);
         // A small port gives up batching to stay small.
         let batch = if slots < 32 { 1 } else { POLL_BATCH };
         Self {

@@ -4,7 +4,7 @@ use super::arena::POLL_BATCH;
 use super::queue::{Health, Work};
 use super::records::{Phase, Progress};
 use super::{Counter, Dispatcher, SendFailure};
-use crate::driver::{Completion, CompletionStatus, Completions, Driver, DriverError, Interface};
+use crate::driver::{Completion, CompletionStatus, Completions, Driver, Interface};
 
 impl Dispatcher<'_> {
     /// Handles up to `budget` completions, and says how many.
@@ -24,10 +24,6 @@ impl Dispatcher<'_> {
             match result {
                 Ok(()) if batch.room() == 0 => {}
                 Ok(()) => break,
-                Err(DriverError::Again) => {
-                    self.state.unfinished = true;
-                    break;
-                }
                 Err(error) => {
                     self.fail_port(driver, error);
                     break;

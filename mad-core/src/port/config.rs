@@ -30,9 +30,9 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// For firmware, in less than 8 KiB: 4 agents, 4 sends, 7 receives, 4 replies and no RMPP.
+    /// For firmware, in less than 8 KiB: 4 agents, 4 sends, 6 receives, 4 replies and no RMPP.
     pub const SMALL: Self =
-        Self { agents: 4, sends: 4, receives: 7, replies: 4, blocks: 0, transfers: 2 };
+        Self { agents: 4, sends: 4, receives: 6, replies: 4, blocks: 0, transfers: 2 };
     /// For a host: 16 agents, 256 sends, 512 receives, 128 replies, 64 transfers and 384 KiB of
     /// long messages.
     pub const DEFAULT: Self =
@@ -113,7 +113,7 @@ impl Limits {
         Self { receives: Self::bounded(count), ..self }
     }
 
-    /// Changes [`replies`](Self::replies). There is always one, which local SMPs need.
+    /// Changes [`replies`](Self::replies). There is always at least one.
     #[must_use]
     pub const fn with_replies(self, count: usize) -> Self {
         Self { replies: if count == 0 { 1 } else { Self::bounded(count) }, ..self }

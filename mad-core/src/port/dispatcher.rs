@@ -87,7 +87,7 @@ impl Dispatcher<'_> {
         }
         let mut work = 0usize;
         if self.state.device == Device::Open {
-            // Completions come before timers, so a response that has arrived is never too late.
+            // Completions come before timers, so a response within the budget beats its timeout.
             work = self.drain_completions(driver, budget);
         }
         if !self.state.local.is_empty() {

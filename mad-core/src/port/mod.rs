@@ -144,7 +144,8 @@ impl<S: Storage> Port<S> {
     /// Closes the port at the driver and gives back the storage.
     ///
     /// Agents that are still registered are unregistered, and `on_event` gets what they had not
-    /// yet heard, so every send still ends exactly once. Unpolled receives are dropped.
+    /// yet heard, so every send still ends exactly once. Unpolled receives are dropped, and of a
+    /// long message only the first segment can still be read.
     pub fn close(mut self, driver: &mut dyn Driver, mut on_event: impl FnMut(AgentId, Event)) -> S {
         if self.state.device == Device::Open {
             driver.close_port(self.number());

@@ -26,7 +26,13 @@ impl Dispatcher<'_> {
         let mut done = 0;
         while done < budget {
             let queue = self.state.queue(interface);
-            let Some(first) = queue.reposts.first().or(queue.overflow.first()) else { break };
+            let Some(first) = queue.reposts.first().or(queue.overflow.first()) else {
+                if queue.health == Health::Ready {
+                    // What the driver was too busy for may have been cancelled since.
+                    self.state.queue_mut(interface).command = Patience::FRESH;
+                }
+                break;
+            };
             let room = self.state.opened.depths().send().saturating_sub(queue.in_hardware as usize);
             let handled = if queue.is_lost() {
                 self.fail_unposted(first, SendFailure::QpLost)
@@ -90,6 +96,7 @@ impl Dispatcher<'_> {
                 taken
             }
             Err(error) => {
+                self.state.queue_mut(interface).command = Patience::FRESH;
                 self.state.last_driver_error = Some(error);
                 self.count(Counter::PostsRefused);
                 self.fail_unposted(first, SendFailure::Refused)

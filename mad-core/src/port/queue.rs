@@ -98,9 +98,13 @@ impl Patience {
         Self { next_try, give_up: Instant::ZERO }
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        self.give_up != Instant::ZERO
+    }
+
     /// Schedules another try; `false` if it has gone on for too long.
     pub(super) fn try_later(&mut self, now: Instant) -> bool {
-        if self.give_up == Instant::ZERO {
+        if !self.is_running() {
             self.give_up = now.plus_nanos(AGAIN_LIMIT_NANOS);
         }
         self.next_try = now.plus_nanos(AGAIN_INTERVAL_NANOS);

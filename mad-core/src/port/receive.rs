@@ -1,6 +1,7 @@
 //! Validates what arrives, and finds who it is for.
 
 use super::records::{Phase, Progress};
+use super::state::Device;
 use super::{Counter, Dispatcher};
 use crate::directed::{self, Hop};
 use crate::driver::{Completions, Driver, Incoming, Interface, MadOutcome, ReceiveInfo};
@@ -69,7 +70,11 @@ impl Dispatcher<'_> {
     #[inline(never)]
     fn dispatch(&mut self, driver: &mut dyn Driver, incoming: &Incoming) {
         let mut reply = Mad::default();
-        match driver.process_mad(self.state.config.number(), incoming, &mut reply) {
+        let outcome = match self.state.device {
+            Device::Open => driver.process_mad(self.state.config.number(), incoming, &mut reply),
+            _ => MadOutcome::Pass,
+        };
+        match outcome {
             MadOutcome::Pass => {}
             MadOutcome::Failed => return self.count(Counter::DroppedByDriver),
             MadOutcome::Consumed => return self.count(Counter::HandledByDriver),
@@ -119,26 +124,26 @@ impl Dispatcher<'_> {
         while done < budget
             && let Some(index) = self.state.local.first()
         {
-            let slot = &mut self.tables.slots[index];
-            slot.progress.insert(Progress::TRANSMITTED);
+            let slot = &self.tables.slots[index];
+            debug_assert!(slot.phase == Phase::LOCAL);
             let source = Address::DIRECTED.with_pkey_index(Address(slot.address).pkey_index());
             let incoming = Incoming::new(slot.load(), source, self.state.config.number());
-            debug_assert!(slot.phase == Phase::LOCAL);
+            // No link paces local SMPs, so a full agent gets one turn to make room for each.
+            let is_full = self
+                .recipient_of(&incoming.mad)
+                .is_some_and(|agent| !self.has_room_for_request(agent));
+            self.state.local_has_waited = is_full && !self.state.local_has_waited;
+            if self.state.local_has_waited {
+                break;
+            }
+            self.tables.slots[index].progress.insert(Progress::TRANSMITTED);
             self.detach(index);
             self.transmission_ended(index, Ok(()));
             self.count(Counter::LocalDeliveries);
             done = done.wrapping_add(1);
-            if !is_well_formed(&incoming.mad, Interface::Smi) {
-                self.count(Counter::DroppedMalformed);
-                continue;
-            }
-            self.dispatch(driver, &incoming);
-            // Nothing paces local SMPs as a link would, so give a full agent its turn.
-            if self
-                .recipient_of(&incoming.mad)
-                .is_some_and(|agent| !self.has_room_for_request(agent))
-            {
-                break;
+            match is_well_formed(&incoming.mad, Interface::Smi) {
+                true => self.dispatch(driver, &incoming),
+                false => self.count(Counter::DroppedMalformed),
             }
         }
         done

@@ -43,6 +43,8 @@ pub(super) struct State {
     smi: Queue,
     gsi: Queue,
     pub local: List<QUEUE>,
+    /// The first of them has been held back once already.
+    pub local_has_waited: bool,
     pub free_slots: u32,
     /// Slots from here on have never been used, and hold whatever the storage did.
     pub slots_touched: u32,
@@ -89,6 +91,7 @@ impl State {
             smi: Queue::new(Health::Closed),
             gsi: Queue::new(Health::Closed),
             local: List::EMPTY,
+            local_has_waited: false,
             free_slots: NIL,
             slots_touched: 0,
             sends_in_use: 0,
@@ -161,7 +164,10 @@ impl State {
     fn queue_deadline(&self, interface: Interface) -> Option<Instant> {
         let queue = self.queue(interface);
         let has_command = match queue.health {
-            Health::Ready => queue.can_post(self.opened.depths().send()),
+            // One more poll ends the patience for a send that has gone.
+            Health::Ready => {
+                queue.can_post(self.opened.depths().send()) || queue.command.is_running()
+            }
             Health::Resuming { .. } | Health::Building(_) => true,
             Health::Lost | Health::Absent => !queue.overflow.is_empty(),
             Health::Closed => false,

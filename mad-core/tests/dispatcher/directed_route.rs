@@ -221,3 +221,24 @@ fn a_combined_route_changes_over_at_the_switches() {
     assert_eq!(arrive(&mut mad, Station::switch(8), 3), Ok(Hop::ToLid(requester)));
     assert_eq!(arrive(&mut mad, Station::adapter(1), 1), Ok(Hop::Local));
 }
+
+#[test]
+fn traffic_from_the_wire_cannot_crowd_out_a_local_smp_or_its_reply() {
+    let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL));
+    let owner = rig
+        .port
+        .register(server(Class::SUBNET_DIRECTED_ROUTE, &[Method::SET]).receive_quota(1))
+        .unwrap();
+    let client = rig.port.register(Registration::smi()).unwrap();
+    (0..10).for_each(|_| rig.mock.receive(Gsi, from_peer(Gsi), None, &get()));
+    rig.port.send(client, &smp(&[], 0), awaited()).unwrap();
+    rig.poll();
+    assert_eq!(rig.ends(client), [(0, Ok(()))]);
+
+    rig.mock.receive(Smi, from_peer(Smi), None, smp(&[1], 1).set_method(Method::SET));
+    rig.port.send(client, smp(&[], 0).set_method(Method::SET), awaited()).unwrap();
+    for _ in 0..2 {
+        rig.port.poll(rig.now, &mut rig.mock, 64);
+        assert_eq!(rig.received(owner).len(), 1);
+    }
+}

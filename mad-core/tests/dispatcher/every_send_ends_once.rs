@@ -214,7 +214,7 @@ fn apply(step: &Step, rig: &mut Rig, ledger: &mut Ledger) -> Option<()> {
         }
         Step::Cancel(send) => rig.port.cancel(pick(send, recent)?).ok()?,
         Step::SetTimeout(send, timeout) => {
-            rig.port.set_timeout(rig.now, pick(send, recent)?, ms(timeout)).ok()?
+            rig.port.set_timeout(rig.now, pick(send, recent)?, ms(timeout)).ok()?;
         }
         Step::TakeEvents(agent, most) => ledger.take(rig, pick(agent, &ledger.agents)?, most),
         Step::Poll(budget) => _ = rig.port.poll(rig.now, &mut rig.mock, budget),

@@ -106,7 +106,7 @@ fn a_class_and_version_have_at_most_eight_ouis() {
 #[test]
 fn full_tables_say_what_to_raise() {
     let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL.with_agents(2)));
-    rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(5)).unwrap();
+    rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(4)).unwrap();
     let greedy = refusal(&mut rig, server(VENDOR, &[Method::SET]).receive_quota(3));
     assert!(matches!(greedy, RegistrationError::QuotaUnavailable { available: 2, .. }));
     rig.port.register(server(VENDOR, &[Method::SET])).unwrap();

@@ -380,3 +380,17 @@ fn fifty_thousand_timeouts_end_once_each_within_the_budget() {
     assert!(meddler.ends.iter().all(|&ends| ends == 1));
     assert!(rig.port.counter(Counter::Cancelled) > 0);
 }
+
+#[test]
+fn a_busy_moment_long_ago_does_not_count_against_the_driver() {
+    let mut rig = Rig::new();
+    let agent = rig.client();
+    for _ in 0..2 {
+        rig.mock.post_script.push_back(Some(DriverError::Again));
+        let id = rig.send(agent, 1, to_peer());
+        rig.poll();
+        rig.port.cancel(id).unwrap();
+        rig.run_for(ms(11_000));
+        assert!(matches!(rig.events(agent)[..], [Event::SendDone(_)]));
+    }
+}

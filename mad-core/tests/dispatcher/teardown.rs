@@ -108,7 +108,7 @@ fn busy_agent() -> (Rig, AgentId) {
         Mock::default(),
         PortConfig::new(1, Limits::SMALL).with_depths(QueueDepths::new(1, 8)),
     );
-    let agent = rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(7)).unwrap();
+    let agent = rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(6)).unwrap();
     (0..3).for_each(|number| _ = rig.send(agent, number, to_peer().timeout(ms(10)).retries(9)));
     rig.poll();
     rig.mock.transmit(Gsi);
@@ -122,7 +122,7 @@ fn unregistering_ends_each_send_once_and_closes_when_the_hardware_lets_go() {
     rig.port.unregister(agent).unwrap();
     assert_eq!(rig.port.unregister(agent), Err(Error::StaleAgent));
     assert_eq!(rig.port.send(agent, &get(), to_peer()), Err(Error::StaleAgent));
-    let successor = rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(7)).unwrap();
+    let successor = rig.port.register(server(VENDOR, &[Method::GET]).receive_quota(6)).unwrap();
     let early = rig.events(agent);
     assert!(matches!(early[..], [Event::SendDone(a), Event::SendDone(b)]
         if [a, b].map(|done| (done.context(), done.result())) == [(0, CANCELLED), (2, CANCELLED)]));

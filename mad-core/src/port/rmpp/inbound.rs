@@ -69,10 +69,10 @@ impl Dispatcher<'_> {
         if header.is_first() != (number == 1) {
             return Err(RmppStatus::INCONSISTENT_FIRST);
         }
-        let is_orphan = incoming.mad.is_response() && request.is_none();
+
         let index = match known {
             Some(index) => index,
-            None if number != 1 || is_orphan => {
+            None if number != 1 => {
                 self.count(Counter::DroppedSegments);
                 return Ok(());
             }
@@ -89,7 +89,7 @@ impl Dispatcher<'_> {
             self.acknowledge(index, incoming);
             return Ok(());
         }
-        if is_orphan {
+        if incoming.mad.is_response() && request.is_none() {
             // Its request has ended, so there is nobody to give it to.
             self.abandon_reassembly(index);
             self.send_control(incoming, RmppType::STOP, RmppStatus::RESOURCES_EXHAUSTED, (0, 0));
@@ -99,7 +99,9 @@ impl Dispatcher<'_> {
             self.count(Counter::DroppedSegments);
             return Ok(());
         };
-        if header.is_last() && previous != transfer.chain.last {
+        let is_as_announced =
+            transfer.announced == 0 || number == transfer.announced.div_ceil(PAYLOAD_LEN);
+        if header.is_last() && (previous != transfer.chain.last || !is_as_announced) {
             return Err(RmppStatus::INCONSISTENT_LAST);
         }
         if !self.has_room_for_blocks(agent, 1) {
@@ -285,16 +287,21 @@ impl Dispatcher<'_> {
         self.abandon_reassembly(index);
     }
 
+    pub(super) fn discard_transfer(&mut self, index: u32) {
+        match self.tables.slots[index].phase {
+            Phase::REMEMBERED => self.forget_transfer(index),
+            _ => self.abandon_reassembly(index),
+        }
+    }
+
     /// Discards the incoming transfers of an agent that is leaving.
     pub(in crate::port) fn discard_transfers(&mut self, agent: u32) {
         for mut next in [self.state.remembered.first(), self.state.reassembling.first()] {
             while let Some(index) = next {
                 let slot = &self.tables.slots[index];
                 next = List::<QUEUE>::after(slot);
-                match (slot.agent == agent, slot.phase) {
-                    (true, Phase::REMEMBERED) => self.forget_transfer(index),
-                    (true, _) => self.abandon_reassembly(index),
-                    (false, _) => {}
+                if slot.agent == agent {
+                    self.discard_transfer(index);
                 }
             }
         }

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use self::blocks::Chain;
 pub(super) use self::reading::{Cursor, Loan};
-use super::records::{RmppMode, Traits, record};
+use super::records::{Phase, RmppMode, Traits, record};
 use super::{Counter, Dispatcher};
 use crate::driver::Incoming;
 use crate::wire::field::copy_prefix;
@@ -82,8 +82,19 @@ impl Dispatcher<'_> {
     pub(super) fn take_rmpp(&mut self, incoming: &Incoming) -> bool {
         let mad = &incoming.mad;
         let Some(header) = mad.rmpp() else { return false };
-        let (outbound, inbound) = (self.find_outbound(incoming), self.find_inbound(incoming));
+        let is_data = header.packet_type() == RmppType::DATA;
+        let outbound = if is_data { None } else { self.find_outbound(incoming) };
         let request = if mad.is_response() { self.match_response(incoming) } else { None };
+        let mut inbound = self.find_inbound(incoming);
+        if let Some((old, request)) = inbound.zip(request).filter(|_| is_data) {
+            // An earlier request's transfer makes way when its TID is used again.
+            let (old_slot, asker) = (&self.tables.slots[old], self.tables.slots[request].agent);
+            if old_slot.agent != asker || (old_slot.phase == Phase::REMEMBERED && header.is_first())
+            {
+                self.discard_transfer(old);
+                inbound = None;
+            }
+        }
         let agent = match outbound.or(inbound).or(request) {
             Some(index) => Some(self.tables.slots[index].agent),
             None => self.recipient_of(mad),
@@ -113,9 +124,7 @@ impl Dispatcher<'_> {
         };
         if let Err(status) = verdict {
             self.send_control(incoming, RmppType::ABORT, status, (0, 0));
-            // A bad segment spoils only the transfer that it is of, not the request that it answers.
-            let is_data = header.packet_type() == RmppType::DATA;
-            self.end_transfers(outbound.filter(|_| !is_data), self.find_inbound(incoming), status);
+            self.end_transfers(outbound, self.find_inbound(incoming), status);
         }
         true
     }

@@ -6,6 +6,7 @@ use super::blocks::Chain;
 use super::{Geometry, PAYLOAD_LEN, Transfer, opposite};
 use crate::Address;
 use crate::driver::Incoming;
+use crate::port::options::UNLIMITED_RETRIES;
 use crate::port::records::{Phase, RmppMode, Traits};
 use crate::port::{AgentId, Counter, Dispatcher, Error, SendFailure, SendId, SendOptions};
 use crate::wire::field::copy_prefix;
@@ -136,9 +137,12 @@ impl Dispatcher<'_> {
         // Each segment has the full allowance. Shared over a window, it would soon be gone.
         transfer.errors = transfer.errors.saturating_add(1);
         let may_retry = slot.traits.contains(Traits::RETRY_ON_ERROR)
-            && transfer.errors <= slot.retries_allowed.min(u16::MAX.into())
+            && transfer.errors <= slot.retries_allowed
             && result != Err(SendFailure::QpLost);
-        if may_retry {
+        if may_retry && slot.retries_allowed == UNLIMITED_RETRIES {
+            // As with a short send, a lasting fault must not keep the port spinning.
+            self.start_wait(index, self.wait_of(index));
+        } else if may_retry {
             self.count(Counter::Retries);
             self.enqueue(index);
         } else {
@@ -201,7 +205,10 @@ impl Dispatcher<'_> {
         };
         let before = self.tables.transfers[index];
         if before.is_acknowledged() {
-            self.turn_around(ack);
+            // Answering any other ACK could start an exchange of them that never ends.
+            if segment == before.segments {
+                self.turn_around(ack);
+            }
             return Ok(());
         }
         if segment > before.segments.min(before.window) {

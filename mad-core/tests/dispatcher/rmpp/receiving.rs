@@ -272,3 +272,34 @@ fn an_agent_that_runs_rmpp_itself_gets_every_packet_untouched() {
         assert_eq!(rig.seen(), [Data(1), Data(2), Data(3)]);
     }
 }
+
+#[test]
+fn a_message_shorter_than_announced_is_aborted() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let all = segments(GET_TABLE, TID, 1000);
+    feed(&mut rig, &all, [1]);
+    rig.arrive(&edited(all[1], |header| _ = header.set_last(true)));
+    assert_eq!((rig.seen(), rig.events(agent)), (vec![Abort(119)], vec![]));
+}
+
+#[test]
+fn a_tid_that_is_used_again_gets_a_fresh_transfer() {
+    let mut rig = Rig::new();
+    let [first, second] = [(); 2]
+        .map(|()| rig.port.register(Registration::gsi().rmpp(1).reassembly_limit(384)).unwrap());
+    let all = segments(GET_TABLE.response(), TID, 400);
+    let ask = |rig: &mut Rig, agent| {
+        let options = to_peer().tid(TidPolicy::Keep).timeout(ms(100));
+        let id = rig.port.send(agent, mad(SA, GET_TABLE).set_tid(TID), options).unwrap();
+        rig.run();
+        id
+    };
+    let abandoned = ask(&mut rig, first);
+    feed(&mut rig, &all, [1]);
+    rig.port.cancel(abandoned).unwrap();
+    for agent in [second, second, first] {
+        ask(&mut rig, agent);
+        feed(&mut rig, &all, [2, 1, 2]);
+        assert_eq!(rig.messages(agent), [data(400)]);
+    }
+}

@@ -208,7 +208,7 @@ fn a_segment_that_fails_to_leave_is_sent_again_if_the_send_allows() {
         }
         match options == to_peer().retries(1) {
             true => {
-                assert!(matches!(rig.ends(agent)[..], [(0, Err(SendFailure::Hardware { .. }))]))
+                assert!(matches!(rig.ends(agent)[..], [(0, Err(SendFailure::Hardware { .. }))]));
             }
             false => assert_eq!((rig.seen(), rig.events(agent)), (data_from(2..=5), vec![])),
         }
@@ -245,7 +245,7 @@ fn transfers_do_not_count_as_open_requests() {
     let mut rig = Rig::new();
     let agent = rig.port.register(Registration::gsi().rmpp(1).open_request_limit(1)).unwrap();
     (0..5).for_each(|_| {
-        _ = rig.port.send(agent, &segments(GET_TABLE, 0, 1)[0], to_peer().timeout(ms(10))).unwrap()
+        _ = rig.port.send(agent, &segments(GET_TABLE, 0, 1)[0], to_peer().timeout(ms(10))).unwrap();
     });
     assert_eq!(rig.seen(), [Data(1); 5]);
 }
@@ -255,4 +255,29 @@ fn a_response_to_a_transfer_that_awaits_none_starts_nothing() {
     let (mut rig, agent, first) = started(GET_TABLE, 1000, to_peer());
     rig.arrive(&segments(GET_TABLE.response(), first.tid(), 1000)[0]);
     assert_eq!((rig.seen(), rig.events(agent)), (vec![], vec![]));
+}
+
+#[test]
+fn an_echo_of_the_turn_around_draws_no_other() {
+    let (mut rig, _, first) = started(GET_TABLE, 10, to_peer().timeout(ms(100)));
+    assert_eq!(ack(&mut rig, &first, 1, 1), [Ack(0, 1)]);
+    assert_eq!(ack(&mut rig, &first, 0, 1), []);
+}
+
+#[test]
+fn a_request_with_the_tid_of_an_open_response_goes_to_its_own_agent() {
+    let (mut rig, ..) = started(GET_TABLE.response(), 1000, to_peer());
+    let owner = rig.port.register(server(SA, &[GET_TABLE]).rmpp(1)).unwrap();
+    rig.arrive(&segments(GET_TABLE, TID, 10)[0]);
+    assert_eq!(rig.messages(owner), [data(10)]);
+}
+
+#[test]
+fn unlimited_retries_of_a_segment_are_paced() {
+    let options = to_peer().retry_until_cancelled().retry_on_send_error();
+    let (mut rig, _, first) = started(GET_TABLE.response(), 400, options);
+    rig.mock.post_script.extend([Some(crate::mock::BROKEN); 2]);
+    assert_eq!(ack(&mut rig, &first, 1, 9), []);
+    rig.run_for(ms(4000));
+    assert_eq!(rig.seen(), [Data(2)]);
 }
