@@ -137,9 +137,11 @@ impl Management for Chip {
                 start_with(&self.port(port).guid.get().to_be_bytes());
             }
             (Block::MlnxExtPortInfo { port, .. }, _) => {
-                let fdr10 = u8::from(self.port(port).rate.speed() == LinkSpeed::Fdr10);
+                let port = self.port(port);
+                let [best, active] = [port.best_rate, port.rate]
+                    .map(|rate| u8::from(rate.speed() == LinkSpeed::Fdr10));
                 let mut info = MlnxExtPortInfo::default();
-                info.set_speed_supported(fdr10).set_speed_enabled(fdr10).set_speed_active(fdr10);
+                info.set_speed_supported(best).set_speed_enabled(best).set_speed_active(active);
                 start_with(info.as_bytes());
             }
             _ => {}

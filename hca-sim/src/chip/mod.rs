@@ -53,6 +53,9 @@ pub(crate) struct ChipPort {
     pub(crate) guid: Guid,
     pub(crate) events: PortEvents,
     pub(crate) counters: [u64; PortCounter::ALL.len()],
+    /// The best that the link can do, as the topology has it.
+    best_rate: LinkRate,
+    /// What it last trained to.
     pub(crate) rate: LinkRate,
     pub(crate) peer: Option<PortId>,
     pub(crate) is_plugged: bool,
@@ -108,6 +111,7 @@ impl Chip {
                 guid: port.guid(),
                 events: PortEvents::new(),
                 counters: [0; _],
+                best_rate: port.rate().unwrap_or(IDLE_RATE),
                 rate: port.rate().unwrap_or(IDLE_RATE),
                 peer: port.peer(),
                 is_plugged: port.peer().is_some(),

@@ -1,8 +1,12 @@
-//! How PortInfo spells a link's width and speed.
+//! How PortInfo spells a link's width and speed, and how two ends agree on them.
 
 use mad_core::wire::{Capabilities, Capabilities2, PortInfo};
 
+use super::ChipPort;
 use crate::topology::{LinkRate, LinkSpeed, LinkWidth};
+
+/// The value of LinkSpeedExtEnabled that is no mask, and turns them all off.
+const NO_EXTENDED_SPEEDS: u8 = 30;
 
 const WIDTHS: [(LinkWidth, u8); 5] = [
     (LinkWidth::X1, 1),
@@ -29,22 +33,61 @@ fn code_of<K: PartialEq + Copy, V: Copy + Default>(table: &[(K, V)], key: K) -> 
     table.iter().find(|(candidate, _)| *candidate == key).map(|&(_, code)| code).unwrap_or_default()
 }
 
-/// Makes `rate` the port's active one, with every slower speed and 1x supported too.
+fn set_active(rate: LinkRate, info: &mut PortInfo) {
+    let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
+    info.set_width_active(code_of(&WIDTHS, rate.width()))
+        .set_speed_active(speed)
+        .set_extended_speed_active(extended)
+        .set_extended_speed2_active(extended2);
+}
+
+/// Makes `rate` the port's active one. Every slower speed is supported too, and so are 1x and, on
+/// a wider link, 4x.
 pub(super) fn advertise(rate: LinkRate, info: &mut PortInfo) {
-    let width = code_of(&WIDTHS, rate.width());
-    info.set_width_active(width).set_width_supported(width | 1).set_width_enabled(width | 1);
+    set_active(rate, info);
+    let widths = [LinkWidth::X1, LinkWidth::X4.min(rate.width()), rate.width()];
+    let widths = widths.into_iter().fold(0, |mask, width| mask | code_of(&WIDTHS, width));
+    info.set_width_supported(widths).set_width_enabled(widths);
 
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     let up_to = |bit: u8| (bit << 1).saturating_sub(1);
-    info.set_speed_active(speed)
-        .set_speed_supported(up_to(speed))
+    info.set_speed_supported(up_to(speed))
         .set_speed_enabled(up_to(speed))
-        .set_extended_speed_active(extended)
         .set_extended_speed_supported(up_to(extended))
         .set_extended_speed_enabled(up_to(extended))
-        .set_extended_speed2_active(extended2)
         .set_extended_speed2_supported(extended2)
         .set_extended_speed2_enabled(extended2);
+}
+
+impl ChipPort {
+    fn enables(&self, speed: LinkSpeed) -> bool {
+        let extended = match self.info.extended_speed_enabled() {
+            NO_EXTENDED_SPEEDS => 0,
+            mask => mask,
+        };
+        match code_of(&SPEEDS, speed) {
+            _ if speed == LinkSpeed::Fdr10 && self.best_rate.speed() != speed => false,
+            [bit, 0, 0] => self.info.speed_enabled() & bit != 0,
+            [_, bit, 0] => extended & bit != 0,
+            [_, below, bit] => {
+                extended & below != 0 && self.info.extended_speed2_enabled() & bit != 0
+            }
+        }
+    }
+
+    /// The best width and the best speed that both ends enable; `None` if they share none.
+    pub(crate) fn negotiate(&self, far: &Self) -> Option<LinkRate> {
+        let shared = self.info.width_enabled() & far.info.width_enabled();
+        let widths = WIDTHS.iter().filter(|(_, bit)| shared & bit != 0).map(|&(width, _)| width);
+        let speeds = SPEEDS.iter().map(|&(speed, _)| speed);
+        let speed = speeds.filter(|&speed| self.enables(speed) && far.enables(speed)).max()?;
+        Some(LinkRate::new(widths.max()?, speed))
+    }
+
+    pub(crate) fn train_to(&mut self, rate: LinkRate) {
+        self.rate = rate;
+        set_active(rate, &mut self.info);
+    }
 }
 
 /// Adds to an end port what a reader needs to believe that one of the node's links has `rate`.

@@ -95,8 +95,10 @@ impl Fabric {
     pub(super) fn change_link(&mut self, near: PortId, change: LinkChange) {
         let port = |id: PortId| self.nodes[id.node()].chip().port(id.number());
         let Some(far) = port(near).peer else { return };
-        let (is_up, can_be_up) =
-            (port(near).has_link, port(near).can_train() && port(far).can_train());
+        let (is_up, rate) = (port(near).has_link, port(near).negotiate(port(far)));
+        // A link that is up keeps its rate, whatever has been enabled since.
+        let can_be_up =
+            port(near).can_train() && port(far).can_train() && (is_up || rate.is_some());
         let is_retraining = change == LinkChange::Retrain && is_up;
         if is_retraining {
             self.schedule.add(self.now + TRAINING_TIME, Happening::Link(near, LinkChange::Review));
@@ -104,7 +106,11 @@ impl Fabric {
         let will_be_up = can_be_up && !is_retraining;
         if will_be_up != is_up {
             for end in [near, far] {
-                self.nodes[end.node()].chip_mut().set_link(end.number(), will_be_up);
+                let chip = self.nodes[end.node()].chip_mut();
+                if let Some(rate) = rate.filter(|_| will_be_up) {
+                    chip.port_mut(end.number()).train_to(rate);
+                }
+                chip.set_link(end.number(), will_be_up);
                 self.wake(end.node(), self.now);
             }
         }
