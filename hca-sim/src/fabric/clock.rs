@@ -15,6 +15,24 @@ impl Fabric {
         self.now
     }
 
+    /// The time before which nothing will happen; `None` if nothing ever will without a call.
+    /// A caller that follows a real clock can sleep until then.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        match self.touched.is_empty() {
+            true => self.schedule.next_time().map(|time| time.max(self.now)),
+            false => Some(self.now),
+        }
+    }
+
+    /// A count that changes whenever passing time gives work to the MAD layer of this port's node.
+    /// While it stands still the node's agents get no new MADs and no sends end, so a caller with
+    /// many agents need not ask each.
+    #[track_caller]
+    pub fn activity(&self, port: PortId) -> u64 {
+        self.chip_with(port);
+        self.nodes[port.node()].running().map_or(0, |running| running.activity)
+    }
+
     /// Lets this much time pass. Idle time costs nothing.
     pub fn run_for(&mut self, duration: Duration) {
         self.run_until(duration, |_| false);

@@ -4,6 +4,7 @@ mod cables;
 mod clock;
 mod node;
 mod observation;
+mod registers;
 mod schedule;
 mod subnet;
 

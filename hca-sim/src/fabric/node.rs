@@ -47,6 +47,8 @@ pub(crate) struct Running {
     pub(crate) driver: FaultyDriver,
     pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>>,
     pub(crate) residents: Vec<(u8, Rc<RefCell<dyn Resident>>)>,
+    /// All the work that the polls have reported.
+    pub(super) activity: u64,
 }
 
 pub(crate) fn arena_for(limits: Limits) -> Arena {
@@ -113,7 +115,7 @@ impl Running {
         let mut stack = Stack::new(ports.map(port).collect::<Vec<_>>());
         stack.open(now, &mut driver).expect("a fresh device with no faults opens");
         driver.device.chip_mut().faults = faults;
-        Self { driver, stack, residents: Vec::new() }
+        Self { driver, stack, residents: Vec::new(), activity: 0 }
     }
 
     pub(super) fn receive(&mut self, arrival: Arrival) {
@@ -130,6 +132,7 @@ impl Running {
                     work += resident.borrow_mut().poll(now, port);
                 }
             }
+            self.activity += work as u64;
             let is_hardware_busy = self.driver.device.run();
             if work == 0 && !is_hardware_busy {
                 match self.next_deadline() {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use mad_core::wire::PortInfo;
 use mad_core::{Counter, Instant};
 
 use super::Fabric;
@@ -35,12 +34,6 @@ impl Fabric {
     /// its source, and the packet.
     pub fn on_packet(&mut self, observer: impl FnMut(Instant, PortId, &Packet) + 'static) {
         self.observers.push(Box::new(observer));
-    }
-
-    /// What any port's registers hold, seen from outside and with no packet sent.
-    #[track_caller]
-    pub fn port_info(&self, port: PortId) -> PortInfo {
-        self.chip_with(port).port(port.number()).info
     }
 
     /// The sum of one counter over every port's MAD layer.

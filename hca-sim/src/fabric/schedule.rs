@@ -65,6 +65,10 @@ impl Schedule {
         self.entries.push(Entry { order: (at, self.sequence), happening });
     }
 
+    pub(super) fn next_time(&self) -> Option<Instant> {
+        self.entries.peek().map(|entry| entry.order.0)
+    }
+
     /// The next happening, if it is no later than `limit`.
     pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, Happening)> {
         self.entries.peek().filter(|entry| entry.order.0 <= limit)?;

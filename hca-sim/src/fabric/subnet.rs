@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mad_core::driver::Driver;
 use mad_core::wire::{Capabilities, NodeType};
 
 use super::{Fabric, Resident};
@@ -55,9 +54,7 @@ impl Fabric {
             Some(manager) => Rc::clone(manager),
             None => {
                 let manager = Rc::new(RefCell::new(SubnetManager::new(port, self.port(port))?));
-                let driver = &mut self.touch(port).driver;
-                driver
-                    .modify_capabilities(port.number(), Capabilities::IS_SM, Capabilities::NONE)
+                self.modify_capabilities(port, Capabilities::IS_SM, Capabilities::NONE)
                     .map_err(mad_core::Error::from)?;
                 self.house(port, manager.clone());
                 self.manager.insert(manager).clone()

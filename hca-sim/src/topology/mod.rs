@@ -41,9 +41,21 @@ pub use write::Format;
 
 /// An ibsim console command from a `do` line.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Command {
-    pub(crate) text: String,
-    pub(crate) place: error::Place,
+pub struct Command {
+    text: String,
+    place: error::Place,
+}
+
+impl Command {
+    /// What follows the `do`, as it was written.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Its file and line, for a message.
+    pub fn place(&self) -> impl std::fmt::Display {
+        &self.place
+    }
 }
 
 /// Nodes and the links between them. No two nodes share a GUID, and every link has two ends.
@@ -86,9 +98,9 @@ impl Topology {
         &self.warnings
     }
 
-    /// The `do` lines, in the order in which they were read.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the simulator does not apply them"))]
-    pub(crate) fn commands(&self) -> &[Command] {
+    /// The `do` lines, in the order in which they were read. The `hca-sim` program applies them; a
+    /// [`Fabric`](crate::Fabric) does not.
+    pub fn commands(&self) -> &[Command] {
         &self.commands
     }
 }

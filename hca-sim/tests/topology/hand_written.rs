@@ -92,9 +92,11 @@ fn modules_keep_names_apart_and_aliases_name_ports() {
 }
 
 #[test]
-fn a_do_line_warns_that_it_is_not_applied() {
+fn a_do_line_is_kept_with_its_place() {
     let net = read("Hca 1 \"a\"\ndo Unlink \"a\"\n");
-    assert_eq!(only_warning(&net), "test: line 2: `do Unlink \"a\"` is not applied");
+    let [command] = net.commands() else { panic!("{:?}", net.commands()) };
+    assert_eq!(command.text(), "Unlink \"a\"");
+    assert_eq!(command.place().to_string(), "test: line 2");
 }
 
 #[test]

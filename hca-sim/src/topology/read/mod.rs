@@ -165,7 +165,6 @@ impl Reader {
         if self.commands.len() == MAX_COMMANDS {
             return Err(place.error(format!("more than the limit of {MAX_COMMANDS} `do` lines")));
         }
-        self.builder.warnings.add(Some(place), || format!("`do {}` is not applied", excerpt(text)));
         let text = String::from_utf8_lossy(text).into_owned();
         self.commands.push(Command { text, place: place.clone() });
         Ok(())
@@ -230,16 +229,4 @@ fn whole_file(name: &[u8]) -> Place {
 
 fn identity(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn do_lines_are_kept_with_their_line_numbers() {
-        let topology: Topology = "Hca 1 \"a\"\n\ndo Error \"a\"[1] 50\n".parse().unwrap();
-        let [command] = topology.commands() else { panic!("{:?}", topology.commands()) };
-        assert_eq!((command.text.as_str(), command.place.line), ("Error \"a\"[1] 50", Some(3)));
-    }
 }
