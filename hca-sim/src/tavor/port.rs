@@ -44,7 +44,10 @@ pub(super) fn power_on(chip: &mut Chip) -> Vec<Port> {
     let numbers = 1..=chip.node.port_count();
     for number in numbers.clone() {
         chip.set_powered(number, false);
-        chip.port_mut(number).info.set_mtu_capability(Mtu::BYTES_2048);
+        chip.port_mut(number)
+            .info
+            .set_mtu_capability(Mtu::BYTES_2048)
+            .set_neighbor_mtu(Mtu::BYTES_2048);
     }
     let port = |number| Port {
         is_open: false,
