@@ -187,11 +187,12 @@ fn initial_port_info(
 ) -> PortInfo {
     let is_switch = node.kind() == NodeType::SWITCH;
     let mut info = PortInfo::default();
+    // The MTU and the lanes start at their best, as OpenSM resets a link on which it changes them.
     info.set_link_down_default_state(PhysicalState::POLLING)
         .set_mtu_capability(Mtu::BYTES_4096)
-        .set_neighbor_mtu(Mtu::BYTES_2048)
+        .set_neighbor_mtu(Mtu::BYTES_4096)
         .set_vl_capability(4)
-        .set_operational_vls(1)
+        .set_operational_vls(4)
         .set_vl_arbitration_high_capacity(8)
         .set_vl_arbitration_low_capacity(8);
     rate::advertise(port.rate().unwrap_or(IDLE_RATE), &mut info);

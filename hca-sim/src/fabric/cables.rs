@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use mad_core::wire::Mtu;
+
 use super::Fabric;
 use super::schedule::Happening;
 use crate::Packet;
@@ -89,6 +91,17 @@ impl Fabric {
         // Both ends go down together, so their epochs agree.
         let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
         self.schedule.add(arrival, Happening::Arrival { at, link_epoch, packet });
+    }
+
+    /// Sets a port's largest MTU, and has both ends of its link use the best that they share.
+    pub(super) fn limit_mtu(&mut self, near: PortId, mtu: Mtu) {
+        let port = self.nodes[near.node()].chip_mut().port_mut(near.number());
+        port.info.set_mtu_capability(mtu);
+        let far = port.peer.unwrap_or(near);
+        let shared = mtu.min(self.port_info(far).mtu_capability());
+        for end in [near, far] {
+            self.nodes[end.node()].chip_mut().port_mut(end.number()).info.set_neighbor_mtu(shared);
+        }
     }
 
     /// Makes a link as its two ends and its cable now call for.

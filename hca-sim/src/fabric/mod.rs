@@ -15,7 +15,7 @@ use std::rc::Rc;
 
 use mad_core::driver::Driver;
 use mad_core::verbs::Verbs;
-use mad_core::wire::{Lid, NodeType};
+use mad_core::wire::{Lid, Mtu, NodeType};
 use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
 pub use self::node::Arena;
@@ -103,11 +103,18 @@ impl Fabric {
     #[must_use]
     #[track_caller]
     pub fn with_driver_on(mut self, node: usize, driver: DriverKind) -> Self {
-        let node = &mut self.nodes[node];
-        assert!(node.running().is_none(), "choose a node's driver before the fabric is used");
-        let info = node.chip().node;
+        let is_started = self.nodes[node].running().is_some();
+        assert!(!is_started, "choose a node's driver before the fabric is used");
+        let info = self.nodes[node].chip().node;
         if info.node_type() == NodeType::CHANNEL_ADAPTER && info.port_count() <= 2 {
-            node.driver = driver;
+            self.nodes[node].driver = driver;
+            // A card starts at its first packet, but the switch beside it is read before that.
+            let mtu = match driver {
+                DriverKind::Sim => Mtu::BYTES_4096,
+                DriverKind::Mthca => Mtu::BYTES_2048,
+            };
+            (1..=info.port_count())
+                .for_each(|number| self.limit_mtu(PortId::new(node, number), mtu));
         }
         self
     }
