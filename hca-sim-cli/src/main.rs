@@ -1,7 +1,14 @@
 //! The `hca-sim` program.
 
+mod control;
 mod demo;
 mod discover;
+mod exec;
+mod ibsim;
+mod link;
+mod places;
+mod serve;
+mod server;
 mod simulation;
 
 use std::io::{self, BufWriter, Write};
@@ -43,6 +50,34 @@ enum Command {
     Generate {
         #[command(subcommand)]
         shape: Shape,
+    },
+    /// Serve a fabric for as long as one command runs on it, and exit as that did
+    Run {
+        #[command(flatten)]
+        fabric: serve::Options,
+        #[command(flatten)]
+        program: exec::Program,
+    },
+    /// Serve a fabric to programs that use libibumad, until a signal ends it
+    Serve {
+        #[command(flatten)]
+        fabric: serve::Options,
+        #[command(flatten)]
+        socket: places::Socket,
+    },
+    /// Become a command that is attached to a node of a served fabric
+    Exec {
+        #[command(flatten)]
+        socket: places::Socket,
+        #[command(flatten)]
+        program: exec::Program,
+    },
+    /// Change a served fabric, or read its statistics
+    Ctl {
+        #[command(flatten)]
+        socket: places::Socket,
+        #[command(subcommand)]
+        control: control::Control,
     },
 }
 
@@ -107,6 +142,13 @@ fn main() -> ExitCode {
         Command::Generate { shape: Shape::FatTree { hosts, format } } => {
             print(|output| hosts.write(format.into(), output))
         }
+        Command::Run { fabric, program } => match serve::run(&fabric, &program) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
+        Command::Serve { fabric, socket } => serve::serve(&fabric, &socket),
+        Command::Exec { socket, program } => exec::exec(&socket, &program),
+        Command::Ctl { socket, control } => control::send(&socket, &control),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

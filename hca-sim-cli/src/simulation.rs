@@ -45,12 +45,26 @@ enum Driver {
     Mthca,
 }
 
-fn fraction(text: &str) -> Result<f64, String> {
+pub(crate) fn fraction(text: &str) -> Result<f64, String> {
     let fraction = text.parse().ok().filter(|rate| (0.0..=1.0).contains(rate));
     fraction.ok_or_else(|| "a rate is a fraction from 0 to 1, such as 0.05 for 5%".into())
 }
 
 impl Options {
+    /// Reads a topology from a file, or from standard input for `-`, and reports its warnings.
+    pub(crate) fn load(&self, file: &Path) -> Result<Topology> {
+        let input = Some(file).filter(|file| *file != Path::new("-"));
+        self.protect(input)?;
+        let topology = match input {
+            Some(file) => Topology::load(file)?,
+            None => Topology::read(std::io::stdin().lock(), "standard input")?,
+        };
+        for warning in topology.warnings() {
+            crate::report(format_args!("hca-sim: warning: {warning}"));
+        }
+        Ok(topology)
+    }
+
     /// Refuses outputs that would overwrite the input, or each other.
     pub(crate) fn protect(&self, input: Option<&Path>) -> Result<()> {
         let identity =
@@ -102,6 +116,7 @@ impl<'a> Simulation<'a> {
         });
         fabric.inject_everywhere(Fault::Drop, options.drop_rate);
         fabric.inject_everywhere(Fault::SendError, options.send_error_rate);
+        crate::ibsim::apply_do_lines(&mut fabric)?;
         let stats = options.stats.as_deref().map(create).transpose()?;
         if let Some(path) = &options.pcap {
             fabric.capture(BufWriter::new(create(path)?));
@@ -132,9 +147,13 @@ impl<'a> Simulation<'a> {
         Ok(())
     }
 
+    pub(crate) fn hide_progress(&self) {
+        self.progress.finish_and_clear();
+    }
+
     /// Completes the files. They are written even for a run that failed, which they may explain.
     pub(crate) fn finish(mut self) -> Result<()> {
-        self.progress.finish_and_clear();
+        self.hide_progress();
         let cannot_write = |path: &Option<PathBuf>| {
             format!("cannot write {}", path.clone().unwrap_or_default().display())
         };

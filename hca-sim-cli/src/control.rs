@@ -1,0 +1,159 @@
+//! `hca-sim ctl`: what can be done to a running fabric.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, Parser};
+use hca_sim::topology::PortId;
+use hca_sim::{Aim, Fabric, Fault};
+use mad_core::driver::PortCounter;
+use mad_core::wire::NodeType;
+
+use crate::link;
+use crate::places::Socket;
+use crate::simulation::fraction;
+
+/// The server parses the words of a request with the same rules as the command line.
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+pub(crate) enum Control {
+    /// Pull a port's cable
+    LinkDown(Target),
+    /// Put a port's cable back
+    LinkUp(Target),
+    /// Lose a fraction of the packets that leave by a port
+    Drop {
+        #[command(flatten)]
+        target: Target,
+        /// From 0 to 1
+        #[arg(value_parser = fraction, allow_negative_numbers = true)]
+        rate: f64,
+    },
+    /// Fail a fraction of an end port's MAD sends in the send queue
+    SendError {
+        #[command(flatten)]
+        target: Target,
+        /// From 0 to 1
+        #[arg(value_parser = fraction, allow_negative_numbers = true)]
+        rate: f64,
+    },
+    /// Set one of a port's performance counters
+    Counter {
+        #[command(flatten)]
+        target: Target,
+        /// As perfquery prints it, such as PortXmitWait
+        #[arg(value_parser = counter_named)]
+        name: PortCounter,
+        /// Its new value
+        value: u64,
+    },
+    /// Print counts of what was sent, lost, retried and recovered, as JSON
+    Stats,
+}
+
+#[derive(Args)]
+pub(crate) struct Target {
+    /// The node's description, id or GUID
+    pub(crate) node: String,
+    /// The port's number
+    pub(crate) port: u8,
+}
+
+pub(crate) fn counter_named(name: &str) -> Result<PortCounter> {
+    let all = PortCounter::ALL.iter().copied();
+    all.clone().find(|counter| counter.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+        anyhow!("the counters are {}", all.map(PortCounter::name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+/// The index of the node with this name; with none, of the first host.
+pub(crate) fn find_node(fabric: &Fabric, name: &str) -> Result<usize> {
+    Ok(if name.is_empty() { fabric.first_host().node() } else { fabric.topology().find(name)? })
+}
+
+impl Target {
+    fn any_port(&self, fabric: &Fabric) -> Result<PortId> {
+        let Self { node: name, port } = self;
+        let index = find_node(fabric, name)?;
+        let node = &fabric.topology().nodes()[index];
+        let (first, last) = (u8::from(node.kind() != NodeType::SWITCH), node.port_count());
+        ensure!(
+            (first..=last).contains(port),
+            "\"{name}\" has no port {port}; its ports are {first} to {last}"
+        );
+        Ok(PortId::new(index, *port))
+    }
+
+    fn cabled_port(&self, fabric: &Fabric) -> Result<PortId> {
+        let id = self.any_port(fabric)?;
+        let port = fabric.topology().nodes()[id.node()].port(id.number());
+        ensure!(
+            port.is_some_and(|port| port.peer().is_some()),
+            "port {} of \"{}\" has no cable in the topology; iblinkinfo lists those that have",
+            self.port,
+            self.node
+        );
+        Ok(id)
+    }
+
+    pub(crate) fn end_port(&self, fabric: &Fabric) -> Result<PortId> {
+        let id = self.any_port(fabric)?;
+        let is_switch = fabric.topology().nodes()[id.node()].kind() == NodeType::SWITCH;
+        ensure!(
+            !is_switch || self.port == 0,
+            "\"{}\" is a switch, and sends MADs only from port 0",
+            self.node
+        );
+        Ok(id)
+    }
+}
+
+impl Control {
+    /// Gives what there is to print, on one line.
+    pub(crate) fn apply(&self, fabric: &mut Fabric) -> Result<String> {
+        match self {
+            Self::LinkDown(target) => fabric.link_down(target.cabled_port(fabric)?),
+            Self::LinkUp(target) => fabric.link_up(target.cabled_port(fabric)?),
+            Self::Drop { target, rate } => {
+                fabric.inject(target.cabled_port(fabric)?, Fault::Drop, Aim::rate(*rate))
+            }
+            Self::SendError { target, rate } => {
+                fabric.inject(target.end_port(fabric)?, Fault::SendError, Aim::rate(*rate))
+            }
+            Self::Counter { target, name, value } => {
+                fabric.set_counter(target.any_port(fabric)?, *name, *value)
+            }
+            Self::Stats => return Ok(serde_json::to_string(&fabric.statistics())?),
+        }
+        Ok(String::new())
+    }
+
+    fn words(&self) -> Vec<String> {
+        let (verb, target, rest) = match self {
+            Self::LinkDown(target) => ("link-down", target, vec![]),
+            Self::LinkUp(target) => ("link-up", target, vec![]),
+            Self::Drop { target, rate } => ("drop", target, vec![rate.to_string()]),
+            Self::SendError { target, rate } => ("send-error", target, vec![rate.to_string()]),
+            Self::Counter { target, name, value } => {
+                ("counter", target, vec![name.name().into(), value.to_string()])
+            }
+            Self::Stats => return vec!["stats".into()],
+        };
+        [vec![verb.into(), "--".into(), target.node.clone(), target.port.to_string()], rest]
+            .concat()
+    }
+}
+
+pub(crate) fn send(socket: &Socket, control: &Control) -> Result<()> {
+    let words = control.words();
+    let fields: Vec<&str> =
+        std::iter::once("ctl").chain(words.iter().map(String::as_str)).collect();
+    let result = link::ask(&socket.path()?, &fields)?;
+    if result.is_empty() {
+        return Ok(());
+    }
+    let counts: BTreeMap<String, u64> =
+        serde_json::from_str(&result).context("the server's answer cannot be read")?;
+    let json = serde_json::to_string_pretty(&counts)?;
+    crate::print(|output| writeln!(output, "{json}"))
+}

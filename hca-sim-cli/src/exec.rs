@@ -1,0 +1,72 @@
+//! `hca-sim exec`, and the environment that attaches a program to a node.
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+
+use crate::link::{self, NODE_VARIABLE, SOCKET_VARIABLE};
+use crate::places::{self, Socket};
+
+#[derive(Args)]
+pub(crate) struct Program {
+    /// The node's description, id or GUID [default: the first host]
+    #[arg(long, env = NODE_VARIABLE)]
+    node: Option<String>,
+    /// The program and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+impl Program {
+    /// Empty for the first host.
+    pub(crate) fn node(&self) -> &str {
+        self.node.as_deref().unwrap_or_default()
+    }
+
+    /// The command, attached to the node with this id. The stand-in is put below `files`.
+    pub(crate) fn attached(&self, socket: &Path, node_id: &str, files: &Path) -> Result<Command> {
+        let mut search_path = places::install_library(files)?.into_os_string();
+        if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty()) {
+            search_path.push(":");
+            search_path.push(others);
+        }
+        let mut command = Command::new(&self.command[0]);
+        command
+            .args(&self.command[1..])
+            .env("LD_LIBRARY_PATH", search_path)
+            .env(SOCKET_VARIABLE, socket)
+            .env(NODE_VARIABLE, node_id);
+        // The tools are in /usr/sbin, which a plain user's PATH lacks.
+        let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        if !env::split_paths(&path).any(|place| place == Path::new("/usr/sbin")) {
+            path.push(":/usr/sbin");
+            command.env("PATH", path);
+        }
+        Ok(command)
+    }
+
+    pub(crate) fn cannot_start(&self, error: &io::Error) -> anyhow::Error {
+        let name = self.command[0].display();
+        match error.kind() {
+            ErrorKind::NotFound => anyhow!(
+                "cannot find {name}; install it or give its path (the usual tools are in the \
+                 packages opensm and infiniband-diags)"
+            ),
+            _ => anyhow!("cannot run {name}: {error}"),
+        }
+    }
+}
+
+/// Returns only if it fails.
+pub(crate) fn exec(socket: &Socket, program: &Program) -> Result<()> {
+    let socket = socket.path()?;
+    let node_id = link::ask(&socket, &["node", program.node()])?;
+    let error = program.attached(&socket, &node_id, &places::user_directory()?)?.exec();
+    Err(program.cannot_start(&error))
+}

@@ -1,0 +1,83 @@
+//! The link between the server and its clients. `umad/` has the other end.
+//!
+//! A request is a line of tab-separated fields on the server's socket, the first being
+//! [`PROTOCOL`]. Its answer is a line with an error number, a tab, and the result or a message.
+//! Numbers are decimal, and an empty NODE is the first host.
+//!
+//! | Request | Result |
+//! |---|---|
+//! | `node NODE` | Its id |
+//! | `device 0 NODE`, `port PORT NODE` | What sysfs would say |
+//! | `issm PORT NODE` | A file to hold open for IsSM |
+//! | `ctl WORD...` | What `hca-sim ctl` prints |
+//! | `open PORT NODE` | Two descriptors: the rings and the bell. The connection is now that port. |
+//! | `register CLASS VERSION OUI RMPP FLAGS METHODS METHODS` | The agent's number |
+//! | `unregister AGENT`, `flush` | Nothing, once all that was sent before has been taken |
+//!
+//! MADs pass through two rings in shared memory, each message a [`Header`] and its bytes. A reader
+//! watches its ring for a moment, then arms it and sleeps on the bell, which is a socket pair. A
+//! writer that finds the ring armed sends one byte. So a busy link makes no system calls, an idle
+//! one uses no CPU, and either side sees the other's death as a hang-up.
+
+mod header;
+mod rings;
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub(crate) use self::header::Header;
+pub(crate) use self::rings::Rings;
+
+/// Changes with any change to the link.
+pub(crate) const PROTOCOL: &str = "hca-sim/1";
+pub(crate) const SOCKET_VARIABLE: &str = "HCA_SIM_SOCKET";
+/// The name that ibsim gave it.
+pub(crate) const NODE_VARIABLE: &str = "SIM_HOST";
+/// The longest message, which is also a port's room for all of its long ones together.
+pub(crate) const LONGEST_MESSAGE: usize = 256 << 20;
+
+/// A server answers once its subnet is up, which can take a while on a large fabric (policy).
+const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+
+pub(crate) fn is_own_user(peer: &UnixStream) -> bool {
+    rustix::net::sockopt::socket_peercred(peer)
+        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+/// Makes one request of the server, and gives its result.
+pub(crate) fn ask(socket: &Path, fields: &[&str]) -> Result<String> {
+    let shown = socket.display();
+    if let Some(field) = fields.iter().find(|field| field.contains(['\t', '\n'])) {
+        bail!("{field:?} has a tab or a line break; name the node by its id or GUID");
+    }
+    let mut server = match UnixStream::connect(socket) {
+        Ok(server) => server,
+        Err(error) if error.kind() == ErrorKind::NotFound => bail!(
+            "no server at {shown}; start one with `hca-sim serve FILE`, or name its socket with --socket"
+        ),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => bail!(
+            "{shown} is stale: no server listens there; start one with `hca-sim serve FILE --socket {shown}`"
+        ),
+        Err(error) => return Err(error).with_context(|| format!("cannot connect to {shown}")),
+    };
+    ensure!(
+        is_own_user(&server),
+        "the server at {shown} is another user's; start your own with `hca-sim serve FILE`"
+    );
+
+    let mut answer = String::new();
+    server.set_read_timeout(Some(ANSWER_LIMIT))?;
+    server
+        .write_all(format!("{PROTOCOL}\t{}\n", fields.join("\t")).as_bytes())
+        .and_then(|()| BufReader::new(&server).read_line(&mut answer))
+        .with_context(|| format!("the server at {shown} does not answer"))?;
+    match answer.trim_end_matches('\n').split_once('\t') {
+        Some(("0", result)) => Ok(result.into()),
+        Some((_, message)) => bail!("{message}"),
+        None => bail!("{shown} gave no answer; its server has ended, or is not hca-sim"),
+    }
+}

@@ -1,0 +1,333 @@
+//! The agents of one open port of a client: what Linux's `ib_umad` does between a process and the
+//! MAD layer.
+
+use anyhow::{Context, Result};
+use hca_sim::topology::PortId;
+use hca_sim::{Arena, Fabric};
+use mad_core::driver::Interface;
+use mad_core::wire::{Class, Mad, Method};
+use mad_core::{
+    AgentId, Error, Event, Limits, Port, Received, Registration, RegistrationError, SendDone,
+    SendOptions, TidPolicy,
+};
+use rustix::io::Errno;
+
+use super::channel::Channel;
+use super::clock::SLICE;
+use crate::link::{Header, LONGEST_MESSAGE};
+
+/// As in Linux.
+const MAX_AGENTS: usize = 32;
+/// Policy, so that no client takes all of a port's sends.
+const MAX_OPEN_SENDS: usize = 65_536;
+/// Room for all that can arrive between two of a client's turns.
+const RECEIVE_QUOTA: usize = SLICE;
+
+/// The arguments of `umad_register2`.
+pub(super) struct Wanted {
+    pub(super) class: Class,
+    pub(super) class_version: u8,
+    pub(super) oui: u32,
+    pub(super) rmpp_version: u8,
+    pub(super) runs_own_rmpp: bool,
+    pub(super) methods: u128,
+}
+
+impl Wanted {
+    fn registration(&self) -> Registration {
+        let mut registration = match Interface::of(self.class) {
+            Interface::Smi => Registration::smi(),
+            _ => Registration::gsi(),
+        };
+        // Class 0 asks for responses only.
+        if self.class.get() != 0 {
+            let methods =
+                (0..128).filter(|method| self.methods >> method & 1 != 0).map(Method::new);
+            registration =
+                registration.class(self.class, self.class_version).oui(self.oui).methods(methods);
+        }
+        registration = registration.receive_quota(RECEIVE_QUOTA);
+        match (self.runs_own_rmpp, self.rmpp_version) {
+            (true, _) => registration.own_rmpp(),
+            (false, 0) => registration,
+            (false, version) => registration.rmpp(version),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Agent {
+    id: AgentId,
+    interface: Interface,
+    has_rmpp: bool,
+    takes_smps: bool,
+}
+
+/// What goes back to the client if a send fails.
+#[derive(Clone, Copy)]
+struct OpenSend {
+    header: Header,
+    mad_header: [u8; Mad::HEADER_LEN],
+}
+
+impl OpenSend {
+    fn hand_back(&self, channel: &mut Channel, status: Errno) {
+        channel.push(&self.header.failed(status, Mad::HEADER_LEN), &self.mad_header);
+    }
+}
+
+pub(super) struct Agents {
+    port: PortId,
+    /// By the number that the client knows.
+    open: Vec<Option<Agent>>,
+    /// Unregistered, with events still to come.
+    closing: Vec<AgentId>,
+    /// By the send's context.
+    sends: Vec<OpenSend>,
+    free_sends: Vec<usize>,
+    /// The node's activity when events were last taken.
+    seen_activity: Option<u64>,
+    has_warned: bool,
+}
+
+/// Makes a call, growing the port for as long as that is what it lacks.
+fn with_room<T>(
+    fabric: &mut Fabric,
+    at: PortId,
+    mut call: impl FnMut(&mut Port<Arena>) -> Result<T, Error>,
+) -> Result<T, Error> {
+    loop {
+        let port = fabric.port(at);
+        let (result, old) = (call(port), port.limits());
+        let new = match result {
+            Err(Error::TooManySends) => old.with_sends(old.sends() * 2),
+            Err(Error::Registration(RegistrationError::TooManyAgents)) => {
+                old.with_agents(old.agents() * 2)
+            }
+            Err(Error::Registration(RegistrationError::QuotaUnavailable { .. })) => {
+                old.with_receives(old.receives() + RECEIVE_QUOTA)
+            }
+            _ => old,
+        };
+        if new == old {
+            return result;
+        }
+        fabric.port_with(at, new);
+    }
+}
+
+impl Agents {
+    pub(super) fn new(port: PortId) -> Self {
+        Self {
+            port,
+            open: Vec::new(),
+            closing: Vec::new(),
+            sends: Vec::new(),
+            free_sends: Vec::new(),
+            seen_activity: None,
+            has_warned: false,
+        }
+    }
+
+    pub(super) fn port(&self) -> PortId {
+        self.port
+    }
+
+    /// Whether the client looks like a subnet manager.
+    pub(super) fn takes_smps(&self) -> bool {
+        self.open.iter().flatten().any(|agent| agent.takes_smps)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.closing.is_empty() && self.open.iter().all(Option::is_none)
+    }
+
+    /// Gives the agent's number.
+    pub(super) fn register(
+        &mut self,
+        fabric: &mut Fabric,
+        wanted: &Wanted,
+    ) -> Result<usize, Error> {
+        let number = self.open.iter().position(Option::is_none).unwrap_or(self.open.len());
+        if number == MAX_AGENTS {
+            return Err(RegistrationError::TooManyAgents.into());
+        }
+        let has_rmpp = wanted.rmpp_version != 0 && !wanted.runs_own_rmpp;
+        if has_rmpp {
+            fabric.port_with(self.port, Limits::DEFAULT.with_long_bytes(LONGEST_MESSAGE));
+        }
+        let id = with_room(fabric, self.port, |port| port.register(wanted.registration()))?;
+        let interface = Interface::of(wanted.class);
+        let takes_smps = interface == Interface::Smi && wanted.methods != 0;
+        self.open.resize(self.open.len().max(number + 1), None);
+        self.open[number] = Some(Agent { id, interface, has_rmpp, takes_smps });
+        Ok(number)
+    }
+
+    /// Says whether there was such an agent.
+    pub(super) fn unregister(&mut self, fabric: &mut Fabric, number: usize) -> bool {
+        let Some(agent) = self.open.get_mut(number).and_then(Option::take) else { return false };
+        self.closing.extend(fabric.port(self.port).unregister(agent.id).map(|()| agent.id));
+        self.seen_activity = None;
+        true
+    }
+
+    pub(super) fn unregister_all(&mut self, fabric: &mut Fabric) {
+        for number in 0..self.open.len() {
+            self.unregister(fabric, number);
+        }
+    }
+
+    /// Fails only for what the stand-in would never have sent.
+    pub(super) fn send(
+        &mut self,
+        fabric: &mut Fabric,
+        channel: &mut Channel,
+        header: &Header,
+        message: &[u8],
+    ) -> Result<()> {
+        let agent = self
+            .open
+            .get(header.agent())
+            .copied()
+            .flatten()
+            .context("it sent through an agent that it does not have")?;
+        let send = OpenSend {
+            header: *header,
+            mad_header: *message.first_chunk().context("it sent less than a MAD's header")?,
+        };
+        let context = self.free_sends.pop().unwrap_or(self.sends.len());
+        self.sends.resize(self.sends.len().max(context + 1), send);
+        self.sends[context] = send;
+
+        let Err((status, reason)) = self.post(fabric, agent, context, message) else {
+            return Ok(());
+        };
+        self.free_sends.push(context);
+        // `umad_send` has returned, so only a caller that waits for the end can be told.
+        if !header.timeout().is_zero() {
+            send.hand_back(channel, status);
+        } else if !std::mem::replace(&mut self.has_warned, true) {
+            let node = fabric.topology().nodes()[self.port.node()].description();
+            crate::report(format_args!(
+                "hca-sim: warning: a MAD from \"{node}\" was not sent: {reason}"
+            ));
+        }
+        Ok(())
+    }
+
+    fn post(
+        &self,
+        fabric: &mut Fabric,
+        agent: Agent,
+        context: usize,
+        message: &[u8],
+    ) -> Result<(), (Errno, String)> {
+        if context >= MAX_OPEN_SENDS {
+            return Err((Errno::NOBUFS, format!("its sender has {MAX_OPEN_SENDS} sends open")));
+        }
+        let header = &self.sends[context].header;
+        let address =
+            header.destination(agent.interface.qkey(), |index| fabric.gid(self.port, index));
+        let address =
+            address.ok_or_else(|| (Errno::INVAL, "the port has no GID at that index".into()))?;
+        let options = SendOptions::to(address)
+            .timeout(header.timeout())
+            .retries(header.retries())
+            .retry_on_send_error()
+            .tid(TidPolicy::KeepLowHalf)
+            .context(context as u64);
+
+        let mut mad = Mad::default();
+        let length = message.len().min(Mad::LEN);
+        mad.as_bytes_mut()[..length].copy_from_slice(&message[..length]);
+        let is_transfer = agent.has_rmpp && mad.rmpp().is_some_and(|rmpp| rmpp.is_active());
+        if !is_transfer && message.len() > Mad::LEN {
+            return Err((
+                Errno::INVAL,
+                "it is longer than 256 bytes, and not an RMPP transfer".into(),
+            ));
+        }
+        let sent = with_room(fabric, self.port, |port| match is_transfer {
+            true => port.send_long(agent.id, message, options),
+            false => port.send(agent.id, &mad, options),
+        });
+        sent.map(drop)
+            .map_err(|error| (Errno::from_raw_os_error(error.errno().get()), error.to_string()))
+    }
+
+    /// Passes on what has happened to the open agents.
+    pub(super) fn deliver(&mut self, fabric: &mut Fabric, channel: &mut Channel) {
+        if !self.has_news(fabric) {
+            return;
+        }
+        for number in 0..self.open.len() {
+            let Some(agent) = self.open[number] else { continue };
+            while let Some(event) = fabric.port(self.port).next_event(agent.id) {
+                match event {
+                    Event::Received(received) => self.pass_on(fabric, channel, number, &received),
+                    Event::SendDone(done) => self.end_send(channel, &done),
+                    _ => {}
+                }
+            }
+        }
+        self.drain_closing(fabric);
+    }
+
+    /// Frees the places of the agents of a client that has gone.
+    pub(super) fn wind_down(&mut self, fabric: &mut Fabric) {
+        if self.has_news(fabric) {
+            self.drain_closing(fabric);
+        }
+    }
+
+    fn has_news(&mut self, fabric: &Fabric) -> bool {
+        let activity = fabric.activity(self.port);
+        self.seen_activity.replace(activity) != Some(activity)
+    }
+
+    fn drain_closing(&mut self, fabric: &mut Fabric) {
+        self.closing.retain(|&agent| {
+            while let Some(event) = fabric.port(self.port).next_event(agent) {
+                match event {
+                    Event::SendDone(done) => self.free_sends.push(done.context() as usize),
+                    Event::Closed => return false,
+                    _ => {}
+                }
+            }
+            true
+        });
+    }
+
+    fn pass_on(
+        &self,
+        fabric: &mut Fabric,
+        channel: &mut Channel,
+        number: usize,
+        received: &Received,
+    ) {
+        let (source, length) = (received.source(), received.message_len());
+        let gid_index = source.route().global().and_then(|global| {
+            (0..=u8::MAX).find(|&index| fabric.gid(self.port, index) == Some(global.local()))
+        });
+        let header = Header::received(number, source, gid_index.unwrap_or(0), length);
+        if length == Mad::LEN && !received.mad().rmpp().is_some_and(|rmpp| rmpp.is_active()) {
+            return channel.push(&header, received.mad().as_bytes());
+        }
+        let mut message = vec![0; length];
+        if fabric.port(self.port).read_message(received, 0, &mut message) == Ok(length) {
+            channel.push(&header, &message);
+        }
+    }
+
+    fn end_send(&mut self, channel: &mut Channel, done: &SendDone) {
+        let context = done.context() as usize;
+        self.free_sends.push(context);
+        let send = &mut self.sends[context];
+        // libibumad knows no failure but a timeout, and a caller that heard nothing would hang.
+        if done.result().is_err() && !send.header.timeout().is_zero() {
+            send.mad_header[8..16].copy_from_slice(&done.tid().to_be_bytes());
+            send.hand_back(channel, Errno::TIMEDOUT);
+        }
+    }
+}

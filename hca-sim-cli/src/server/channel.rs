@@ -1,0 +1,152 @@
+//! Whole messages to and from one open port of a client.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, ensure};
+use mad_core::wire::Mad;
+use rustix::net::SendFlags;
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::link::{Header, LONGEST_MESSAGE, Rings};
+
+/// What may wait for a client before it counts as having stopped reading (policy). It is more than
+/// the answers to all the sends that it can have open.
+const MOST_UNREAD_MESSAGES: usize = 100_000;
+const MOST_UNREAD_BYTES: usize = 2 * LONGEST_MESSAGE;
+/// A client must be able to look at a message's header and first MAD before it takes any of it.
+const FIRST_PIECE: usize = Header::LEN + Mad::LEN;
+/// The memory that one long message leaves behind.
+const KEPT_CAPACITY: usize = 256 * 1024;
+
+pub(super) struct Channel {
+    rings: Rings,
+    bell: UnixStream,
+    /// Out of the ring, and not yet handled. It may end with part of a message.
+    inbox: Vec<u8>,
+    /// What has not fitted into the ring, and how much of the first has.
+    backlog: VecDeque<Vec<u8>>,
+    backlog_written: usize,
+    backlog_bytes: usize,
+}
+
+impl Channel {
+    /// Also gives what the client needs: the rings, and its end of the bell.
+    pub(super) fn new() -> io::Result<(Self, [OwnedFd; 2])> {
+        let (rings, file) = Rings::new()?;
+        let (bell, far_bell) = UnixStream::pair()?;
+        bell.set_nonblocking(true)?;
+        let channel = Self {
+            rings,
+            bell,
+            inbox: Vec::new(),
+            backlog: VecDeque::new(),
+            backlog_written: 0,
+            backlog_bytes: 0,
+        };
+        Ok((channel, [file, far_bell.into()]))
+    }
+
+    pub(super) fn has_input(&self) -> bool {
+        self.rings.has_input()
+    }
+
+    /// Has the bell rung at the next input. False if there is some already.
+    pub(super) fn arm(&self) -> bool {
+        self.rings.arm()
+    }
+
+    /// Silences the bell, and says whether the client still holds its end.
+    pub(super) fn answer_bell(&mut self) -> bool {
+        match self.bell.read(&mut [0; 256]) {
+            Ok(count) => count > 0,
+            Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+        }
+    }
+
+    pub(super) fn fetch(&mut self) -> Result<()> {
+        self.rings.read(&mut self.inbox)
+    }
+
+    /// Hands over each whole message that has been [fetched](Self::fetch).
+    pub(super) fn for_each_message(
+        &mut self,
+        mut handle: impl FnMut(&mut Self, &Header, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut inbox = std::mem::take(&mut self.inbox);
+        let mut rest = &inbox[..];
+        while let Ok((header, body)) = Header::ref_from_prefix(rest) {
+            let length = header
+                .message_len()
+                .filter(|length| (Mad::HEADER_LEN..=LONGEST_MESSAGE).contains(length));
+            let length = length.context("it sent a message of an impossible length")?;
+            let Some((message, after)) = body.split_at_checked(length) else { break };
+            handle(self, header, message)?;
+            rest = after;
+        }
+        let handled = inbox.len() - rest.len();
+        if handled > 0 {
+            inbox.drain(..handled);
+            inbox.shrink_to(KEPT_CAPACITY);
+        }
+        self.inbox = inbox;
+        Ok(())
+    }
+
+    pub(super) fn push(&mut self, header: &Header, message: &[u8]) {
+        let length = Header::LEN + message.len();
+        if self.backlog.is_empty() && length <= self.rings.room() {
+            self.rings.write(header.as_bytes());
+            self.rings.write(message);
+        } else {
+            self.backlog.push_back([header.as_bytes(), message].concat());
+            self.backlog_bytes += length;
+        }
+    }
+
+    /// Lets the client have what has been pushed, as far as it has room.
+    pub(super) fn flush(&mut self) -> Result<()> {
+        if !self.backlog.is_empty() {
+            // Before the look at the room, or the client could make some unnoticed.
+            self.rings.await_room();
+            self.write_backlog();
+        }
+        if self.rings.publish() {
+            // A client that has gone is noticed by its hang-up.
+            let _ = rustix::net::send(&self.bell, &[0], SendFlags::NOSIGNAL);
+        }
+        ensure!(
+            self.backlog.len() <= MOST_UNREAD_MESSAGES && self.backlog_bytes <= MOST_UNREAD_BYTES,
+            "it has stopped reading, and {} messages wait for it",
+            self.backlog.len()
+        );
+        Ok(())
+    }
+
+    fn write_backlog(&mut self) {
+        let mut room = self.rings.room();
+        while let Some(message) = self.backlog.front() {
+            let rest = &message[self.backlog_written..];
+            let piece = &rest[..rest.len().min(room)];
+            if piece.len() < rest.len().min(FIRST_PIECE) {
+                return;
+            }
+            self.rings.write(piece);
+            room -= piece.len();
+            self.backlog_written += piece.len();
+            if self.backlog_written == message.len() {
+                self.backlog_bytes -= message.len();
+                self.backlog_written = 0;
+                self.backlog.pop_front();
+            }
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

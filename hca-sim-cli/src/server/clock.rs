@@ -1,0 +1,47 @@
+//! Ties a fabric's virtual time to the wall clock.
+
+use std::time::{Duration, Instant};
+
+use hca_sim::Fabric;
+
+/// What is due this soon is a packet in flight and not a timer, so nobody should wait for it.
+const IN_FLIGHT: Duration = Duration::from_micros(20);
+/// The instants that are simulated before the clients get a turn (policy).
+pub(super) const SLICE: usize = 1024;
+
+pub(super) struct Clock {
+    /// A moment on both clocks.
+    origin: (Instant, mad_core::Instant),
+}
+
+impl Clock {
+    pub(super) fn start(fabric: &Fabric) -> Self {
+        Self { origin: (Instant::now(), fabric.now()) }
+    }
+
+    fn now(&self) -> mad_core::Instant {
+        self.origin.1 + self.origin.0.elapsed()
+    }
+
+    /// Brings the fabric up to the present, or as near as one slice of work takes it.
+    pub(super) fn advance(&mut self, fabric: &mut Fabric) {
+        let present = self.now();
+        for _ in 0..SLICE {
+            match fabric.next_deadline() {
+                Some(next) if next <= present.max(fabric.now() + IN_FLIGHT) => {
+                    fabric.run_for(next.since(fabric.now()));
+                }
+                _ => return fabric.run_for(present.since(fabric.now())),
+            }
+        }
+        // Time that the simulation could not keep up with does not count. Making it up later
+        // would run out the timeouts of requests that their receivers had only just been shown.
+        *self = Self::start(fabric);
+    }
+
+    /// How long the server may sleep; `None` for ever.
+    pub(super) fn idle_time(&self, fabric: &Fabric) -> Option<Duration> {
+        let next = fabric.next_deadline()?;
+        Some(if next <= fabric.now() + IN_FLIGHT { Duration::ZERO } else { next.since(self.now()) })
+    }
+}

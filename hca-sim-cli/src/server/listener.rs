@@ -1,0 +1,70 @@
+//! The server's socket.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Mode;
+
+use crate::link;
+
+/// A socket that only this user can reach, and that is removed when this is dropped.
+pub(crate) struct Listener {
+    socket: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+/// Removes the socket of a server that was killed, and nothing else.
+fn clear_stale(path: &Path) -> Result<()> {
+    let shown = path.display();
+    let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
+    ensure!(
+        found.file_type().is_socket(),
+        "{shown} exists and is not a socket; name another with --socket"
+    );
+    match UnixStream::connect(path) {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+            fs::remove_file(path).with_context(|| format!("cannot remove the stale socket {shown}"))
+        }
+        _ => bail!("{shown} is in use by another server; stop that, or name another with --socket"),
+    }
+}
+
+impl Listener {
+    pub(crate) fn bind(path: &Path) -> Result<Self> {
+        clear_stale(path)?;
+        let mask = rustix::process::umask(Mode::from_raw_mode(0o177));
+        let bound = UnixListener::bind(path);
+        rustix::process::umask(mask);
+        let socket = bound.with_context(|| {
+            format!("cannot listen at {}, which must be a short path in a directory that you can write to", path.display())
+        })?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, path: path.into(), inode: fs::metadata(path)?.ino() })
+    }
+
+    /// The next client of our own user that waits, if there is a descriptor for it.
+    pub(super) fn accept(&self) -> Option<UnixStream> {
+        let mut clients = self.socket.incoming().map_while(Result::ok);
+        clients.find(|client| link::is_own_user(client) && client.set_nonblocking(true).is_ok())
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if fs::metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}

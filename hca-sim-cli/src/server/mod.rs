@@ -1,0 +1,250 @@
+//! Serves a fabric to outside programs, on one thread that never waits for any of them.
+
+mod agents;
+mod channel;
+mod client;
+mod clock;
+mod issm;
+mod listener;
+mod poller;
+mod requests;
+mod spinner;
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hca_sim::Fabric;
+use hca_sim::topology::PortId;
+use rustix::process::{Resource, Rlimit};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+
+use self::agents::Agents;
+use self::channel::Channel;
+use self::client::{Client, OpenPort};
+use self::clock::Clock;
+use self::issm::IsSmFiles;
+pub(crate) use self::listener::Listener;
+use self::poller::{Poller, Source};
+use self::requests::Refusal;
+use self::spinner::Spinner;
+
+/// How long busy rings may keep the server from its sockets (policy).
+const SOCKET_INTERVAL: Duration = Duration::from_micros(250);
+
+pub(crate) struct Server<'a> {
+    fabric: &'a mut Fabric,
+    /// Where the built-in subnet manager runs.
+    manager: Option<PortId>,
+    clock: Clock,
+    listener: Listener,
+    poller: Poller,
+    spinner: Spinner,
+    signals: SignalDelivery<UnixStream, SignalOnly>,
+    issm: IsSmFiles,
+    clients: BTreeMap<u64, Client>,
+    last_client: u64,
+    /// The agents of clients that have gone, until the hardware has let go of their sends.
+    orphans: Vec<Agents>,
+}
+
+impl<'a> Server<'a> {
+    /// It keeps its files in `directory`, which must be private.
+    pub(crate) fn new(
+        fabric: &'a mut Fabric,
+        listener: Listener,
+        directory: &Path,
+        has_manager: bool,
+    ) -> Result<Self> {
+        let (reader, writer) = UnixStream::pair()?;
+        let signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [0; 0])?;
+        let (poller, issm) = (Poller::new()?, IsSmFiles::new(directory, has_manager)?);
+        poller.watch(&listener, Source::Listener)?;
+        poller.watch(signals.get_read(), Source::Signals)?;
+        poller.watch(&issm, Source::IsSm)?;
+        Ok(Self {
+            manager: has_manager.then(|| fabric.first_host()),
+            clock: Clock::start(fabric),
+            fabric,
+            listener,
+            poller,
+            spinner: Spinner::default(),
+            signals,
+            issm,
+            clients: BTreeMap::new(),
+            last_client: 0,
+            orphans: Vec::new(),
+        })
+    }
+
+    pub(crate) fn fabric(&self) -> &Fabric {
+        self.fabric
+    }
+
+    /// Has these signals end [`run_until_signal`](Self::run_until_signal), and not the process.
+    pub(crate) fn catch(&mut self, signals: &[c_int]) -> Result<()> {
+        Ok(signals.iter().try_for_each(|&signal| self.signals.handle().add_signal(signal))?)
+    }
+
+    /// Gives the signals that came.
+    pub(crate) fn run_until_signal(&mut self) -> Result<Vec<c_int>> {
+        // Each open port takes two descriptors. The present limit serves if this is refused.
+        let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        loop {
+            self.exchange_while_busy();
+            let may_sleep = channels(&self.clients).all(Channel::arm);
+            let limit =
+                if may_sleep { self.clock.idle_time(self.fabric) } else { Some(Duration::ZERO) };
+            let mut signals = Vec::new();
+            for source in self.poller.wait(limit)? {
+                match source {
+                    Source::Listener => self.accept(),
+                    Source::Signals => signals.extend(self.signals.pending()),
+                    Source::IsSm => {
+                        self.clock.advance(self.fabric);
+                        self.issm.update(self.fabric);
+                    }
+                    Source::Socket(client) => self.hear(client),
+                    Source::Bell(client) => {
+                        if self.open_port(client).is_some_and(|port| !port.channel.answer_bell()) {
+                            self.hang_up(client);
+                        }
+                    }
+                }
+            }
+            if !signals.is_empty() {
+                self.exchange();
+                return Ok(signals);
+            }
+        }
+    }
+
+    fn open_port(&mut self, client: u64) -> Option<&mut OpenPort> {
+        self.clients.get_mut(&client)?.port.as_mut()
+    }
+
+    fn exchange_while_busy(&mut self) {
+        let start = Instant::now();
+        let mut expects_input = false;
+        loop {
+            expects_input |= self.exchange();
+            let has_input = || channels(&self.clients).any(Channel::has_input);
+            let is_busy = self.clock.idle_time(self.fabric) == Some(Duration::ZERO)
+                || has_input()
+                || (std::mem::take(&mut expects_input) && self.spinner.wait(has_input));
+            if !is_busy || start.elapsed() > SOCKET_INTERVAL {
+                return;
+            }
+        }
+    }
+
+    /// Takes the clients' sends, runs the fabric and delivers. Says whether there were any sends.
+    fn exchange(&mut self) -> bool {
+        let mut offenders = Vec::new();
+        let mut had_input = false;
+        // First, so that a send's timeout counts from now.
+        self.clock.advance(self.fabric);
+        for (id, port) in open_ports(&mut self.clients).filter(|(_, port)| port.channel.has_input())
+        {
+            had_input = true;
+            offenders
+                .extend(port.take_sends(self.fabric, &self.issm).err().map(|error| (id, error)));
+        }
+        if had_input {
+            self.clock.advance(self.fabric);
+        }
+        for (id, port) in open_ports(&mut self.clients) {
+            offenders.extend(port.deliver(self.fabric).err().map(|error| (id, error)));
+        }
+        for (id, offence) in offenders {
+            self.expel(id, &offence);
+        }
+        self.orphans.retain_mut(|agents| {
+            agents.wind_down(self.fabric);
+            !agents.is_empty()
+        });
+        had_input
+    }
+
+    fn accept(&mut self) {
+        while let Some(socket) = self.listener.accept() {
+            self.last_client += 1;
+            if self.poller.watch(&socket, Source::Socket(self.last_client)).is_ok() {
+                self.clients.insert(self.last_client, Client::new(socket));
+            }
+        }
+    }
+
+    fn hear(&mut self, id: u64) {
+        match self.clients.get_mut(&id).map(Client::read) {
+            Some(true) => {
+                self.answer_requests(id).unwrap_or_else(|offence| self.expel(id, &offence))
+            }
+            Some(false) => self.hang_up(id),
+            None => {}
+        }
+    }
+
+    fn answer_requests(&mut self, id: u64) -> Result<()> {
+        while let Some(client) = self.clients.get_mut(&id)
+            && let Some(request) = client.next_request()?
+        {
+            self.catch_up_with(id)?;
+            let mut passed = Vec::new();
+            let (error, text) = match self.carry_out(id, &request, &mut passed) {
+                Ok(result) => (0, result),
+                Err(Refusal(errno, message)) => (errno.raw_os_error(), message),
+            };
+            self.clients[&id].answer(error, &text, &passed)?;
+        }
+        Ok(())
+    }
+
+    /// Lets a client's sends leave ahead of what it did next, which may cancel them.
+    fn catch_up_with(&mut self, id: u64) -> Result<()> {
+        self.clock.advance(self.fabric);
+        if let Some(port) = self.clients.get_mut(&id).and_then(|client| client.port.as_mut()) {
+            port.take_sends(self.fabric, &self.issm)?;
+            self.clock.advance(self.fabric);
+        }
+        Ok(())
+    }
+
+    fn hang_up(&mut self, id: u64) {
+        match self.catch_up_with(id) {
+            Ok(()) => self.remove(id),
+            Err(offence) => self.expel(id, &offence),
+        }
+    }
+
+    fn expel(&mut self, id: u64, offence: &anyhow::Error) {
+        if let Some(client) = self.clients.get(&id) {
+            crate::report(format_args!("hca-sim: dropped {}: {offence}", client.name()));
+            self.remove(id);
+        }
+    }
+
+    fn remove(&mut self, id: u64) {
+        if let Some(OpenPort { mut agents, .. }) =
+            self.clients.remove(&id).and_then(|client| client.port)
+        {
+            agents.unregister_all(self.fabric);
+            self.orphans.push(agents);
+        }
+        // Somebody may have been waiting for a descriptor.
+        self.accept();
+    }
+}
+
+fn channels(clients: &BTreeMap<u64, Client>) -> impl Iterator<Item = &Channel> {
+    clients.values().filter_map(|client| Some(&client.port.as_ref()?.channel))
+}
+
+fn open_ports(clients: &mut BTreeMap<u64, Client>) -> impl Iterator<Item = (u64, &mut OpenPort)> {
+    clients.iter_mut().filter_map(|(&id, client)| Some((id, client.port.as_mut()?)))
+}

@@ -1,0 +1,79 @@
+//! Sleeps until a descriptor needs the server.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::io::Errno;
+
+const BATCH: usize = 256;
+/// Older kernels take no longer timeout than 24 days.
+const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
+
+/// What a descriptor is for. The numbers are clients'.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Listener,
+    Signals,
+    IsSm,
+    Socket(u64),
+    Bell(u64),
+}
+
+impl Source {
+    fn encode(self) -> u64 {
+        match self {
+            Self::Listener => 0,
+            Self::Signals => 1,
+            Self::IsSm => 2,
+            Self::Socket(client) => client << 3 | 3,
+            Self::Bell(client) => client << 3 | 4,
+        }
+    }
+
+    fn decode(data: u64) -> Self {
+        match data & 7 {
+            0 => Self::Listener,
+            1 => Self::Signals,
+            2 => Self::IsSm,
+            3 => Self::Socket(data >> 3),
+            _ => Self::Bell(data >> 3),
+        }
+    }
+}
+
+pub(super) struct Poller {
+    epoll: OwnedFd,
+    events: Vec<Event>,
+}
+
+impl Poller {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, events: Vec::with_capacity(BATCH) })
+    }
+
+    /// Watches a descriptor until it is closed.
+    pub(super) fn watch(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
+        let flags = match source {
+            // A client for which there is no descriptor must not keep the server awake.
+            Source::Listener => EventFlags::IN | EventFlags::ET,
+            _ => EventFlags::IN,
+        };
+        Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(source.encode()), flags)?)
+    }
+
+    /// What is ready, hang-ups first: a program may claim the methods of one that has just ended.
+    pub(super) fn wait(&mut self, limit: Option<Duration>) -> io::Result<Vec<Source>> {
+        let limit = limit.and_then(|limit| Timespec::try_from(limit.min(LONGEST_SLEEP)).ok());
+        self.events.clear();
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), limit.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        self.events.sort_by_key(|event| !{ event.flags }.contains(EventFlags::HUP));
+        Ok(self.events.iter().map(|event| Source::decode({ event.data }.u64())).collect())
+    }
+}

@@ -1,0 +1,161 @@
+//! Answers the requests that [`crate::link`] lists.
+
+use std::fmt::Display;
+use std::os::fd::OwnedFd;
+use std::str::FromStr;
+
+use clap::Parser;
+use hca_sim::Fabric;
+use hca_sim::topology::{LinkRate, LinkSpeed, PortId};
+use mad_core::wire::{Class, NodeType};
+use mad_core::{Error, RegistrationError};
+use rustix::io::Errno;
+
+use super::Server;
+use super::agents::{Agents, Wanted};
+use super::channel::Channel;
+use super::client::OpenPort;
+use crate::control::{Control, Target, find_node};
+use crate::link::PROTOCOL;
+
+const OWN_RMPP_FLAG: u32 = 1;
+
+/// The stand-in prints the message, so it is empty where the error number says enough.
+pub(super) struct Refusal(pub(super) Errno, pub(super) String);
+
+fn refusal<E: Display>(errno: Errno) -> impl Fn(E) -> Refusal {
+    move |cause| Refusal(errno, format!("{cause:#}"))
+}
+
+fn malformed() -> Refusal {
+    Refusal(Errno::PROTO, "the server does not understand the request".into())
+}
+
+fn number<T: FromStr>(field: &str) -> Result<T, Refusal> {
+    field.parse().map_err(|_| malformed())
+}
+
+fn end_port(fabric: &Fabric, node: &str, port: &str) -> Result<PortId, Refusal> {
+    Target { node: node.into(), port: number(port)? }
+        .end_port(fabric)
+        .map_err(refusal(Errno::NODEV))
+}
+
+fn describe_device(fabric: &Fabric, node: usize) -> String {
+    let node = &fabric.topology().nodes()[node];
+    let last_port = if node.kind() == NodeType::SWITCH { 0 } else { node.port_count() };
+    let (kind, guid, system) = (node.kind().get(), node.guid().get(), node.system_guid().get());
+    format!("{kind} {last_port} {guid} {system} {} {}", node.device_id(), env!("CARGO_PKG_VERSION"))
+}
+
+fn describe_port(fabric: &Fabric, port: PortId) -> String {
+    let info = fabric.port_info(port);
+    let pkeys: Vec<u64> =
+        (0..).map_while(|index| fabric.pkey(port, index)).map(|key| key.get().into()).collect();
+    let values = [
+        info.lid().to_u16().into(),
+        info.lmc().into(),
+        info.sm_lid().to_u16().into(),
+        info.sm_service_level().into(),
+        info.state().get().into(),
+        info.physical_state().get().into(),
+        nominal_gigabits(fabric.link_rate(port)),
+        info.capabilities().bits().into(),
+        info.gid_prefix(),
+        fabric.gid(port, 0).map_or(0, |gid| gid.guid().get()),
+        pkeys.len() as u64,
+    ];
+    values.iter().chain(&pkeys).map(u64::to_string).collect::<Vec<_>>().join(" ")
+}
+
+/// Linux gives the signalling rate up to FDR, and the data rate after it.
+fn nominal_gigabits(rate: LinkRate) -> u64 {
+    let data = u64::from(rate.megabits_per_second());
+    match rate.speed() {
+        LinkSpeed::Sdr | LinkSpeed::Ddr | LinkSpeed::Qdr => data * 10 / 8 / 1000,
+        LinkSpeed::Fdr => 14 * u64::from(rate.width().lanes()),
+        _ => data / 1000,
+    }
+}
+
+impl Server<'_> {
+    /// Descriptors that go with the answer are added to `passed`.
+    pub(super) fn carry_out(
+        &mut self,
+        client: u64,
+        request: &str,
+        passed: &mut Vec<OwnedFd>,
+    ) -> Result<String, Refusal> {
+        let fields: Vec<&str> = request.split('\t').collect();
+        let [PROTOCOL, fields @ ..] = &fields[..] else {
+            return Err(Refusal(
+                Errno::PROTO,
+                format!(
+                    "the server speaks {PROTOCOL}; use the same hca-sim for it and its clients"
+                ),
+            ));
+        };
+        let fabric = &mut *self.fabric;
+        let slot = &mut self.clients.get_mut(&client).ok_or_else(malformed)?.port;
+        let node = |name| find_node(fabric, name).map_err(refusal(Errno::NODEV));
+        Ok(match (fields, slot.as_mut()) {
+            (["node", name], _) => fabric.topology().nodes()[node(name)?].id(),
+            (["device", _, name], _) => describe_device(fabric, node(name)?),
+            (["port", port, name], _) => {
+                self.issm.update(fabric);
+                describe_port(fabric, end_port(fabric, name, port)?)
+            }
+            (["issm", port, name], _) => {
+                let path = self.issm.path(end_port(fabric, name, port)?);
+                path.map_err(refusal(Errno::IO))?.display().to_string()
+            }
+            (["ctl", words @ ..], _) => {
+                let control = Control::try_parse_from(words).map_err(|_| malformed())?;
+                control.apply(fabric).map_err(refusal(Errno::INVAL))?
+            }
+            (["open", port, name], None) => {
+                let agents = Agents::new(end_port(fabric, name, port)?);
+                let no_room = |error| {
+                    Refusal(Errno::NFILE, format!("the server cannot open another port: {error}"))
+                };
+                let (channel, descriptors) = Channel::new().map_err(no_room)?;
+                self.poller.watch(&channel, super::Source::Bell(client)).map_err(no_room)?;
+                *slot = Some(OpenPort { channel, agents });
+                passed.extend(descriptors);
+                String::new()
+            }
+            (["register", class, version, oui, rmpp, flags, low, high], Some(port)) => {
+                let wanted = Wanted {
+                    class: Class::new(number(class)?),
+                    class_version: number(version)?,
+                    oui: number(oui)?,
+                    rmpp_version: number(rmpp)?,
+                    runs_own_rmpp: number::<u32>(flags)? & OWN_RMPP_FLAG != 0,
+                    methods: u128::from(number::<u64>(high)?) << 64
+                        | u128::from(number::<u64>(low)?),
+                };
+                let meets_manager =
+                    self.manager == Some(port.agents.port()) && wanted.class.is_subnet_management();
+                let registered = port.agents.register(fabric, &wanted);
+                registered.map_err(|error| registration_refusal(error, meets_manager))?.to_string()
+            }
+            (["unregister", agent], Some(port)) => {
+                match port.agents.unregister(fabric, number(agent)?) {
+                    true => String::new(),
+                    false => return Err(Refusal(Errno::INVAL, String::new())),
+                }
+            }
+            (["flush"], Some(_)) => String::new(),
+            _ => return Err(malformed()),
+        })
+    }
+}
+
+fn registration_refusal(error: Error, meets_manager: bool) -> Refusal {
+    let is_taken = matches!(error, Error::Registration(RegistrationError::MethodTaken(_)));
+    let message = match is_taken && meets_manager {
+        true => "the built-in subnet manager runs on this port; serve the fabric with --sm none",
+        false => "",
+    };
+    Refusal(Errno::from_raw_os_error(error.errno().get()), message.into())
+}
