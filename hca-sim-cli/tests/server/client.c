@@ -1,0 +1,329 @@
+/*
+ * A program that uses libibumad. Its first argument names what it does, and it exits with 0 only if
+ * all went as it expects. Its node must be a host whose ports are cabled to a switch.
+ */
+
+#include <endian.h>
+#include <errno.h>
+#include <infiniband/umad.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define CHECK(condition) \
+	((condition) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #condition), exit(1)))
+
+enum { MAD_LEN = 256, BUFFER_LEN = 64 + MAD_LEN, PATIENCE_MS = 20000 };
+enum { DIRECTED = 0x81, VENDOR = 0x40, GET = 1, GET_RESPONSE = 0x81, NODE_INFO = 0x11, PORT_INFO = 0x15 };
+enum { SMP_DATA = 64, VENDOR_DATA = 40, OUI = 0x001405 };
+
+struct endpoint {
+	int port, agent;
+};
+
+/* The exit port at each hop of the SMPs. */
+static uint8_t route[64];
+static int hops;
+
+static struct endpoint open_smi(int number)
+{
+	int port = umad_open_port(NULL, number), agent = umad_register(port, DIRECTED, 1, 0, NULL);
+
+	CHECK(port >= 0 && agent >= 0);
+	return (struct endpoint){ port, agent };
+}
+
+static struct endpoint open_vendor(int number, uint64_t methods)
+{
+	struct umad_reg_attr wanted = { VENDOR, 1, 0, { methods, 0 }, OUI, 1 };
+	int port = umad_open_port(NULL, number);
+	uint32_t agent;
+
+	CHECK(port >= 0 && umad_register2(port, &wanted, &agent) == 0);
+	return (struct endpoint){ port, agent };
+}
+
+static uint8_t *start_mad(void *buffer, int class, int attribute, uint32_t tid)
+{
+	uint8_t *mad = umad_get_mad(buffer);
+
+	tid = htobe32(tid);
+	memcpy(mad, (uint8_t[]){ 1, class, 1, GET }, 4);
+	memcpy(mad + 12, &tid, 4);
+	mad[17] = attribute;
+	return mad;
+}
+
+static uint32_t tid_of(void *buffer)
+{
+	uint32_t tid;
+
+	memcpy(&tid, (uint8_t *)umad_get_mad(buffer) + 12, 4);
+	return be32toh(tid);
+}
+
+static int send_smp(struct endpoint from, int attribute, uint32_t tid)
+{
+	uint64_t buffer[BUFFER_LEN / 8] = { 0 };
+	uint8_t *mad = start_mad(buffer, DIRECTED, attribute, tid);
+
+	mad[7] = hops;
+	memset(mad + 32, 0xff, 4);
+	memcpy(mad + 129, route, hops);
+	umad_set_addr(buffer, 0xffff, 0, 0, 0);
+	return umad_send(from.port, from.agent, buffer, MAD_LEN, 1000, 3);
+}
+
+static uint8_t *take_answer(struct endpoint at, void *buffer)
+{
+	uint8_t *mad = umad_get_mad(buffer);
+	int length = MAD_LEN;
+
+	CHECK(umad_recv(at.port, buffer, &length, PATIENCE_MS) == at.agent);
+	CHECK(umad_status(buffer) == 0 && length == MAD_LEN && mad[3] == GET_RESPONSE);
+	return mad;
+}
+
+static double seconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* Makes `total` round trips with `open` at a time. Each must be answered once. */
+static void round_trips(struct endpoint smi, unsigned open, unsigned total)
+{
+	uint64_t buffer[BUFFER_LEN / 8];
+	char *answered = calloc(total, 1);
+	double start = seconds();
+
+	for (unsigned sent = 0, done = 0; done < total; done++) {
+		while (sent < total && sent - done < open)
+			CHECK(send_smp(smi, NODE_INFO, sent++) == 0);
+		take_answer(smi, buffer);
+		CHECK(tid_of(buffer) < sent && !answered[tid_of(buffer)]++);
+	}
+	printf("%u answered, %.0f a second\n", total, total / (seconds() - start));
+	fflush(stdout);
+	free(answered);
+}
+
+static void time_out(void)
+{
+	struct endpoint vendor = open_vendor(1, 0);
+	uint64_t buffer[BUFFER_LEN / 8] = { 0 };
+	int length = MAD_LEN;
+	double start = seconds();
+
+	CHECK(umad_recv(vendor.port, buffer, &length, 0) == -EWOULDBLOCK);
+	CHECK(umad_recv(vendor.port, buffer, &length, 20) == -ETIMEDOUT);
+	start_mad(buffer, VENDOR, 0x99, 77);
+	umad_set_addr(buffer, 4000, 1, 0, 0x80010000);
+	CHECK(umad_send(vendor.port, vendor.agent, buffer, MAD_LEN, 100, 2) == 0);
+	memset(buffer, 0, sizeof(buffer));
+	CHECK(umad_recv(vendor.port, buffer, &length, PATIENCE_MS) == vendor.agent);
+	CHECK(umad_status(buffer) == ETIMEDOUT && length == 24 && tid_of(buffer) == 77);
+	CHECK(seconds() - start > 0.3);
+}
+
+static void make_mistakes(void)
+{
+	struct endpoint smi = open_smi(1);
+	uint64_t buffer[BUFFER_LEN / 8] = { 0 };
+	int length = MAD_LEN;
+
+	CHECK(umad_open_port("mlx5_0", 1) == -ENODEV && umad_open_port(NULL, 7) == -EINVAL);
+	CHECK(umad_register(smi.port, 0x60, 1, 0, NULL) == -EPERM);
+	CHECK(umad_send(smi.port, smi.agent + 1, buffer, MAD_LEN, 0, 0) == -EIO);
+	CHECK(umad_send(smi.port, smi.agent, buffer, 8, 0, 0) == -EIO && errno == EINVAL);
+	route[hops++] = 9;
+	CHECK(send_smp(smi, NODE_INFO, 5) == 0);
+	CHECK(umad_recv(smi.port, buffer, &length, PATIENCE_MS) == smi.agent);
+	CHECK(umad_status(buffer) == EINVAL && tid_of(buffer) == 5);
+	for (int agent = 1; agent < 32; agent++)
+		CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) == agent);
+	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) < 0);
+	CHECK(umad_unregister(smi.port, 3) == 0 && umad_unregister(smi.port, 3) < 0);
+	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) == 3);
+	CHECK(umad_close_port(smi.port) == 0 && umad_poll(smi.port, 0) == -EINVAL);
+}
+
+static void *check_own_guid(void *argument)
+{
+	int number = (intptr_t)argument;
+	struct endpoint smi = open_smi(number);
+	uint64_t buffer[BUFFER_LEN / 8];
+	unsigned long long guids[3];
+
+	CHECK(umad_get_ca_portguids(NULL, guids, 3) == 3 && guids[1] != guids[2]);
+	for (uint32_t tid = 0; tid < 500; tid++) {
+		CHECK(send_smp(smi, NODE_INFO, tid) == 0);
+		CHECK(!memcmp(take_answer(smi, buffer) + SMP_DATA + 20, &guids[number], 8));
+		CHECK(tid_of(buffer) == tid);
+	}
+	CHECK(umad_close_port(smi.port) == 0);
+	return NULL;
+}
+
+static void use_threads(void)
+{
+	pthread_t threads[6];
+
+	for (intptr_t i = 0; i < 6; i++)
+		CHECK(!pthread_create(&threads[i], NULL, check_own_guid, (void *)(1 + i % 2)));
+	for (int i = 0; i < 6; i++)
+		CHECK(!pthread_join(threads[i], NULL));
+}
+
+static void *wait_for_ever(void *endpoint)
+{
+	uint64_t buffer[BUFFER_LEN / 8];
+	int length = MAD_LEN;
+
+	return (void *)(intptr_t)umad_recv(((struct endpoint *)endpoint)->port, buffer, &length, -1);
+}
+
+static void cancel_a_receiver(void)
+{
+	struct endpoint smi = open_smi(1);
+	pthread_t thread;
+	void *result;
+
+	CHECK(!pthread_create(&thread, NULL, wait_for_ever, &smi));
+	usleep(50000);
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+	round_trips(smi, 1, 10);
+}
+
+static void poll_the_descriptor(void)
+{
+	struct endpoint smi = open_smi(1);
+	struct pollfd watch = { .fd = umad_get_fd(smi.port), .events = POLLIN };
+	uint64_t buffer[BUFFER_LEN / 8];
+
+	for (int round = 0; round < 300; round++) {
+		CHECK(poll(&watch, 1, 0) == 0 && umad_poll(smi.port, 0) == -ETIMEDOUT);
+		for (int tid = 0; tid < 3; tid++)
+			CHECK(send_smp(smi, NODE_INFO, tid) == 0);
+		for (int tid = 0; tid < 3; tid++) {
+			CHECK(poll(&watch, 1, PATIENCE_MS) == 1 && umad_poll(smi.port, 0) == 0);
+			take_answer(smi, buffer);
+		}
+	}
+}
+
+static int lid_of(int number)
+{
+	struct endpoint smi = open_smi(number);
+	uint64_t buffer[BUFFER_LEN / 8];
+	uint8_t *info;
+
+	CHECK(send_smp(smi, PORT_INFO, 1) == 0);
+	info = take_answer(smi, buffer) + SMP_DATA;
+	return info[16] << 8 | info[17];
+}
+
+/* Port 2 answers a Get from port 1 with an RMPP transfer of this many bytes. */
+static void transfer(int size)
+{
+	struct endpoint asker = open_vendor(1, 0), server = open_vendor(2, 1 << GET);
+	int total = VENDOR_DATA + size, length = MAD_LEN;
+	void *sent = calloc(1, BUFFER_LEN + size), *received = calloc(1, BUFFER_LEN + size);
+	uint8_t *mad = start_mad(sent, VENDOR, 0x99, 1);
+
+	memcpy(mad + 37, (uint8_t[]){ OUI >> 16, OUI >> 8, OUI & 0xff }, 3);
+	umad_set_addr(sent, lid_of(2), 1, 0, 0x80010000);
+	CHECK(umad_send(asker.port, asker.agent, sent, MAD_LEN, PATIENCE_MS, 0) == 0);
+	CHECK(umad_recv(server.port, sent, &length, PATIENCE_MS) == server.agent);
+
+	mad[3] = GET_RESPONSE;
+	memcpy(mad + 24, (uint8_t[]){ 1, 1, 1 }, 3);
+	for (int i = 0; i < size; i++)
+		mad[VENDOR_DATA + i] = rand();
+	CHECK(umad_send(server.port, server.agent, sent, total, 0, 3) == 0);
+	if (total > MAD_LEN)
+		CHECK(umad_recv(asker.port, received, &length, PATIENCE_MS) == -ENOSPC && errno == ENOSPC);
+	CHECK(umad_recv(asker.port, received, &length, PATIENCE_MS) == asker.agent);
+	CHECK(umad_status(received) == 0 && length == total);
+	CHECK(!memcmp((uint8_t *)umad_get_mad(received) + VENDOR_DATA, mad + VENDOR_DATA, size));
+}
+
+/* Waits for the server to end or to drop this client. */
+static void expect_loss(struct endpoint at)
+{
+	intptr_t result;
+
+	while ((result = (intptr_t)wait_for_ever(&at)) >= 0)
+		;
+	CHECK(result == -EIO && send_smp(at, NODE_INFO, 0) == -EIO);
+}
+
+/* Overwrites the word by which the library tells the server how much it has written. */
+static void scribble(uint64_t word)
+{
+	struct endpoint smi = open_smi(1);
+	FILE *maps = fopen("/proc/self/maps", "r");
+	char line[512] = "";
+
+	while (!strstr(line, "hca-sim rings"))
+		CHECK(fgets(line, sizeof(line), maps));
+	*(volatile uint64_t *)strtoul(line, NULL, 16) = word;
+	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) < 0);
+	expect_loss(smi);
+}
+
+int main(int count, char **arguments)
+{
+	const char *what = count > 1 ? arguments[1] : "";
+
+	if (!strcmp(what, "trips") && count >= 4) {
+		for (int i = 4; i < count && hops < 63; i++)
+			route[hops++] = atoi(arguments[i]);
+		round_trips(open_smi(1), atoi(arguments[2]), atoi(arguments[3]));
+	} else if (!strcmp(what, "stay")) {
+		/* One trip for each byte of input. */
+		struct endpoint smi = open_smi(1);
+
+		route[hops++] = 1;
+		do
+			round_trips(smi, 1, 1);
+		while (getchar() != EOF);
+	} else if (!strcmp(what, "claim")) {
+		open_vendor(1, 1 << GET);
+	} else if (!strcmp(what, "hold")) {
+		struct endpoint vendor = open_vendor(1, 1 << GET);
+
+		puts("holding");
+		fflush(stdout);
+		expect_loss(vendor);
+	} else if (!strcmp(what, "never-read")) {
+		struct endpoint smi = open_smi(1);
+
+		for (uint32_t tid = 0; send_smp(smi, NODE_INFO, tid) == 0; tid++)
+			CHECK(tid < 10000000);
+	} else if (!strcmp(what, "transfer") && count == 3) {
+		transfer(atoi(arguments[2]));
+	} else if (!strcmp(what, "time-out")) {
+		time_out();
+	} else if (!strcmp(what, "mistakes")) {
+		make_mistakes();
+	} else if (!strcmp(what, "threads")) {
+		use_threads();
+	} else if (!strcmp(what, "cancel")) {
+		cancel_a_receiver();
+	} else if (!strcmp(what, "poll")) {
+		poll_the_descriptor();
+	} else if (!strcmp(what, "babble")) {
+		scribble(1000);
+	} else {
+		CHECK(!strcmp(what, "scribble"));
+		scribble(UINT64_MAX);
+	}
+	return 0;
+}

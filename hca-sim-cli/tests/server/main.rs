@@ -1,0 +1,7 @@
+//! The server and the stand-in library, with a C client of our own and no outside tool.
+
+mod commands;
+mod do_lines;
+mod library;
+mod misbehaviour;
+mod rig;
