@@ -1,5 +1,6 @@
 //! `hca-sim serve` and `hca-sim run`.
 
+use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitCode, ExitStatus};
@@ -69,12 +70,21 @@ impl Options {
     }
 }
 
+/// Under `nohup` a hang-up is ignored, and must stay so.
+fn ending_signals() -> Vec<c_int> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    let hang_up = (ignored >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP);
+    [SIGINT, SIGTERM].into_iter().chain(hang_up).collect()
+}
+
 pub(crate) fn serve(options: &Options, socket: &Socket) -> Result<()> {
     let topology = options.simulation.load(&options.file)?;
     let (socket, files) = (socket.path()?, places::scratch_directory()?);
     let nodes = topology.nodes().len();
     options.with_server(topology, &socket, files.path(), |server| {
-        server.catch(&[SIGHUP, SIGINT, SIGTERM])?;
+        server.catch(&ending_signals())?;
         crate::print(|output| writeln!(output, "ready: {nodes} nodes at {}", socket.display()))?;
         server.run_until_signal().map(drop)
     })
@@ -92,7 +102,8 @@ pub(crate) fn run(options: &Options, program: &Program) -> Result<ExitCode> {
         let fabric: &Fabric = server.fabric();
         let node_id = fabric.topology().nodes()[find_node(fabric, program.node())?].id();
         let mut command = program.attached(&socket, &node_id, files.path())?;
-        server.catch(&[SIGCHLD, SIGHUP, SIGINT, SIGTERM])?;
+        server.catch(&ending_signals())?;
+        server.catch(&[SIGCHLD])?;
         let mut child = command.spawn().map_err(|error| program.cannot_start(&error))?;
         serve_child(server, &mut child).inspect_err(|_| _ = child.kill())
     })?;

@@ -63,6 +63,17 @@ fn serve_keeps_its_socket_private_and_tidies_up_at_a_signal() {
 }
 
 #[test]
+fn serve_outlives_a_hang_up_under_nohup() {
+    let rig = Rig::new();
+    let mut nohup = std::process::Command::new("nohup");
+    nohup.args([env!("CARGO_BIN_EXE_hca-sim"), "serve"]).arg(rig.path("fabric"));
+    nohup.env("TMPDIR", rig.path("")).env_remove("HCA_SIM_SOCKET");
+    let server = Process::start(&mut nohup).await_output("ready");
+    server.signal(Signal::HUP);
+    rig.client("trips 1 10 1").succeed();
+}
+
+#[test]
 fn exec_keeps_its_process_id_and_honours_sim_host() {
     let rig = Rig::new();
     let _server = rig.serve("");
