@@ -1,0 +1,62 @@
+//! OpenSM's SA, whose tables travel by RMPP.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use crate::{DRIVERS, fat_tree};
+
+/// What follows `name` and its dots, for each record.
+fn values<'a>(records: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
+    records.lines().filter_map(move |line| {
+        Some(line.trim().strip_prefix(name)?.strip_prefix("..")?.trim_start_matches('.'))
+    })
+}
+
+#[test]
+fn osmtest_lists_every_node_and_passes_all_its_flows() {
+    for driver in DRIVERS {
+        let lab = fat_tree(48, driver);
+        let _opensm = lab.bring_up("", "");
+        lab.run("host2", "osmtest -f c -i inventory");
+        let inventory = fs::read_to_string(lab.directory.path().join("inventory")).unwrap();
+        assert_eq!(inventory.matches("DEFINE_NODE").count(), lab.topology.nodes().len());
+        for node in lab.topology.nodes() {
+            assert!(inventory.contains(&format!("0x{:016x}", node.guid().get())), "{}", node.id());
+        }
+        assert!(
+            lab.run("host2", "osmtest -f a -i inventory").contains("TEST \"All Validations\" PASS")
+        );
+    }
+}
+
+#[test]
+fn every_path_of_648_hosts_comes_in_one_transfer() {
+    let lab = fat_tree(648, "");
+    let _opensm = lab.bring_up("", "");
+    let records = lab.run("host648", "saquery -t 40000 PR");
+    assert_eq!(records.matches("PathRecord dump").count(), 492_804);
+    let pairs: BTreeSet<_> = values(&records, "slid").zip(values(&records, "dlid")).collect();
+    assert_eq!(pairs.len(), 492_804);
+}
+
+#[test]
+fn tables_are_whole_under_loss() {
+    for driver in DRIVERS {
+        let lab = fat_tree(36, driver);
+        let _opensm = lab.bring_up("", "");
+        let queries = ["saquery -t 20000 NR", "saquery -t 20000 LR", "saquery -t 20000 PR"];
+        let whole = queries.map(|query| lab.run("host2", query));
+        assert_eq!(
+            whole.each_ref().map(|table| table.matches("Record dump").count()),
+            [37, 72, 37 * 37]
+        );
+
+        // Segments are lost, but not the query, which saquery never repeats.
+        lab.ctl("drop host1 1 0.01");
+        lab.ctl("send-error host1 1 0.02");
+        for (query, whole) in queries.iter().zip(&whole) {
+            assert!(lab.run("host2", query) == *whole, "{query} differs under loss");
+        }
+        assert!(lab.statistic("packets_dropped") > 0 && lab.statistic("sqe_recoveries") > 0);
+    }
+}
