@@ -115,13 +115,13 @@ impl Control {
             Self::LinkDown(target) => fabric.link_down(target.cabled_port(fabric)?),
             Self::LinkUp(target) => fabric.link_up(target.cabled_port(fabric)?),
             Self::Drop { target, rate } => {
-                fabric.inject(target.cabled_port(fabric)?, Fault::Drop, Aim::rate(*rate))
+                fabric.inject(target.cabled_port(fabric)?, Fault::Drop, Aim::rate(*rate));
             }
             Self::SendError { target, rate } => {
-                fabric.inject(target.end_port(fabric)?, Fault::SendError, Aim::rate(*rate))
+                fabric.inject(target.end_port(fabric)?, Fault::SendError, Aim::rate(*rate));
             }
             Self::Counter { target, name, value } => {
-                fabric.set_counter(target.any_port(fabric)?, *name, *value)
+                fabric.set_counter(target.any_port(fabric)?, *name, *value);
             }
             Self::Stats => return Ok(serde_json::to_string(&fabric.statistics())?),
         }

@@ -108,7 +108,7 @@ impl Rings {
                     ring.bytes.get().cast::<u8>().add(start),
                     into[end..].as_mut_ptr(),
                     length,
-                )
+                );
             };
         }
         ring.taken.0.store(self.taken + unread, SeqCst);

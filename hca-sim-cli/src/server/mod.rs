@@ -183,7 +183,7 @@ impl<'a> Server<'a> {
     fn hear(&mut self, id: u64) {
         match self.clients.get_mut(&id).map(Client::read) {
             Some(true) => {
-                self.answer_requests(id).unwrap_or_else(|offence| self.expel(id, &offence))
+                self.answer_requests(id).unwrap_or_else(|offence| self.expel(id, &offence));
             }
             Some(false) => self.hang_up(id),
             None => {}

@@ -22,7 +22,7 @@ fn costs_only_the_offender(reason: &str, offend: impl FnOnce(&Rig)) {
 #[test]
 fn a_client_that_stops_reading_is_dropped() {
     costs_only_the_offender("it has stopped reading", |rig| {
-        drop(rig.client("never-read").succeed())
+        drop(rig.client("never-read").succeed());
     });
 }
 
