@@ -44,18 +44,24 @@ fn tables_are_whole_under_loss() {
     for driver in DRIVERS {
         let lab = fat_tree(36, driver);
         let _opensm = lab.bring_up("", "");
-        let queries = ["saquery -t 20000 NR", "saquery -t 20000 LR", "saquery -t 20000 PR"];
+        let queries = ["saquery -t 40000 NR", "saquery -t 40000 LR", "saquery -t 40000 PR"];
         let whole = queries.map(|query| lab.run("host2", query));
         assert_eq!(
             whole.each_ref().map(|table| table.matches("Record dump").count()),
             [37, 72, 37 * 37]
         );
 
-        // Segments are lost, but not the query, which saquery never repeats.
-        lab.ctl("drop host1 1 0.01");
-        lab.ctl("send-error host1 1 0.02");
+        for node in ["host1", "host2"] {
+            lab.ctl(&format!("drop {node} 1 0.01"));
+            lab.ctl(&format!("send-error {node} 1 0.02"));
+        }
         for (query, whole) in queries.iter().zip(&whole) {
-            assert!(lab.run("host2", query) == *whole, "{query} differs under loss");
+            // saquery never repeats a query that is lost. It may fail, but never print a part.
+            let mut answers = (0..3).filter_map(|_| {
+                let mut asking = lab.start("host2", query);
+                asking.wait().success().then(|| asking.output())
+            });
+            assert!(answers.next().as_ref() == Some(whole), "{query} differs under loss");
         }
         assert!(lab.statistic("packets_dropped") > 0 && lab.statistic("sqe_recoveries") > 0);
     }
