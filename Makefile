@@ -2,7 +2,7 @@
 
 CARGO ?= cargo
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
-PACKAGES := infiniband-diags opensm shellcheck tshark valgrind
+PACKAGES := binutils gcc infiniband-diags libibumad-dev opensm shellcheck tshark valgrind
 
 # Fails with what to do unless each named program is on the path.
 require = @for tool in $(1); do PATH="$$PATH:/usr/sbin" command -v $$tool >/dev/null || \
@@ -27,12 +27,15 @@ deps:
 	DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(PACKAGES)
 
 # SAMPLES names a folder with real dumps in topologies/ and captures/infiniband.pcap.
+# The tools run one test at a time, since their timeouts follow the wall clock.
 interop:
-	$(call require,tshark)
+	$(call require,tshark opensm ibnetdiscover)
 	$(CARGO) build --locked --release -p hca-sim-cli
 	$(INTEROP) --test interop
+	$(INTEROP) --test tools -- --test-threads=1
 ifdef SAMPLES
 	SAMPLES=$(abspath $(SAMPLES)) $(INTEROP) --test samples
+	SAMPLES=$(abspath $(SAMPLES)) $(INTEROP) --test tools-samples -- --test-threads=1
 endif
 
 bench:

@@ -1,10 +1,9 @@
 //! `hca-sim discover`.
 
-use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use hca_sim::topology::{Format, Topology};
+use hca_sim::topology::Format;
 
 use crate::simulation::{Options, Simulation};
 
@@ -12,15 +11,7 @@ use crate::simulation::{Options, Simulation};
 const MAX_PROBLEMS_SHOWN: usize = 10;
 
 pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> {
-    let input = Some(file).filter(|file| *file != Path::new("-"));
-    options.protect(input)?;
-    let topology = match input {
-        Some(file) => Topology::load(file)?,
-        None => Topology::read(io::stdin().lock(), "standard input")?,
-    };
-    for warning in topology.warnings() {
-        crate::report(format_args!("hca-sim: warning: {warning}"));
-    }
+    let topology = options.load(file)?;
     let nodes_in_file = topology.nodes().len();
 
     let mut simulation = Simulation::start(topology, options)?;

@@ -53,7 +53,8 @@ pub trait Driver {
     /// # Errors
     ///
     /// [`DriverError::Again`] if the command is still running: the caller repeats the same call
-    /// until it gets another answer. After any other error the QP is unchanged.
+    /// until it gets another answer. After any other error the caller takes the transition as
+    /// not made. A driver that needs several commands for it may have made part.
     fn modify_qp(&mut self, qp: MadQp, attributes: &QpAttributes) -> Result<(), DriverError>;
 
     /// Copies sends into the ring, in order, and says how many it took. Each one taken gets
