@@ -59,8 +59,9 @@ fn ibportstate_changes_both_ends_of_a_link() {
     for driver in DRIVERS {
         let lab = Lab::serve(SMALL.parse().unwrap(), driver);
         // By default OpenSM enables every speed and width again.
-        let _opensm =
-            lab.bring_up("force_link_speed 0\nforce_link_speed_ext 0\nforce_link_width 0", "");
+        let settings = "force_link_speed 0\nforce_link_speed_ext 0\nforce_link_width 0";
+        // It ignores a trap that comes too often, so the last resets are found by a sweep.
+        let _opensm = lab.bring_up(settings, "--sweep 1");
         let leaf2 = lab.lid("leaf2");
         let change = |what: &str| lab.run("alpha", &format!("ibportstate {leaf2} 3 {what}"));
 
@@ -91,6 +92,8 @@ fn ibportstate_changes_both_ends_of_a_link() {
             lab.run("alpha", &format!("ibportstate {leaf2} 1 {what}"));
             lab.run("alpha", &format!("ibportstate {leaf2} 1 reset"));
             wait_for(what, || (field(&lab.run("charlie", "ibstat"), "Rate") == rate).then_some(()));
+            // Until then OpenSM writes back the PortInfo that it read, which would undo a change.
+            lab.await_active(lab.topology.links().count(), "");
         }
     }
 }
