@@ -41,3 +41,5 @@ endif
 bench:
 	$(call require,valgrind)
 	$(CARGO) bench --locked -p stack-tests --bench dispatcher
+
+include $(wildcard make/*.mk)
