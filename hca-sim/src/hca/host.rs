@@ -136,6 +136,8 @@ impl Host for Resources {
         let Some(record) = self.qp(qpn) else { return };
         let event = match event {
             QpEvent::Established => AsyncEvent::Established(record.qp),
+            QpEvent::Migrated => AsyncEvent::PathMigrated(record.qp),
+            QpEvent::MigrationFailed => AsyncEvent::MigrationFailed(record.qp),
             QpEvent::SendQueueDrained if !record.notify_when_drained => return,
             QpEvent::SendQueueDrained => AsyncEvent::SendQueueDrained(record.qp),
             QpEvent::InvalidRequest => AsyncEvent::InvalidRequest(record.qp),

@@ -85,6 +85,7 @@ impl Verbs for SimHca {
             .with_pkey_table_len(PKEY_TABLE_LEN)
             .with_ack_delay(8)
             .with_atomics(true)
+            .with_path_migration(true)
     }
 
     fn alloc_pd(&mut self) -> Result<Pd, DriverError> {

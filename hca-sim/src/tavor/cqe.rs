@@ -88,6 +88,8 @@ impl Card {
             QpEvent::SendQueueDrained if !reports_drained => return,
             QpEvent::SendQueueDrained => QpNews::Drained,
             QpEvent::Established => QpNews::Established,
+            QpEvent::Migrated => QpNews::Migrated,
+            QpEvent::MigrationFailed => QpNews::MigrationFailed,
             QpEvent::InvalidRequest => QpNews::InvalidRequest,
             QpEvent::AccessError => QpNews::AccessError,
         };

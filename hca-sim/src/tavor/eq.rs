@@ -19,6 +19,7 @@ pub(super) enum QpNews {
     Established = 0x02,
     Drained = 0x03,
     Fatal = 0x05,
+    MigrationFailed = 0x07,
     InvalidRequest = 0x10,
     AccessError = 0x11,
 }

@@ -1,7 +1,7 @@
 //! Queue pairs: what the card keeps beside the engine's state, and the commands that change it.
 
 use mad_core::driver::Interface;
-use mad_core::qp::{MigrationState, QpState};
+use mad_core::qp::QpState;
 use mad_core::verbs::QpStatus;
 use mad_core::wire::{Mtu, Qpn};
 
@@ -111,15 +111,6 @@ fn wrong_state(state: QpState) -> Breach {
     Rule::WrongQpState.broken(format!("the QP is in {state}"))
 }
 
-/// The QP on its alternate path, if the driver has asked an armed one to migrate.
-fn migrated(before: &QpStatus, after: &QpStatus) -> Option<QpStatus> {
-    let is_asked = before.migration_state() == MigrationState::Armed
-        && after.migration_state() == MigrationState::Migrated;
-    let path = after.alternate_path().filter(|_| is_asked)?;
-    let moved = after.with_port(path.port()).with_route(path.route()).with_timeout(path.timeout());
-    Some(moved.with_pkey_index(path.pkey_index()).with_alternate_path(None))
-}
-
 impl Card {
     pub(super) fn find_qp(&self, qpn: Qpn) -> Option<(QueuePair, QpStatus)> {
         Some((*self.hca.qps.get(qpn.get())?, self.hca.engine.status(qpn)?))
@@ -189,10 +180,6 @@ impl Card {
             after = mailbox.merge(after, fields, &self.chip)?;
         } else if let Some(qp) = self.hca.qps.get_mut(qpn.get()) {
             qp.reports_drained = bit(command.modifier, REPORT_DRAINED);
-        }
-        if let Some(moved) = migrated(&before, &after) {
-            after = moved;
-            self.raise(bus, Event::Qp(qpn, QpNews::Migrated));
         }
         self.with_engine(bus, |engine, env| engine.modify(env, qpn, &after));
         Ok(0)

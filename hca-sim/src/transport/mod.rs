@@ -8,6 +8,7 @@
 mod datagram;
 mod frame;
 mod memory;
+mod migration;
 mod qp;
 mod requester;
 mod responder;
@@ -94,14 +95,14 @@ impl Engine {
 
     /// Gives the QP a changed copy of its [`status`](Self::status). The receive PSN counts only on
     /// entering RTR and the send PSN only on going from RTR to RTS. RESET discards posted work,
-    /// and ERR flushes it.
+    /// and ERR flushes it. MIGRATED moves an armed QP to its alternate path.
     pub(crate) fn modify(&mut self, env: &mut Env<'_>, qpn: Qpn, status: &QpStatus) {
         self.with_qp(qpn, |qp| {
             // Work that was posted in SQE or ERR is flushed, not carried into the next state.
             if matches!(qp.state(), QpState::Sqe | QpState::Error) {
                 qp.advance(env);
             }
-            qp.modify(status);
+            qp.modify(env, status);
             qp.advance(env);
         });
     }

@@ -65,8 +65,8 @@ impl Qp {
             .with_receive_psn(Psn::new(self.responder.expected.0))
     }
 
-    pub(super) fn modify(&mut self, wanted: &QpStatus) {
-        let from = self.state();
+    pub(super) fn modify(&mut self, env: &mut Env<'_>, wanted: &QpStatus) {
+        let (from, was_armed) = (self.state(), self.is_armed());
         let is_draining = self.attributes.is_draining() || from == QpState::Rts;
         self.attributes = wanted.with_draining(wanted.state() == QpState::Sqd && is_draining);
         match (from, wanted.state()) {
@@ -78,6 +78,9 @@ impl Qp {
                 self.requester.start_at(Sequence(wanted.send_psn().get()));
             }
             _ => {}
+        }
+        if was_armed && self.attributes.migration_state() == MigrationState::Migrated {
+            self.migrate(env);
         }
     }
 
@@ -159,9 +162,11 @@ impl Qp {
         env.host.complete(self.number, done);
     }
 
+    /// A connected QP looks at its alternate port too, where the peer may ask it to migrate.
     pub(super) fn is_receiving(&self, arrival: &Arrival) -> bool {
         matches!(self.state(), QpState::Rtr | QpState::Rts | QpState::Sqd | QpState::Sqe)
-            && self.port() == arrival.end_port
+            && (self.port() == arrival.end_port
+                || matches!(self.service, Service::Rc | Service::Uc))
     }
 
     /// Whether the packet is of this QP's partition. One that is not is counted.
@@ -193,9 +198,7 @@ impl Qp {
         let Some(frame) = Frame::decode(transport, bth.opcode().get(), packet.body()) else {
             return;
         };
-        if !self.shares_partition(env, packet)
-            || packet.lrh().source() != self.attributes.route().lid()
-        {
+        if !self.shares_partition(env, packet) || !self.follow_peer(env, arrival) {
             return;
         }
         match frame {

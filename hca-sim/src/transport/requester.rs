@@ -53,6 +53,14 @@ impl Requester {
         (self.unacknowledged, self.cursor, self.next_new) = (psn, psn, psn);
     }
 
+    /// Sends all that is unacknowledged again, with every retry restored.
+    pub(super) fn start_afresh(&mut self) {
+        if !self.is_idle() {
+            (self.cursor, self.timer, self.has_gone_back) = (self.unacknowledged, None, true);
+        }
+        self.retries_spent = 0;
+    }
+
     pub(super) fn take_psns(&mut self, count: u32) -> Sequence {
         let first = self.next_new;
         self.next_new = first.plus(count);
@@ -189,10 +197,14 @@ impl Qp {
         }
     }
 
-    /// Spends a retry on sending again from the oldest unacknowledged packet.
+    /// Spends a retry on sending again from the oldest unacknowledged packet. With none left, an
+    /// armed QP migrates.
     fn go_back(&mut self, env: &mut Env<'_>) {
         if self.requester.retries_spent >= self.attributes.retry_count().get() {
-            return self.fail_oldest(env, CompletionStatus::RETRIES_EXCEEDED);
+            if !(self.is_armed() && self.migrate(env)) {
+                self.fail_oldest(env, CompletionStatus::RETRIES_EXCEEDED);
+            }
+            return;
         }
         let requester = &mut self.requester;
         requester.retries_spent += 1;

@@ -214,6 +214,8 @@ impl Done {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum QpEvent {
     Established,
+    Migrated,
+    MigrationFailed,
     /// It is raised whether or not the front end was asked to pass it on.
     SendQueueDrained,
     InvalidRequest,
