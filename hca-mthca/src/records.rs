@@ -99,6 +99,8 @@ objects! {
         pub(crate) multicast_groups: u32,
         /// A bit for each kind of event that waits to be taken.
         pub(crate) events: u8,
+        /// The same, for the connection manager.
+        pub(crate) connection_events: u8,
         pub(crate) type_code: u8,
         pub(crate) state_code: u8,
         pub(crate) port: u8,
@@ -136,7 +138,7 @@ impl QpRecord {
     }
 
     pub(crate) fn handle(&self, index: u32) -> Qp {
-        Qp::new(Handle::new(index, self.generation), Qpn::new(self.queues.qpn))
+        Qp::new(Handle::new(index, self.generation), Qpn::new(self.queues.qpn), self.qp_type())
     }
 
     /// The indices of its one or two CQs.

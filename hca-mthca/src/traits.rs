@@ -9,7 +9,7 @@ use mad_core::verbs::{
     AddressHandle, AsyncEvent, Cq, DeviceLimits, Notify, Pd, Qp, QpConfig, QpStatus, ReceiveWork,
     Region, SendWork, Verbs, WorkCompletion,
 };
-use mad_core::wire::{Capabilities, Gid, Lid, Mad};
+use mad_core::wire::{Capabilities, Gid, Guid, Lid, Mad, PKey};
 use mad_core::{Route, Storage};
 
 use crate::{Mthca, Platform};
@@ -33,6 +33,12 @@ impl<P: Platform, S: Storage> Driver for Mthca<P, S> {
         fn arm(port: u8) -> () => arm_port;
         fn modify_capabilities(port: u8, set: Capabilities, clear: Capabilities) -> ()
             => modify_capabilities;
+        fn gid(port: u8, index: u8) -> Option<Gid> => gid_entry;
+        fn pkey(port: u8, index: u16) -> Option<PKey> => pkey_entry;
+    }
+
+    fn node_guid(&mut self, _: u8) -> Result<Guid, DriverError> {
+        Ok(Self::node_guid(self))
     }
 
     fn close_port(&mut self, port: u8) {
@@ -87,5 +93,9 @@ impl<P: Platform, S: Storage> Verbs for Mthca<P, S> {
 
     fn poll_event(&mut self) -> Option<AsyncEvent> {
         self.with_card(|card| card.next_async_event()).ok()?
+    }
+
+    fn poll_connection_event(&mut self) -> Option<AsyncEvent> {
+        self.with_card(|card| card.next_connection_event()).ok()?
     }
 }

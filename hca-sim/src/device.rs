@@ -7,7 +7,7 @@ use mad_core::driver::{
 };
 use mad_core::qp::QpAttributes;
 use mad_core::verbs::Verbs;
-use mad_core::wire::{Capabilities, Mad};
+use mad_core::wire::{Capabilities, Gid, Guid, Mad, PKey};
 
 use crate::Tavor;
 use crate::chip::{Arrival, Chip};
@@ -133,6 +133,18 @@ impl Driver for FaultyDriver {
         clear: Capabilities,
     ) -> Result<(), DriverError> {
         self.device.driver().modify_capabilities(port, set, clear)
+    }
+
+    fn node_guid(&mut self, port: u8) -> Result<Guid, DriverError> {
+        self.device.driver().node_guid(port)
+    }
+
+    fn gid(&mut self, port: u8, index: u8) -> Result<Option<Gid>, DriverError> {
+        self.device.driver().gid(port, index)
+    }
+
+    fn pkey(&mut self, port: u8, index: u16) -> Result<Option<PKey>, DriverError> {
+        self.device.driver().pkey(port, index)
     }
 
     fn management(&mut self) -> Option<&mut dyn Management> {

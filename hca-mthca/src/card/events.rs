@@ -203,6 +203,11 @@ impl Card<'_> {
         }
         if index >= SPECIAL_QPS {
             qp.events |= bit;
+            if matches!(kind, event::ESTABLISHED | event::PATH_MIGRATED) {
+                qp.connection_events |= bit;
+                let first = &mut self.state.first_with_connection_event;
+                *first = index.min(*first);
+            }
             let place = index.wrapping_add(self.tables.cqs.len());
             self.state.first_with_event = self.state.first_with_event.min(place);
         } else if matches!(kind, event::QP_FAILED | event::INVALID_REQUEST | event::ACCESS_ERROR) {
@@ -222,6 +227,21 @@ impl Card<'_> {
             }
         }
         Ok(self.port(port)?.events.take().map(DeviceEvent::Port))
+    }
+
+    pub(crate) fn next_connection_event(&mut self) -> Result<Option<AsyncEvent>> {
+        self.drain_events()?;
+        for index in self.state.first_with_connection_event..self.tables.qps.len() {
+            let qp = self.tables.qps.at(index)?;
+            if qp.generation != 0
+                && let Some(report) = take_first(&QP_EVENTS, &mut qp.connection_events)
+            {
+                self.state.first_with_connection_event = index;
+                return Ok(Some(report(qp.handle(index))));
+            }
+        }
+        self.state.first_with_connection_event = u32::MAX;
+        Ok(None)
     }
 
     pub(crate) fn next_async_event(&mut self) -> Result<Option<AsyncEvent>> {

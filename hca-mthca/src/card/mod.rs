@@ -54,6 +54,8 @@ pub(crate) struct State {
     event_queue: EntryRing,
     /// No object before this one has an event waiting, counting the CQs and then the QPs.
     first_with_event: u32,
+    /// No QP before this one has an event for the connection manager.
+    first_with_connection_event: u32,
     ports: [PortRecord; PORTS as usize],
     /// The last one given out. It outlives a restart, so that old handles stay stale.
     generation: u32,
@@ -77,6 +79,7 @@ impl State {
             resources: Resources::default(),
             event_queue: EntryRing::default(),
             first_with_event: u32::MAX,
+            first_with_connection_event: u32::MAX,
             ports: Default::default(),
             generation: 0,
             idle_polls: 0,

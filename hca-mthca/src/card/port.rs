@@ -2,7 +2,9 @@
 
 use mad_core::Route;
 use mad_core::driver::{DriverError, PortAttributes, PortEvents};
-use mad_core::wire::{AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, PKeyTable, PortInfo};
+use mad_core::wire::{
+    AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, PKey, PKeyTable, PortInfo,
+};
 
 use super::Card;
 use super::firmware_agents::SmpData;
@@ -104,6 +106,18 @@ impl Card<'_> {
             (Some(record), Some(guid @ 1..)) => Gid::new(record.gid_prefix, Guid::new(guid)),
             _ => Gid::default(),
         }
+    }
+
+    pub(crate) fn gid_entry(&self, port: u8, index: u8) -> Result<Option<Gid>> {
+        self.port_index(port)?;
+        Ok((index < self.state.limits.guids).then(|| self.gid(port, index)))
+    }
+
+    pub(crate) fn pkey_entry(&self, port: u8, index: u16) -> Result<Option<PKey>> {
+        let tables = self.tables.fixed.ports.get(self.port_index(port)? as usize);
+        let entry = tables.and_then(|tables| tables.pkeys.get(usize::from(index)));
+        let entry = entry.filter(|_| index < self.state.limits.pkeys.into());
+        Ok(entry.map(|pkey| PKey::new(u16::from_be_bytes(*pkey))))
     }
 
     pub(super) fn local_route<'r>(&self, port: u8, route: &'r Route) -> Result<LocalRoute<'r>> {

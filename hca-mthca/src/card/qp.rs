@@ -86,7 +86,7 @@ impl Card<'_> {
         (qp.traps, qp.alternate_port, qp.access, qp.responder_resources) = (0, 0, 0, 0);
         if qp.is_special() {
             // Its failure is past, and news of it would start another rebuild.
-            qp.events = 0;
+            (qp.events, qp.connection_events) = (0, 0);
         }
         Ok(())
     }

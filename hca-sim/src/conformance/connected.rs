@@ -1,7 +1,9 @@
 //! The cases of RC and UC.
 
 use mad_core::driver::CompletionStatus as Status;
-use mad_core::qp::{Access, QpState, QpType, ToReset, rc};
+use mad_core::qp::{
+    Access, AckTimeout, AlternatePath, MigrationState, QpState, QpType, ToReset, rc,
+};
 use mad_core::verbs::{AsyncEvent, Payload, RemoteAddress, SendWork, WorkCompletion, WorkKind};
 
 use super::Rig;
@@ -19,6 +21,7 @@ cases![
     a_bad_key_fails_both_ends,
     a_short_receive_fails_both_ends,
     the_first_packet_in_rtr_is_an_event,
+    traffic_arms_both_ends_and_one_follows_the_other,
     sqd_holds_new_sends,
     uc_sends_and_writes_and_drops_what_it_cannot_take,
 ];
@@ -217,7 +220,37 @@ fn the_first_packet_in_rtr_is_an_event(rig: &mut dyn Rig) -> Outcome {
         lab.receive(b, 1, &[])?;
         lab.post(a, &[SendWork::send(id(2), &[])])?;
         expect_eq!(lab.events(), expected);
+        expect_eq!(lab.connection_events(), expected);
         expect_eq!(lab.statuses(b)?, [(1, Status::SUCCESS)]);
+    }
+    Ok(())
+}
+
+fn traffic_arms_both_ends_and_one_follows_the_other(rig: &mut dyn Rig) -> Outcome {
+    let mut lab = Lab::new(rig)?;
+    let (a, b) = lab.reliable_pair(7)?;
+    let path = AlternatePath::new(lab.port, lab.route, AckTimeout::new(9));
+    let rearm = rc::RtsToRts::new().alternate_path(path).migration_state(MigrationState::Rearm);
+    if !lab.limits.has_path_migration() {
+        expect_match!(lab.modify(a.qp, rearm), Err(_));
+        return Ok(());
+    }
+    let states_after_a_message = |lab: &mut Lab<'_>| -> Outcome<_> {
+        lab.receive(b, 1, &[])?;
+        lab.post(a, &[SendWork::send(id(2), &[])])?;
+        expect_eq!(lab.statuses(a)?, [(2, Status::SUCCESS)]);
+        let ends = [lab.verbs().query_qp(a.qp)?, lab.verbs().query_qp(b.qp)?];
+        Ok(ends.map(|end| (end.migration_state(), end.timeout().get())))
+    };
+    lab.modify(a.qp, rearm)?;
+    let alone = [(MigrationState::Rearm, 8), (MigrationState::Migrated, 8)];
+    expect_eq!(states_after_a_message(&mut lab)?, alone);
+    lab.modify(b.qp, rearm)?;
+    expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Armed, 8); 2]);
+    lab.modify(a.qp, rc::RtsToRts::new().migration_state(MigrationState::Migrated))?;
+    expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Migrated, 9); 2]);
+    for events in [lab.events(), lab.connection_events()] {
+        expect_eq!(events.contains(&AsyncEvent::PathMigrated(b.qp)), true);
     }
     Ok(())
 }

@@ -191,4 +191,9 @@ impl<'a> Lab<'a> {
         self.rig.settle();
         std::iter::from_fn(|| self.verbs().poll_event()).take(1000).collect()
     }
+
+    pub(super) fn connection_events(&mut self) -> Vec<AsyncEvent> {
+        self.rig.settle();
+        std::iter::from_fn(|| self.verbs().poll_connection_event()).take(1000).collect()
+    }
 }

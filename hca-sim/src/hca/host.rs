@@ -28,6 +28,7 @@ pub(super) struct Resources {
     pub(super) last_qpn: u32,
     pub(super) groups: BTreeSet<(Gid, Qpn)>,
     pub(super) events: VecDeque<AsyncEvent>,
+    pub(super) connection_events: VecDeque<AsyncEvent>,
     /// QPs whose CQ has overrun, which go to ERR when the engine is free.
     pub(super) doomed: Vec<Qpn>,
 }
@@ -48,6 +49,7 @@ impl Resources {
             last_qpn: FIRST_DATA_QPN + (salt >> 16),
             groups: BTreeSet::new(),
             events: VecDeque::new(),
+            connection_events: VecDeque::new(),
             doomed: Vec::new(),
         }
     }
@@ -73,6 +75,36 @@ impl Resources {
     pub(super) fn announce(&mut self, event: AsyncEvent) {
         if !self.events.contains(&event) {
             self.events.push_back(event);
+        }
+        if matches!(event, AsyncEvent::Established(_) | AsyncEvent::PathMigrated(_))
+            && !self.connection_events.contains(&event)
+        {
+            self.connection_events.push_back(event);
+        }
+    }
+
+    /// A queue's oldest event whose object has not been released.
+    pub(super) fn take_event(
+        &mut self,
+        queue: fn(&mut Self) -> &mut VecDeque<AsyncEvent>,
+    ) -> Option<AsyncEvent> {
+        use AsyncEvent as E;
+        loop {
+            let event = queue(self).pop_front()?;
+            let is_alive = match event {
+                E::Completion(cq) | E::CqFailed(cq) => self.cqs.get(cq.handle()).is_ok(),
+                E::Established(qp)
+                | E::PathMigrated(qp)
+                | E::MigrationFailed(qp)
+                | E::SendQueueDrained(qp)
+                | E::InvalidRequest(qp)
+                | E::AccessError(qp)
+                | E::QpFailed(qp) => self.qps.get(qp.handle()).is_ok(),
+                _ => true,
+            };
+            if is_alive {
+                return Some(event);
+            }
         }
     }
 

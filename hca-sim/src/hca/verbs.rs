@@ -246,7 +246,7 @@ impl Verbs for SimHca {
 
         let qpn = self.unused_qpn();
         let record = self.resources.qps.insert_with(|handle| QpRecord {
-            qp: Qp::new(handle, qpn),
+            qp: Qp::new(handle, qpn, config.qp_type()),
             config: *config,
             state: QpState::Reset,
             sends: VecDeque::new(),
@@ -316,21 +316,10 @@ impl Verbs for SimHca {
     }
 
     fn poll_event(&mut self) -> Option<AsyncEvent> {
-        use AsyncEvent as E;
-        loop {
-            let event = self.resources.events.pop_front()?;
-            let is_alive = match event {
-                E::Completion(cq) | E::CqFailed(cq) => self.resources.cqs.get(cq.handle()).is_ok(),
-                E::Established(qp)
-                | E::SendQueueDrained(qp)
-                | E::InvalidRequest(qp)
-                | E::AccessError(qp)
-                | E::QpFailed(qp) => self.resources.qps.get(qp.handle()).is_ok(),
-                _ => true,
-            };
-            if is_alive {
-                return Some(event);
-            }
-        }
+        self.resources.take_event(|resources| &mut resources.events)
+    }
+
+    fn poll_connection_event(&mut self) -> Option<AsyncEvent> {
+        self.resources.take_event(|resources| &mut resources.connection_events)
     }
 }

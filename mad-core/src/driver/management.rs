@@ -1,7 +1,9 @@
 //! What the software SMA and PMA need from a device.
 
 use super::PortEvent;
-use crate::wire::{NodeDescription, NodeInfo, Notice, PortInfo, Status, SwitchInfo};
+use crate::wire::{
+    Gid, GuidInfo, NodeDescription, NodeInfo, Notice, PKey, PKeyTable, PortInfo, Status, SwitchInfo,
+};
 
 /// The registers and tables of a node whose firmware has no SMA or PMA.
 ///
@@ -66,6 +68,33 @@ pub trait Management {
     fn clear_counter(&mut self, port: u8, counter: PortCounter) {
         let _ = (port, counter);
     }
+}
+
+pub(super) fn gid(device: &dyn Management, port: u8, index: u8) -> Option<Gid> {
+    const ENTRIES: u8 = GuidInfo::ENTRIES as u8;
+    let info = device.port_info(port);
+    if index >= info.guid_capacity().max(1) {
+        return None;
+    }
+    let mut block = GuidInfo::default();
+    let guid = if index == 0 {
+        device.node_info(port).port_guid()
+    } else {
+        let place = Block::Guids { port, index: (index / ENTRIES).into() };
+        device.read_block(place, block.as_bytes_mut()).ok()?;
+        block.entry((index % ENTRIES).into())?
+    };
+    Some(if guid.get() == 0 { Gid::default() } else { Gid::new(info.gid_prefix(), guid) })
+}
+
+pub(super) fn pkey(device: &dyn Management, port: u8, index: u16) -> Option<PKey> {
+    const ENTRIES: u16 = PKeyTable::ENTRIES as u16;
+    if index >= device.node_info(port).partition_capacity() {
+        return None;
+    }
+    let mut block = PKeyTable::default();
+    device.read_block(Block::PKeys { port, index: index / ENTRIES }, block.as_bytes_mut()).ok()?;
+    block.entry((index % ENTRIES).into())
 }
 
 /// One block of one of a node's tables. Its bytes are those of the attribute of the same name.

@@ -20,7 +20,9 @@ pub use work::{Incoming, Interface, MadOutcome, MadQp, SendRequest, WorkId};
 
 use crate::qp::QpAttributes;
 use crate::verbs::Verbs;
-use crate::wire::{Capabilities, Mad};
+use crate::wire::{Capabilities, Gid, Guid, Mad, PKey};
+
+const NO_TABLES: DriverError = DriverError::Unsupported("reading GUIDs and P_Keys");
 
 /// A device with ports that carry MADs.
 ///
@@ -118,6 +120,35 @@ pub trait Driver {
     ) -> Result<(), DriverError> {
         let _ = (port, set, clear);
         Err(DriverError::Unsupported("changing the capability mask"))
+    }
+
+    /// The node's GUID. It, [`gid`](Self::gid) and [`pkey`](Self::pkey) serve the SA client and
+    /// the connection manager, and by default come from [`management`](Self::management).
+    ///
+    /// # Errors
+    ///
+    /// [`DriverError::Unsupported`] if the driver has neither that nor its own version of this.
+    fn node_guid(&mut self, port: u8) -> Result<Guid, DriverError> {
+        Ok(self.management().ok_or(NO_TABLES)?.node_info(port).node_guid())
+    }
+
+    /// An entry of the port's GID table: zeros if it is empty, and `None` past the end. Entry 0
+    /// has the port's own GUID. It is called often, so answer from a copy.
+    ///
+    /// # Errors
+    ///
+    /// As [`node_guid`](Self::node_guid).
+    fn gid(&mut self, port: u8, index: u8) -> Result<Option<Gid>, DriverError> {
+        Ok(management::gid(self.management().ok_or(NO_TABLES)?, port, index))
+    }
+
+    /// An entry of the port's P_Key table; `None` past the end. Answer from a copy.
+    ///
+    /// # Errors
+    ///
+    /// As [`node_guid`](Self::node_guid).
+    fn pkey(&mut self, port: u8, index: u16) -> Result<Option<PKey>, DriverError> {
+        Ok(management::pkey(self.management().ok_or(NO_TABLES)?, port, index))
     }
 
     /// The device's registers and tables, if it needs the software SMA and PMA. By default it

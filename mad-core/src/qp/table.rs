@@ -3,7 +3,7 @@
 use core::fmt;
 
 /// The service that a queue pair gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum QpType {
     /// Reliable connected.

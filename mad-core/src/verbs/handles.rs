@@ -1,5 +1,6 @@
 //! The names of a device's objects.
 
+use crate::qp::QpType;
 use crate::wire::Qpn;
 
 /// A place in one of a driver's tables, and the generation of what it holds. Only drivers make
@@ -77,6 +78,8 @@ object! {
     Qp {
         /// Its number on the wire.
         number: Qpn,
+        /// Its service.
+        qp_type: QpType,
     }
 }
 

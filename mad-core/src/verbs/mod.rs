@@ -134,6 +134,11 @@ pub trait Verbs {
     /// The next event of a data QP or CQ. Repeats of one that has not been taken merge with it,
     /// and those of a released object are dropped.
     fn poll_event(&mut self) -> Option<AsyncEvent>;
+
+    /// For the connection manager: its own copy of each [`AsyncEvent::Established`] and
+    /// [`AsyncEvent::PathMigrated`], so that it hears them whether or not the QP's owner passes
+    /// them on. They merge and are dropped as in [`poll_event`](Self::poll_event).
+    fn poll_connection_event(&mut self) -> Option<AsyncEvent>;
 }
 
 static_assertions::assert_obj_safe!(Verbs);
