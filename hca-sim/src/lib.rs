@@ -38,13 +38,15 @@ mod hca;
 mod manager;
 mod mthca;
 mod packet;
+mod slot;
 mod tavor;
 mod transport;
 
-pub use fabric::{Arena, DriverKind, Fabric};
+pub use fabric::{Arena, DriverKind, Fabric, PlugError};
 pub use fault::{Aim, Fault};
 pub use mad_core;
 pub use manager::{Discovery, SubnetError};
 pub use mthca::Tavor;
 pub use packet::Packet;
-pub use tavor::{Breach, CardCounts, CardFault};
+pub use slot::PciCard;
+pub use tavor::{Breach, Bus, CardCounts, CardFault, Ddr};

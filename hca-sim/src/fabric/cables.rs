@@ -17,6 +17,9 @@ const REORDER_LIMIT: Duration = Duration::from_millis(1);
 /// Time for the reply to the SMP that takes a link down to get across it.
 const RETRAIN_GRACE: Duration = Duration::from_micros(10);
 const TRAINING_TIME: Duration = Duration::from_millis(1);
+/// A driver in another machine runs in real time, and Linux's is not ready for SMPs until a moment
+/// after it has opened the port (policy).
+const CARD_TRAINING_TIME: Duration = Duration::from_secs(1);
 
 impl Fabric {
     /// Takes away what a node's chip has put out.
@@ -24,8 +27,11 @@ impl Fabric {
         let chip = self.nodes[node].chip_mut();
         let mut outbox = std::mem::take(&mut chip.outbox);
         for (port, change) in std::mem::take(&mut chip.link_changes) {
-            self.schedule
-                .add(self.now + RETRAIN_GRACE, Happening::Link(PortId::new(node, port), change));
+            let is_card_training = self.nodes[node].card().is_some_and(|card| {
+                card.chip().port(port).can_train() && !card.chip().port(port).has_link
+            });
+            let delay = if is_card_training { CARD_TRAINING_TIME } else { RETRAIN_GRACE };
+            self.schedule.add(self.now + delay, Happening::Link(PortId::new(node, port), change));
         }
         for (exit, mut packet) in outbox.drain(..) {
             match exit {

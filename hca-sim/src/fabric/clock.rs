@@ -112,12 +112,12 @@ impl Fabric {
     }
 
     fn deliver(&mut self, node: usize, arrival: Arrival) {
-        self.nodes[node].start(self.now, self.seed).receive(arrival);
+        self.nodes[node].receive(self.now, self.seed, arrival);
         self.settle(node);
     }
 
     fn settle(&mut self, node: usize) {
-        if let Some(deadline) = self.nodes[node].start(self.now, self.seed).settle(self.now) {
+        if let Some(deadline) = self.nodes[node].settle(self.now, self.seed) {
             self.wake(node, deadline);
         }
         self.collect(node);

@@ -1,6 +1,7 @@
 //! The simulated subnet, and the calls with which a test drives it.
 
 mod cables;
+mod cards;
 mod clock;
 mod node;
 mod observation;
@@ -18,6 +19,7 @@ use mad_core::verbs::Verbs;
 use mad_core::wire::{Lid, Mtu, NodeType};
 use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
+pub use self::cards::PlugError;
 pub use self::node::Arena;
 pub(crate) use self::node::Resident;
 use self::node::{Node, Running, arena_for};
@@ -187,7 +189,7 @@ impl Fabric {
     /// The card of the host that has this port, if its driver is [`DriverKind::Mthca`].
     #[track_caller]
     pub fn tavor(&mut self, port: PortId) -> Option<&mut Tavor> {
-        self.touch(port).driver.device.tavor()
+        self.card(port).is_none().then(|| self.touch(port).driver.device.tavor())?
     }
 
     #[cfg(test)]

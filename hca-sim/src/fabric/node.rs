@@ -11,6 +11,7 @@ use crate::chip::{Arrival, Chip};
 use crate::device::{Device, FaultyDriver};
 use crate::hca::SimHca;
 use crate::mthca::{Setup, Tavor};
+use crate::{Bus, Ddr, PciCard};
 
 /// The storage of a simulated port.
 pub type Arena = Box<[u8]>;
@@ -37,6 +38,8 @@ pub(crate) struct Node {
     /// Only while the node has not been started.
     dormant: Option<Box<Chip>>,
     running: Option<Box<Running>>,
+    /// In place of both, once another machine drives the node.
+    card: Option<Box<PciCard>>,
     pub(super) driver: DriverKind,
     pub(super) setup: Setup,
     /// When the event queue will next visit it.
@@ -60,6 +63,7 @@ impl Node {
         Self {
             dormant: Some(Box::new(chip)),
             running: None,
+            card: None,
             driver: DriverKind::Sim,
             setup: Setup::default(),
             wake_at: None,
@@ -67,16 +71,18 @@ impl Node {
     }
 
     pub(crate) fn chip(&self) -> &Chip {
-        match &self.running {
-            Some(running) => running.driver.device.chip(),
-            None => self.dormant.as_ref().expect("a node is dormant or running"),
+        match (&self.running, &self.card) {
+            (Some(running), _) => running.driver.device.chip(),
+            (_, Some(card)) => card.chip(),
+            _ => self.dormant.as_ref().expect("a node is dormant, running or a card"),
         }
     }
 
     pub(crate) fn chip_mut(&mut self) -> &mut Chip {
-        match &mut self.running {
-            Some(running) => running.driver.device.chip_mut(),
-            None => self.dormant.as_mut().expect("a node is dormant or running"),
+        match (&mut self.running, &mut self.card) {
+            (Some(running), _) => running.driver.device.chip_mut(),
+            (_, Some(card)) => card.chip_mut(),
+            _ => self.dormant.as_mut().expect("a node is dormant, running or a card"),
         }
     }
 
@@ -84,8 +90,49 @@ impl Node {
         self.running.as_deref()
     }
 
+    pub(super) fn card(&self) -> Option<&PciCard> {
+        self.card.as_deref()
+    }
+
+    pub(super) fn card_at(&mut self, now: Instant) -> Option<&mut PciCard> {
+        let card = self.card.as_deref_mut()?;
+        card.set_time(now);
+        Some(card)
+    }
+
+    /// `fresh` is the node's chip as it was built. The card keeps the present one, for its cables,
+    /// counters and faults.
+    pub(super) fn become_card(&mut self, fresh: Chip, ddr: Ddr, bus: Box<dyn Bus>) {
+        let mut chip = std::mem::replace(self.chip_mut(), fresh);
+        for number in chip.end_ports() {
+            // What the old software advertised goes with it.
+            chip.port_mut(number)
+                .info
+                .set_capabilities(self.chip().port(number).info.capabilities());
+        }
+        (self.dormant, self.running) = (None, None);
+        self.card = Some(Box::new(PciCard::new(chip, ddr, bus)));
+    }
+
+    pub(super) fn receive(&mut self, now: Instant, seed: u64, arrival: Arrival) {
+        match self.card_at(now) {
+            Some(card) => card.receive(arrival),
+            None => self.start(now, seed).driver.device.receive(arrival),
+        }
+    }
+
+    /// Does all that there is to do now, and says when to come back.
+    pub(super) fn settle(&mut self, now: Instant, seed: u64) -> Option<Instant> {
+        match self.card_at(now) {
+            Some(card) => card.settle(),
+            None => self.start(now, seed).settle(now),
+        }
+    }
+
     /// The device and the MAD layer, which are started if they have not been.
+    #[track_caller]
     pub(crate) fn start(&mut self, now: Instant, seed: u64) -> &mut Running {
+        assert!(self.card.is_none(), "the node is another machine's card, and has no MAD layer");
         let running = self.running.get_or_insert_with(|| {
             let chip = self.dormant.take().expect("a node is dormant or running");
             Box::new(Running::boot(*chip, self.driver, self.setup, now, seed))
@@ -118,13 +165,9 @@ impl Running {
         Self { driver, stack, residents: Vec::new(), activity: 0 }
     }
 
-    pub(super) fn receive(&mut self, arrival: Arrival) {
-        self.driver.device.receive(arrival);
-    }
-
     /// Runs the software and the hardware in turn until neither has more to do now, and says when
     /// to come back.
-    pub(super) fn settle(&mut self, now: Instant) -> Option<Instant> {
+    fn settle(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..MAX_ROUNDS {
             let mut work = self.stack.poll(now, &mut self.driver, POLL_BUDGET);
             for (number, resident) in &self.residents {

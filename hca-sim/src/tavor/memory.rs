@@ -16,10 +16,19 @@ pub(super) const HIDDEN_DDR_BASE: u64 = 0x00ff_ff00_0000_0000;
 /// Small, as a driver's few MTT entries lie far apart (policy).
 const CHUNK_LEN: usize = 256;
 
-/// The host's memory. `false` means that the bytes are not all in it.
-pub(crate) trait Bus {
+/// All that a [`PciCard`](crate::PciCard) can reach of its machine.
+///
+/// A driver chooses the addresses, so they may be anything.
+pub trait Bus {
+    /// Reads the machine's memory. `false` means that the bytes are not all in it.
     fn read(&mut self, address: u64, into: &mut [u8]) -> bool;
+
+    /// Writes the machine's memory, after all earlier writes. `false` means that the bytes are not
+    /// all in it. An MSI or MSI-X interrupt is a write of four bytes too.
     fn write(&mut self, address: u64, from: &[u8]) -> bool;
+
+    /// The INTx pin has changed its level. A machine that does not wire it need do nothing.
+    fn set_intx(&mut self, _is_asserted: bool) {}
 }
 
 /// Bytes that are zero until written, and cost nothing until then.

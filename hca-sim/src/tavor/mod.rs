@@ -47,7 +47,7 @@ use self::eq::EventQueues;
 pub use self::fault::CardFault;
 use self::fault::{Health, Planned};
 use self::interrupt::Interrupts;
-pub(crate) use self::memory::Bus;
+pub use self::memory::Bus;
 use self::memory::Memory;
 use self::multicast::Groups;
 use self::pci::{Bar, ConfigSpace};
@@ -58,9 +58,11 @@ use crate::chip::{Arrival, Chip};
 use crate::transport::Engine;
 
 /// Whether the host can reach the card's own memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ddr {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ddr {
     /// Through BAR4.
+    #[default]
     Visible,
     /// Only by commands; there is no BAR4.
     Hidden,
@@ -152,6 +154,13 @@ impl Card {
         }
     }
 
+    /// Has NodeInfo name a Tavor, whatever the topology says that the node is.
+    pub(crate) fn brand(chip: &mut Chip) {
+        const MELLANOX_OUI: u32 = 0x00_02c9;
+        let node = chip.node.set_vendor_id(MELLANOX_OUI);
+        node.set_device_id(pci::DEVICE_ID as u16).set_revision(pci::REVISION);
+    }
+
     pub(crate) fn chip(&self) -> &Chip {
         &self.chip
     }
@@ -189,9 +198,11 @@ impl Card {
     }
 
     /// The BAR and the offset in it at which the card answers this bus address.
-    #[cfg(test)]
-    pub(crate) fn decode(&self, address: u64) -> Option<(u8, u64)> {
-        self.config.decode(address).map(|(bar, offset)| (bar as u8, offset))
+    pub(crate) fn decode(&mut self, address: u64) -> Option<(u8, u64)> {
+        let in_no_bar = || Rule::BadAccess.broken(format!("no BAR has address {address:#x}"));
+        let (bar, offset) =
+            self.breaches.check(self.config.decode(address).ok_or_else(in_no_bar))?;
+        Some((bar as u8, offset))
     }
 
     pub(crate) fn mmio_read(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
@@ -268,6 +279,19 @@ impl Card {
     /// The address and the data of a message that is due.
     pub(crate) fn take_msix(&mut self) -> Option<(u64, u32)> {
         self.interrupts.take_message(&self.config)
+    }
+
+    /// Sends the messages that are due, as the writes that they are.
+    pub(crate) fn send_messages(&mut self, bus: &mut dyn Bus) {
+        while let Some((address, data)) = self.take_msix() {
+            let sent = self.memory.write(bus, address, &data.to_le_bytes());
+            self.breaches.check(sent.map_err(|breach| breach.during("an interrupt message")));
+        }
+    }
+
+    pub(crate) fn reset(&mut self) {
+        self.config = ConfigSpace::new(self.config.ddr);
+        self.restart();
     }
 
     /// Forgets all but the config space.

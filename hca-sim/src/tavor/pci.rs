@@ -151,7 +151,6 @@ impl ConfigSpace {
         self.qword(bar.offset()) & !0xf
     }
 
-    #[cfg(test)]
     pub(super) fn decode(&self, address: u64) -> Option<(Bar, u64)> {
         self.bars().iter().find_map(|&bar| {
             let base = Some(self.address_of(bar)).filter(|&base| base != 0)?;

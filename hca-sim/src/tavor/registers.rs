@@ -3,7 +3,6 @@
 use super::breach::Rule;
 use super::fault::Health;
 use super::interrupt::{MSIX_PENDING, MSIX_TABLE};
-use super::pci::ConfigSpace;
 use super::{Bus, Card};
 
 const COMMAND: u64 = 0x8_0680;
@@ -61,10 +60,7 @@ impl Card {
             MSIX_TABLE..MSIX_PENDING => {
                 self.interrupts.set_table_word(index_from(MSIX_TABLE), value.swap_bytes());
             }
-            RESET if value == 1 => {
-                self.config = ConfigSpace::new(self.config.ddr);
-                self.restart();
-            }
+            RESET if value == 1 => self.reset(),
             _ => {
                 let particulars = format!("wrote {value:#x} to BAR0+{offset:#x}");
                 self.breaches.record(Rule::UnknownRegister.broken(particulars));

@@ -1,0 +1,112 @@
+//! A Tavor card in the slot of a machine that is outside the simulation.
+
+use std::fmt;
+
+use mad_core::Instant;
+
+use crate::chip::{Arrival, Chip};
+use crate::tavor::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
+
+/// A node's Tavor card model with no driver of ours on it, for a virtual machine or a test to drive.
+/// [`Fabric::plug_card`](crate::Fabric::plug_card) makes one.
+///
+/// An access takes effect at once. The packets and completions that follow from it come as the
+/// fabric's time passes. No access panics, whatever its address or value.
+pub struct PciCard {
+    card: Card,
+    bus: Box<dyn Bus>,
+    /// The level of the pin as the bus last heard it.
+    intx: bool,
+}
+
+impl PciCard {
+    pub(crate) fn new(mut chip: Chip, ddr: Ddr, bus: Box<dyn Bus>) -> Self {
+        Card::brand(&mut chip);
+        Self { card: Card::new(chip, ddr), bus, intx: false }
+    }
+
+    /// Reads `len` bytes of config space, up to 4, as a little-endian number.
+    pub fn config_read(&self, offset: u16, len: u8) -> u32 {
+        self.card.config_read(offset, len)
+    }
+
+    /// Writes the low `len` bytes of `value` to config space.
+    pub fn config_write(&mut self, offset: u16, len: u8, value: u32) {
+        self.card.config_write(offset, len, value);
+        self.signal();
+    }
+
+    /// Reads at a bus address. One that is in no BAR gives ones, and is a breach.
+    pub fn mmio_read(&mut self, address: u64, into: &mut [u8]) {
+        match self.card.decode(address) {
+            Some((bar, offset)) => self.card.mmio_read(bar, offset, into),
+            None => into.fill(0xff),
+        }
+    }
+
+    /// Writes at a bus address. One that is in no BAR is a breach.
+    pub fn mmio_write(&mut self, address: u64, from: &[u8]) {
+        if let Some((bar, offset)) = self.card.decode(address) {
+            self.card.mmio_write(&mut *self.bus, bar, offset, from);
+            self.signal();
+        }
+    }
+
+    /// Resets it, as the machine's own reset does. Its links go down and it uses no more memory.
+    pub fn reset(&mut self) {
+        self.card.reset();
+        self.signal();
+    }
+
+    /// The driver's first breaches of the hardware's contract, oldest first.
+    pub fn breaches(&self) -> &[Breach] {
+        self.card.breaches()
+    }
+
+    /// What the driver and the card have asked of each other.
+    pub fn counts(&self) -> CardCounts {
+        self.card.counts()
+    }
+
+    /// Makes the card misbehave.
+    pub fn inject(&mut self, fault: CardFault) {
+        self.card.inject(fault);
+    }
+
+    fn signal(&mut self) {
+        if self.intx != self.card.intx() {
+            self.intx = !self.intx;
+            self.bus.set_intx(self.intx);
+        }
+        self.card.send_messages(&mut *self.bus);
+    }
+
+    pub(crate) fn chip(&self) -> &Chip {
+        self.card.chip()
+    }
+
+    pub(crate) fn chip_mut(&mut self) -> &mut Chip {
+        self.card.chip_mut()
+    }
+
+    pub(crate) fn set_time(&mut self, now: Instant) {
+        self.card.set_time(now);
+    }
+
+    pub(crate) fn receive(&mut self, arrival: Arrival) {
+        self.card.receive(&mut *self.bus, arrival);
+    }
+
+    /// Does the work that is due, and says when to come back.
+    pub(crate) fn settle(&mut self) -> Option<Instant> {
+        while self.card.run(&mut *self.bus) {}
+        self.signal();
+        self.card.next_deadline()
+    }
+}
+
+impl fmt::Debug for PciCard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PciCard").field("counts", &self.counts()).finish_non_exhaustive()
+    }
+}
