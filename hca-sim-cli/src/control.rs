@@ -49,6 +49,11 @@ pub(crate) enum Control {
     },
     /// Print counts of what was sent, lost, retried and recovered, as JSON
     Stats,
+    /// Print counts of what a Tavor card and its driver have asked of each other, as JSON
+    Card {
+        /// The node's description, id or GUID
+        node: String,
+    },
 }
 
 #[derive(Args)]
@@ -108,6 +113,24 @@ impl Target {
     }
 }
 
+fn card_counts(fabric: &mut Fabric, name: &str) -> Result<String> {
+    let port = PortId::new(find_node(fabric, name)?, 1);
+    let of_guest = fabric.card(port).map(|card| (card.counts(), card.breaches().len()));
+    let (counts, breaches) = of_guest
+        .or_else(|| fabric.tavor(port).map(|card| (card.counts(), card.breaches().len())))
+        .with_context(|| {
+            format!("\"{name}\" has no Tavor; a guest's node has, and a host with --driver mthca")
+        })?;
+    Ok(serde_json::json!({
+        "mmio_reads": counts.mmio_reads(),
+        "mmio_writes": counts.mmio_writes(),
+        "interrupts": counts.interrupts(),
+        "commands": counts.commands(),
+        "breaches": breaches,
+    })
+    .to_string())
+}
+
 impl Control {
     /// Gives what there is to print, on one line.
     pub(crate) fn apply(&self, fabric: &mut Fabric) -> Result<String> {
@@ -124,6 +147,7 @@ impl Control {
                 fabric.set_counter(target.any_port(fabric)?, *name, *value);
             }
             Self::Stats => return Ok(serde_json::to_string(&fabric.statistics())?),
+            Self::Card { node } => return card_counts(fabric, node),
         }
         Ok(String::new())
     }
@@ -138,6 +162,7 @@ impl Control {
                 ("counter", target, vec![name.name().into(), value.to_string()])
             }
             Self::Stats => return vec!["stats".into()],
+            Self::Card { node } => return vec!["card".into(), "--".into(), node.clone()],
         };
         [vec![verb.into(), "--".into(), target.node.clone(), target.port.to_string()], rest]
             .concat()

@@ -10,6 +10,7 @@
 //! | `device 0 NODE`, `port PORT NODE` | What sysfs would say |
 //! | `issm PORT NODE` | A file to hold open for IsSM |
 //! | `ctl WORD...` | What `hca-sim ctl` prints |
+//! | `guest HAS_BAR4 IOAPIC PIN NODE` | Two descriptors for QEMU: its PCI proxy's socket, and its qtest socket |
 //! | `open PORT NODE` | Two descriptors: the rings and the bell. The connection is now that port. |
 //! | `register CLASS VERSION OUI RMPP FLAGS METHODS METHODS` | The agent's number |
 //! | `unregister AGENT`, `flush` | Nothing, once all that was sent before has been taken |
@@ -22,12 +23,15 @@
 mod header;
 mod rings;
 
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, ErrorKind, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 pub(crate) use self::header::Header;
 pub(crate) use self::rings::Rings;
@@ -39,6 +43,8 @@ pub(crate) const SOCKET_VARIABLE: &str = "HCA_SIM_SOCKET";
 pub(crate) const NODE_VARIABLE: &str = "SIM_HOST";
 /// The longest message, which is also a port's room for all of its long ones together.
 pub(crate) const LONGEST_MESSAGE: usize = 256 << 20;
+/// The most that come with one message, which is one of QEMU's.
+pub(crate) const MOST_DESCRIPTORS: usize = 8;
 
 /// A server answers once its subnet is up, which can take a while on a large fabric (policy).
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
@@ -48,8 +54,46 @@ pub(crate) fn is_own_user(peer: &UnixStream) -> bool {
         .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
+/// Reads from a socket, and adds the descriptors that came with the bytes to `passed`.
+pub(crate) fn receive(
+    socket: &UnixStream,
+    into: &mut [u8],
+    passed: &mut Vec<OwnedFd>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let received = rustix::io::retry_on_intr(|| {
+        let parts = &mut [IoSliceMut::new(into)];
+        rustix::net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+            passed.extend(descriptors);
+        }
+    }
+    Ok(received.bytes)
+}
+
+fn read_line(server: &UnixStream, passed: &mut Vec<OwnedFd>) -> io::Result<String> {
+    let (mut line, mut buffer) = (Vec::new(), [0; 4096]);
+    while !line.ends_with(b"\n")
+        && let count @ 1.. = receive(server, &mut buffer, passed)?
+    {
+        line.extend(&buffer[..count]);
+    }
+    Ok(String::from_utf8_lossy(&line).into_owned())
+}
+
 /// Makes one request of the server, and gives its result.
 pub(crate) fn ask(socket: &Path, fields: &[&str]) -> Result<String> {
+    ask_for_descriptors(socket, fields).map(|(result, _)| result)
+}
+
+/// [`ask`], with the descriptors that came with the result.
+pub(crate) fn ask_for_descriptors(
+    socket: &Path,
+    fields: &[&str],
+) -> Result<(String, Vec<OwnedFd>)> {
     let shown = socket.display();
     if let Some(field) = fields.iter().find(|field| field.contains(['\t', '\n'])) {
         bail!("{field:?} has a tab or a line break; name the node by its id or GUID");
@@ -69,14 +113,14 @@ pub(crate) fn ask(socket: &Path, fields: &[&str]) -> Result<String> {
         "the server at {shown} is another user's; start your own with `hca-sim serve FILE`"
     );
 
-    let mut answer = String::new();
     server.set_read_timeout(Some(ANSWER_LIMIT))?;
-    server
+    let mut passed = Vec::new();
+    let answer = server
         .write_all(format!("{PROTOCOL}\t{}\n", fields.join("\t")).as_bytes())
-        .and_then(|()| BufReader::new(&server).read_line(&mut answer))
+        .and_then(|()| read_line(&server, &mut passed))
         .with_context(|| format!("the server at {shown} does not answer"))?;
     match answer.trim_end_matches('\n').split_once('\t') {
-        Some(("0", result)) => Ok(result.into()),
+        Some(("0", result)) => Ok((result.into(), passed)),
         Some((_, message)) => bail!("{message}"),
         None => bail!("{shown} gave no answer; its server has ended, or is not hca-sim"),
     }

@@ -47,6 +47,9 @@ impl IsSmFiles {
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         while let Ok(event) = events.next() {
             let Some(&port) = self.ports.get(&event.wd()) else { continue };
+            if fabric.card(port).is_some() {
+                continue;
+            }
             let is_open = event.events().contains(ReadFlags::OPEN);
             if is_open && self.has_builtin_manager {
                 crate::report(

@@ -13,7 +13,8 @@ use rustix::fs::Mode;
 use crate::link;
 
 /// A socket that only this user can reach, and that is removed when this is dropped.
-pub(crate) struct Listener {
+#[derive(Debug)]
+pub struct Listener {
     socket: UnixListener,
     path: PathBuf,
     inode: u64,
@@ -36,7 +37,8 @@ fn clear_stale(path: &Path) -> Result<()> {
 }
 
 impl Listener {
-    pub(crate) fn bind(path: &Path) -> Result<Self> {
+    /// Replaces the socket of a server that was killed.
+    pub fn bind(path: &Path) -> Result<Self> {
         clear_stale(path)?;
         let mask = rustix::process::umask(Mode::from_raw_mode(0o177));
         let bound = UnixListener::bind(path);

@@ -4,14 +4,17 @@ mod agents;
 mod channel;
 mod client;
 mod clock;
+mod guests;
 mod issm;
 mod listener;
 mod poller;
+mod qemu;
 mod requests;
 mod spinner;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::fmt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -28,15 +31,17 @@ use self::channel::Channel;
 use self::client::{Client, OpenPort};
 use self::clock::Clock;
 use self::issm::IsSmFiles;
-pub(crate) use self::listener::Listener;
+pub use self::listener::Listener;
 use self::poller::{Poller, Source};
+use self::qemu::Guest;
 use self::requests::Refusal;
 use self::spinner::Spinner;
 
 /// How long busy rings may keep the server from its sockets (policy).
 const SOCKET_INTERVAL: Duration = Duration::from_micros(250);
 
-pub(crate) struct Server<'a> {
+/// The server of one fabric.
+pub struct Server<'a> {
     fabric: &'a mut Fabric,
     /// Where the built-in subnet manager runs.
     manager: Option<PortId>,
@@ -50,11 +55,19 @@ pub(crate) struct Server<'a> {
     last_client: u64,
     /// The agents of clients that have gone, until the hardware has let go of their sends.
     orphans: Vec<Agents>,
+    /// By the node that is the card of each.
+    guests: BTreeMap<usize, Guest>,
+}
+
+impl fmt::Debug for Server<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").field("listener", &self.listener).finish_non_exhaustive()
+    }
 }
 
 impl<'a> Server<'a> {
     /// It keeps its files in `directory`, which must be private.
-    pub(crate) fn new(
+    pub fn new(
         fabric: &'a mut Fabric,
         listener: Listener,
         directory: &Path,
@@ -78,10 +91,12 @@ impl<'a> Server<'a> {
             clients: BTreeMap::new(),
             last_client: 0,
             orphans: Vec::new(),
+            guests: BTreeMap::new(),
         })
     }
 
-    pub(crate) fn fabric(&self) -> &Fabric {
+    /// The fabric. The server does nothing while the caller has it.
+    pub fn fabric(&mut self) -> &mut Fabric {
         self.fabric
     }
 
@@ -96,32 +111,40 @@ impl<'a> Server<'a> {
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         loop {
-            self.exchange_while_busy();
-            let may_sleep = channels(&self.clients).all(Channel::arm);
-            let limit =
-                if may_sleep { self.clock.idle_time(self.fabric) } else { Some(Duration::ZERO) };
-            let mut signals = Vec::new();
-            for source in self.poller.wait(limit)? {
-                match source {
-                    Source::Listener => self.accept(),
-                    Source::Signals => signals.extend(self.signals.pending()),
-                    Source::IsSm => {
-                        self.clock.advance(self.fabric);
-                        self.issm.update(self.fabric);
-                    }
-                    Source::Socket(client) => self.hear(client),
-                    Source::Bell(client) => {
-                        if self.open_port(client).is_some_and(|port| !port.channel.answer_bell()) {
-                            self.hang_up(client);
-                        }
-                    }
-                }
-            }
+            let signals = self.turn(None)?;
             if !signals.is_empty() {
                 self.exchange();
                 return Ok(signals);
             }
         }
+    }
+
+    /// Serves what is waiting, sleeps for up to `longest` until there is more, and serves that.
+    /// Gives the signals that came.
+    pub fn turn(&mut self, longest: Option<Duration>) -> Result<Vec<c_int>> {
+        self.exchange_while_busy();
+        let may_sleep = channels(&self.clients).all(Channel::arm);
+        let idle = if may_sleep { self.clock.idle_time(self.fabric) } else { Some(Duration::ZERO) };
+        let patience = self.guests.values().filter_map(Guest::patience);
+        let mut signals = Vec::new();
+        for source in self.poller.wait(patience.chain(idle).chain(longest).min())? {
+            match source {
+                Source::Listener => self.accept(),
+                Source::Signals => signals.extend(self.signals.pending()),
+                Source::IsSm => {
+                    self.clock.advance(self.fabric);
+                    self.issm.update(self.fabric);
+                }
+                Source::Socket(client) => self.hear(client),
+                Source::Bell(client) => {
+                    if self.open_port(client).is_some_and(|port| !port.channel.answer_bell()) {
+                        self.hang_up(client);
+                    }
+                }
+                Source::Guest(node) => self.hear_guest(node),
+            }
+        }
+        Ok(signals)
     }
 
     fn open_port(&mut self, client: u64) -> Option<&mut OpenPort> {
@@ -164,6 +187,7 @@ impl<'a> Server<'a> {
         for (id, offence) in offenders {
             self.expel(id, &offence);
         }
+        self.answer_guests();
         self.orphans.retain_mut(|agents| {
             agents.wind_down(self.fabric);
             !agents.is_empty()

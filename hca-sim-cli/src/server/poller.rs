@@ -21,6 +21,8 @@ pub(super) enum Source {
     IsSm,
     Socket(u64),
     Bell(u64),
+    /// Either socket of the guest on this node.
+    Guest(usize),
 }
 
 impl Source {
@@ -31,6 +33,7 @@ impl Source {
             Self::IsSm => 2,
             Self::Socket(client) => client << 3 | 3,
             Self::Bell(client) => client << 3 | 4,
+            Self::Guest(node) => (node as u64) << 3 | 5,
         }
     }
 
@@ -40,7 +43,8 @@ impl Source {
             1 => Self::Signals,
             2 => Self::IsSm,
             3 => Self::Socket(data >> 3),
-            _ => Self::Bell(data >> 3),
+            4 => Self::Bell(data >> 3),
+            _ => Self::Guest((data >> 3) as usize),
         }
     }
 }

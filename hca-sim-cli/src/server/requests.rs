@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use clap::Parser;
-use hca_sim::Fabric;
 use hca_sim::topology::{LinkRate, LinkSpeed, PortId};
+use hca_sim::{Ddr, Fabric};
 use mad_core::wire::{Class, NodeType};
 use mad_core::{Error, RegistrationError};
 use rustix::io::Errno;
@@ -35,7 +35,19 @@ fn number<T: FromStr>(field: &str) -> Result<T, Refusal> {
     field.parse().map_err(|_| malformed())
 }
 
+/// A node that has our MAD layer.
+fn own_node(fabric: &Fabric, name: &str) -> Result<usize, Refusal> {
+    let node = find_node(fabric, name).map_err(refusal(Errno::NODEV))?;
+    if fabric.card(PortId::new(node, 1)).is_some() {
+        let name = fabric.topology().nodes()[node].description();
+        let message = format!("\"{name}\" is a guest's card; run the program on another node");
+        return Err(Refusal(Errno::NODEV, message));
+    }
+    Ok(node)
+}
+
 fn end_port(fabric: &Fabric, node: &str, port: &str) -> Result<PortId, Refusal> {
+    own_node(fabric, node)?;
     Target { node: node.into(), port: number(port)? }
         .end_port(fabric)
         .map_err(refusal(Errno::NODEV))
@@ -95,9 +107,15 @@ impl Server<'_> {
                 ),
             ));
         };
+        if let ["guest", ddr, controller, pin, name] = fields {
+            let ddr = if number::<u8>(ddr)? == 0 { Ddr::Hidden } else { Ddr::Visible };
+            let intx = format!("{controller} unnamed-gpio-in {}", number::<u8>(pin)?);
+            passed.extend(self.admit_guest(name, ddr, intx).map_err(refusal(Errno::NODEV))?);
+            return Ok(String::new());
+        }
         let fabric = &mut *self.fabric;
         let slot = &mut self.clients.get_mut(&client).ok_or_else(malformed)?.port;
-        let node = |name| find_node(fabric, name).map_err(refusal(Errno::NODEV));
+        let node = |name| own_node(fabric, name);
         Ok(match (fields, slot.as_mut()) {
             (["node", name], _) => fabric.topology().nodes()[node(name)?].id(),
             (["device", _, name], _) => describe_device(fabric, node(name)?),
