@@ -1,5 +1,8 @@
 //! What the tests against other people's programs share, and the manual's examples.
 
+#[cfg(feature = "guest")]
+pub mod rig;
+
 use std::ffi::OsStr;
 use std::process::Command;
 

@@ -1,0 +1,17 @@
+# Linux's own InfiniBand stack, in QEMU, on the card model.
+
+PACKAGES += cpio ibverbs-providers ibverbs-utils kmod librdmacm-dev qemu-system-x86 rdmacm-utils xz-utils
+
+.PHONY: test-guest lint-guest
+
+# One test at a time, since the guests' timeouts follow the wall clock.
+test-guest:
+	$(call require,qemu-system-x86_64 opensm)
+	$(CARGO) build --locked -p hca-sim-cli
+	HCA_SIM=$(TARGET_DIR)/debug/hca-sim \
+		$(CARGO) test --locked -p stack-tests --features guest --test guest -- --test-threads=1 $(TESTS)
+
+lint: lint-guest
+lint-guest:
+	$(call require,shellcheck)
+	shellcheck scripts/guest-* tests/guest/image/init

@@ -1,0 +1,60 @@
+//! Linux's unmodified InfiniBand stack on the card model. Boots are slow, so each serves many checks.
+
+mod driver;
+mod linux;
+
+use hca_sim::{Ddr, DriverKind, Fabric};
+use stack_tests::rig::Lab;
+
+use crate::linux::Linux;
+
+/// `alpha` and `delta` stay ours.
+const FABRIC: &str = r#"
+Hca 1 "alpha"
+[1] "edge"[1]
+
+Hca 2 "bravo"
+[1] "edge"[2]
+[2] "edge"[3]
+
+Hca 1 "charlie"
+[1] "edge"[4]
+
+Hca 2 "delta"
+[1] "edge"[5]
+[2] "edge"[6]
+
+Switch 8 "edge"
+"#;
+
+/// `alpha` has the simulated HCA, and `delta` our driver on the card model.
+fn lab() -> Lab {
+    let fabric = Fabric::new(FABRIC.parse().unwrap(), 1);
+    let delta = fabric.find("delta").unwrap().node();
+    Lab::serve(fabric.with_driver_on(delta, DriverKind::Mthca))
+}
+
+/// The value of `name: value` or `name:....value`, as the tools print them.
+#[track_caller]
+fn field<'a>(output: &'a str, name: &str) -> &'a str {
+    let value =
+        output.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix([':', '.']));
+    value.unwrap_or_else(|| panic!("no {name} in:\n{output}")).trim_start_matches('.').trim()
+}
+
+#[test]
+fn two_guests_under_opensm_on_our_stack() {
+    let lab = lab();
+    let _opensm = lab.start_opensm("alpha");
+    let mut bravo = Linux::boot(&lab, "bravo", Ddr::Visible, "");
+    let mut charlie = Linux::boot(&lab, "charlie", Ddr::Hidden, "ib_mthca.msi_x=0");
+    for (linux, ddr, interrupts) in
+        [(&mut bravo, Ddr::Visible, "PCI-MSIX"), (&mut charlie, Ddr::Hidden, "IO-APIC")]
+    {
+        driver::has_probed(&lab, linux, ddr, interrupts);
+        driver::unloads_and_loads_again(&lab, linux);
+        driver::has_probed(&lab, linux, ddr, interrupts);
+    }
+    bravo.shut_down(&[]);
+    charlie.shut_down(&[]);
+}
