@@ -168,7 +168,9 @@ fn queues_take_single_pages_and_a_small_port_takes_six() {
     let mut large = start(Mock::new(), Profile::DEFAULT).unwrap();
     open(&mut large, 1).unwrap();
     assert_eq!((large.platform().blocks.len(), large.platform().largest_block), (138, 4096));
-    assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), [2, 269]);
+    // The page table holds pointers.
+    let kibibytes = if cfg!(target_pointer_width = "64") { [2, 269] } else { [2, 256] };
+    assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), kibibytes);
 }
 
 #[test]
