@@ -187,6 +187,19 @@ pub(crate) struct StoredAddress {
     pkey_index: u16,
 }
 
+impl StoredAddress {
+    /// Whether both go by the same GID of this port or, with no GRH, by the same of its LIDs.
+    #[inline]
+    pub(crate) fn has_local_end_of(&self, other: &Self, lmc: u8) -> bool {
+        let (own, other) = (&self.route, &other.route);
+        match (own.is_global, other.is_global) {
+            (0, 0) => (own.path_bits ^ other.path_bits).trailing_zeros() >= lmc.into(),
+            (0, _) | (_, 0) => false,
+            _ => own.local_gid == other.local_gid,
+        }
+    }
+}
+
 impl Address {
     /// The address of an SMP that is directed all the way.
     pub const DIRECTED: Self = Self::new(Route::to(Lid::PERMISSIVE), Qpn::SMI, QKey::new(0));

@@ -74,7 +74,7 @@ impl Pma {
     /// Answers the requests that wait, and says how many. Call it after each [`Port::poll`].
     pub fn poll<S: Storage>(&mut self, port: &mut Port<S>, device: &mut dyn Management) -> usize {
         let number = port.number();
-        port.serve(self.agent, |request, reply| Self::respond(device, number, request, reply))
+        port.serve(self.agent, &mut |request, reply| Self::respond(device, number, request, reply))
     }
 
     /// Answers a MAD that came to the end port `port`, with no agent: for firmware, and for

@@ -150,10 +150,12 @@ impl fmt::Debug for SendRequest<'_> {
 
 /// A valid MAD that has reached its destination.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Incoming {
     pub(crate) mad: Mad,
-    pub(crate) source: Address,
+    /// With it between the large fields, the compiler copies each of them straight to its place.
     pub(crate) arrival_port: u8,
+    pub(crate) source: Address,
 }
 
 impl Incoming {

@@ -20,6 +20,7 @@ fn is_limited(class: Class) -> bool {
 }
 
 impl Dispatcher<'_> {
+    #[inline]
     pub(super) fn send(
         &mut self,
         id: AgentId,
@@ -27,10 +28,12 @@ impl Dispatcher<'_> {
         options: &SendOptions,
     ) -> Result<SendId, Error> {
         let agent = self.open_agent(id)?;
-        if self.tables.agents[agent].rmpp == RmppMode::BY_PORT && mad.is_rmpp() {
-            return self.send_long(id, mad.as_bytes(), options);
+        if self.tables.agents[agent].rmpp == RmppMode::BY_PORT
+            && let Some(rmpp) = self.state.rmpp.filter(|_| mad.is_rmpp())
+        {
+            return (rmpp.send)(self, id, mad.as_bytes(), options);
         }
-        let send = self.admit(agent, &mut mad.clone(), options, Traits::empty())?;
+        let send = self.admit(agent, mad, options, Traits::empty())?;
         self.schedule(send.index);
         Ok(send)
     }
@@ -40,7 +43,7 @@ impl Dispatcher<'_> {
     pub(super) fn admit(
         &mut self,
         agent: u32,
-        mad: &mut Mad,
+        mad: &Mad,
         options: &SendOptions,
         mut traits: Traits,
     ) -> Result<SendId, Error> {
@@ -51,7 +54,15 @@ impl Dispatcher<'_> {
         if self.state.sends_in_use >= self.state.config.limits().sends {
             return Err(Error::TooManySends);
         }
-        let hop = self.depart(mad).map_err(Error::Route)?;
+        // Only a directed route changes a MAD on its way out, so no other is copied twice.
+        let mut routed;
+        let (mad, hop) = if class == Class::SUBNET_DIRECTED_ROUTE {
+            routed = *mad;
+            let hop = self.depart(&mut routed).map_err(Error::Route)?;
+            (&routed, hop)
+        } else {
+            (mad, None)
+        };
         if hop != Some(Hop::Local) && self.state.queue(interface).is_lost() {
             return Err(Error::QpLost(interface));
         }
@@ -65,10 +76,11 @@ impl Dispatcher<'_> {
         );
         traits.set(Traits::RETRY_ON_ERROR, options.retry_on_send_error);
         let is_found_by_tid = traits.intersects(Traits::AWAITS | Traits::LONG);
-        self.choose_tid(agent, mad, options.tid, is_found_by_tid && !is_own_segment)?;
+        let tid = self.choose_tid(agent, mad, options.tid, is_found_by_tid && !is_own_segment)?;
         let index = self.fill_slot(mad, options.address, hop).ok_or(Error::TooManySends)?;
 
         let slot = &mut self.tables.slots[index];
+        slot.set_tid(tid);
         slot.agent = agent;
         slot.context = options.context;
         slot.timeout = options.timeout;
@@ -76,7 +88,7 @@ impl Dispatcher<'_> {
         slot.traits.insert(traits);
         let id = SendId { index, generation: slot.generation };
         self.state.sends_in_use = self.state.sends_in_use.wrapping_add(1);
-        self.tables.agents[agent].sends.push_back(&mut self.tables.slots, index);
+        self.tables.agents[agent].sends.push_back(self.tables.slots, index);
         if is_found_by_tid {
             self.hash(index);
         }
@@ -91,15 +103,16 @@ impl Dispatcher<'_> {
         }
     }
 
+    #[inline]
     fn choose_tid(
         &mut self,
         agent: u32,
-        mad: &mut Mad,
+        mad: &Mad,
         policy: TidPolicy,
         must_be_unique: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<u64, Error> {
         if mad.is_response() {
-            return Ok(());
+            return Ok(mad.tid());
         }
         let upper = u64::from(self.tables.agents[agent].id) << 32;
         loop {
@@ -117,8 +130,7 @@ impl Dispatcher<'_> {
                     || (slot.traits.contains(Traits::LONG) && slot.method() == mad.method())
             };
             if !must_be_unique || self.find(tid, mad.class(), is_rival).is_none() {
-                mad.set_tid(tid);
-                return Ok(());
+                return Ok(tid);
             }
             if policy != TidPolicy::Assign {
                 return Err(Error::DuplicateTid(tid));
@@ -127,12 +139,11 @@ impl Dispatcher<'_> {
     }
 
     /// A slot that holds the MAD as one transmission with no owner. A hop overrides the address.
-    #[inline(always)]
+    #[inline]
     fn fill_slot(&mut self, mad: &Mad, address: Address, hop: Option<Hop>) -> Option<u32> {
         let index = self.take_slot()?;
         let slot = &mut self.tables.slots[index];
         slot.store(mad);
-        slot.tid = mad.tid();
         (slot.agent, slot.timeout, slot.retries_allowed, slot.retries_used) = (NIL, 0, 0, 0);
         slot.traits = Traits::empty();
         slot.traits.set(Traits::ON_SMI, mad.class().is_subnet_management());
@@ -176,7 +187,7 @@ impl Dispatcher<'_> {
         if hop == Some(Hop::Local) {
             // Ahead of other local requests, each of which will need this slot for its own reply.
             self.tables.slots[index].phase = Phase::LOCAL;
-            self.state.local.push_front(&mut self.tables.slots, index);
+            self.state.local.push_front(self.tables.slots, index);
         } else {
             self.enqueue(index);
         }

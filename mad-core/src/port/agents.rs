@@ -27,6 +27,7 @@ impl Agent {
 }
 
 impl Dispatcher<'_> {
+    #[inline]
     pub(super) fn open_agent(&self, id: AgentId) -> Result<u32, Error> {
         match self.tables.agents.lookup(id.index) {
             Some(agent) if agent.is(id) && agent.life == Life::OPEN => Ok(id.index),
@@ -116,6 +117,7 @@ impl Dispatcher<'_> {
             return Err(RegistrationError::QuotaUnavailable { available: available as usize });
         }
         self.state.receives_reserved = self.state.receives_reserved.wrapping_add(quota);
+        self.state.rmpp = self.state.rmpp.or(wanted.engine);
         self.state.registrations = self.state.registrations.wrapping_add(1);
 
         let (class, class_version) = wanted.class.unwrap_or_default();
@@ -165,7 +167,9 @@ impl Dispatcher<'_> {
     pub(super) fn unregister(&mut self, index: u32) {
         self.tables.agents[index].life = Life::CLOSING;
         self.withdraw_claims(index);
-        self.discard_transfers(index);
+        if let Some(rmpp) = self.state.rmpp {
+            (rmpp.discard_transfers)(self, index);
+        }
 
         // The backlog first, or each cancelled request would let the next one out.
         while let Some(slot) = self.tables.agents[index].backlog.first() {
@@ -219,9 +223,9 @@ mod tests {
     fn ids_wrap_below_the_top_byte_and_skip_zero_and_live_ones() {
         let opened = OpenedPort::new(QueueDepths::DEFAULT);
         let mut state = State::new(PortConfig::new(1, Limits::SMALL), Instant::ZERO, opened);
+        state.adopt(opened);
         let mut arena = [0; Limits::SMALL.arena_len()];
-        let tables = state.layout.cut(&mut arena).unwrap();
-        let mut dispatcher = Dispatcher { state: &mut state, tables };
+        let mut dispatcher = Dispatcher::new(&mut state, &mut arena).unwrap();
         let mut id_after = |last| {
             dispatcher.state.last_agent_id = last;
             let agent = dispatcher.register(&Registration::gsi()).unwrap();

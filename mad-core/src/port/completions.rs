@@ -22,7 +22,7 @@ impl Dispatcher<'_> {
                 self.complete(driver, completion, buffer);
             }
             match result {
-                Ok(()) if batch.room() == 0 => {}
+                Ok(()) if batch.room() == 0 && batch.iter().len() != 0 => {}
                 Ok(()) => break,
                 Err(error) => {
                     self.fail_port(driver, error);
@@ -59,11 +59,9 @@ impl Dispatcher<'_> {
 
     #[inline]
     fn complete_send(&mut self, index: u32, posting: u32, completion: &Completion) {
-        let slot = self.tables.slots.lookup(index).filter(|slot| {
-            index < self.state.slots_touched
-                && slot.phase == Phase::POSTED
-                && slot.posting == posting
-        });
+        let slot = self
+            .used_slot(index)
+            .filter(|slot| slot.phase == Phase::POSTED && slot.posting == posting);
         let Some(slot) = slot else { return self.count(Counter::StrayCompletions) };
         let (interface, progress) = (slot.interface(), slot.progress);
         let result = match completion.status() {
@@ -96,7 +94,7 @@ impl Dispatcher<'_> {
         }
         self.detach(index);
         self.tables.slots[index].phase = Phase::FLUSHED;
-        self.state.queue_mut(interface).reposts.push_back(&mut self.tables.slots, index);
+        self.state.queue_mut(interface).reposts.push_back(self.tables.slots, index);
     }
 
     #[inline]

@@ -108,7 +108,7 @@ record! {
 }
 
 impl Counts {
-    #[inline(always)]
+    #[inline]
     pub(super) fn bump(&mut self, counter: Counter) {
         if let Some(count) = self.0.get_mut(counter as usize) {
             count.set(count.get().wrapping_add(1));

@@ -1,6 +1,6 @@
 //! The agents' event queues. A slot is its own event, so a queue cannot overflow.
 
-use super::records::{Life, Phase, Progress, Slot};
+use super::records::{Agent, Life, Phase, Progress, Slot};
 use super::{
     AgentId, Counter, Dispatcher, Event, QpEvent, Received, Refusal, SendDone, SendFailure, SendId,
 };
@@ -31,6 +31,7 @@ impl Slot {
         };
     }
 
+    #[inline]
     fn result(&self) -> Result<(), SendFailure> {
         Err(match self.outcome {
             0 => return Ok(()),
@@ -53,8 +54,41 @@ impl Slot {
         (self.address, self.port) = (incoming.source.0, incoming.arrival_port);
     }
 
+    #[inline]
     pub(super) fn incoming(&self) -> Incoming {
         Incoming::new(self.load(), Address(self.address), self.port)
+    }
+}
+
+impl Agent {
+    #[inline]
+    fn has_announcement(&self) -> bool {
+        self.qp_events | self.port_events != 0
+    }
+
+    /// Whether it surely has no event.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.events.is_empty() && !self.has_announcement() && self.life == Life::OPEN
+    }
+
+    /// An event that has no slot.
+    #[cold]
+    fn next_event_of_its_own(&mut self) -> Option<Event> {
+        if let Some(&event) = QP_EVENTS.get(self.qp_events.trailing_zeros() as usize) {
+            self.qp_events &= self.qp_events.wrapping_sub(1);
+            return Some(Event::Qp(event));
+        }
+        let mut pending = PortEvents(self.port_events);
+        if let Some(event) = pending.take() {
+            self.port_events = pending.0;
+            return Some(Event::Port(event));
+        }
+        if self.life == Life::CLOSING && self.sends.is_empty() {
+            self.life = Life::FREE;
+            return Some(Event::Closed);
+        }
+        None
     }
 }
 
@@ -74,19 +108,20 @@ impl Dispatcher<'_> {
             return None;
         };
         record.receives_queued = record.receives_queued.wrapping_add(1);
-        record.events.push_back(&mut self.tables.slots, index);
+        record.events.push_back(self.tables.slots, index);
         self.tables.slots[index].phase = Phase::RECEIVED;
         self.tables.slots[index].store_incoming(request);
         self.count(Counter::RequestsDelivered);
         Some(index)
     }
 
+    #[inline]
     pub(super) fn deliver_response(&mut self, index: u32, response: &Incoming) {
         let slot = &mut self.tables.slots[index];
         slot.store_incoming(response);
         slot.progress.insert(Progress::HAS_RESPONSE);
         let agent = slot.agent;
-        self.tables.agents[agent].events.push_back(&mut self.tables.slots, index);
+        self.tables.agents[agent].events.push_back(self.tables.slots, index);
         self.count(Counter::ResponsesMatched);
         self.conclude(index, Ok(()));
     }
@@ -109,67 +144,46 @@ impl Dispatcher<'_> {
         }
     }
 
+    /// The oldest event of a live agent that has no message on loan.
     #[inline]
     pub(super) fn next_event(&mut self, id: AgentId) -> Option<Event> {
-        self.tables.agents.lookup(id.index).filter(|agent| agent.is(id))?;
-        if self.tables.agents[id.index].loan != 0 {
-            self.end_loan(id.index);
-        }
         let agent = &mut self.tables.agents[id.index];
-        if agent.qp_events | agent.port_events != 0 {
-            if let Some(&event) = QP_EVENTS.get(agent.qp_events.trailing_zeros() as usize) {
-                agent.qp_events &= agent.qp_events.wrapping_sub(1);
-                return Some(Event::Qp(event));
-            }
-            let mut pending = PortEvents(agent.port_events);
-            let event = pending.take();
-            agent.port_events = pending.0;
-            return event.map(Event::Port);
-        }
-        let Some(index) = agent.events.first() else {
-            if agent.life == Life::CLOSING && agent.sends.is_empty() {
-                agent.life = Life::FREE;
-                return Some(Event::Closed);
-            }
-            return None;
+        let Some(index) = agent.events.first().filter(|_| !agent.has_announcement()) else {
+            return agent.next_event_of_its_own();
         };
-
         let slot = &mut self.tables.slots[index];
-        let send = SendId { index, generation: slot.generation };
-        if slot.progress.contains(Progress::HAS_RESPONSE) {
-            slot.progress.remove(Progress::HAS_RESPONSE);
-            if slot.phase != Phase::DONE {
-                // The hardware still has the request; its end joins the queue later.
-                agent.events.remove(&mut self.tables.slots, index);
-            }
-            let loan = self.lend_message(id, index);
-            let slot = &self.tables.slots[index];
-            let request = Some((send, slot.context));
-            return Some(Event::Received(Received { incoming: slot.incoming(), request, loan }));
+        let (phase, progress) = (slot.phase, slot.progress);
+        let (send, context) = (SendId { index, generation: slot.generation }, slot.context);
+        let is_response = progress.contains(Progress::HAS_RESPONSE);
+        if !is_response && phase != Phase::RECEIVED {
+            let (tid, retries, result) = (slot.tid(), slot.retries_used, slot.result());
+            self.retire_event(id.index, index);
+            return Some(Event::SendDone(SendDone { id: send, context, tid, retries, result }));
         }
-        let (is_request, is_refused) =
-            (slot.phase == Phase::RECEIVED, slot.progress.contains(Progress::REFUSED));
+
+        slot.progress.remove(Progress::HAS_RESPONSE);
+        if is_response && phase != Phase::DONE {
+            // The hardware still has the request; its end joins the queue later.
+            agent.events.remove(self.tables.slots, index);
+        }
         let loan = self.lend_message(id, index);
-        // Freeing a slot leaves its contents, which saves copying the event twice.
-        self.retire_event(id.index, index);
+        if !is_response {
+            // Freeing a slot leaves its contents, which saves copying the event twice.
+            self.retire_event(id.index, index);
+        }
         let slot = &self.tables.slots[index];
-        Some(match is_request {
-            true if is_refused => Event::Refused(Refusal(slot.incoming())),
-            true => Event::Received(Received { incoming: slot.incoming(), request: None, loan }),
-            false => Event::SendDone(SendDone {
-                id: send,
-                context: slot.context,
-                tid: slot.tid,
-                retries: slot.retries_used,
-                result: slot.result(),
-            }),
-        })
+        if progress.contains(Progress::REFUSED) {
+            return Some(Event::Refused(Refusal(slot.incoming())));
+        }
+        let request = is_response.then_some((send, context));
+        Some(Event::Received(Received { incoming: slot.incoming(), request, loan }))
     }
 
     /// Takes a received request or an ended send out of its agent's queue, and frees its slot.
+    #[inline]
     pub(super) fn retire_event(&mut self, agent: u32, index: u32) {
         let agent = &mut self.tables.agents[agent];
-        agent.events.remove(&mut self.tables.slots, index);
+        agent.events.remove(self.tables.slots, index);
         match self.tables.slots[index].phase {
             Phase::RECEIVED => agent.receives_queued = agent.receives_queued.wrapping_sub(1),
             _ => self.state.sends_in_use = self.state.sends_in_use.wrapping_sub(1),

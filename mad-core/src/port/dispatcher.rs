@@ -2,11 +2,11 @@
 
 use zerocopy::FromZeros;
 
+use super::Counter;
 use super::arena::Tables;
 use super::queue::{Health, Patience};
-use super::records::{Life, NIL, Phase, Progress};
+use super::records::{Life, NIL, Phase, Progress, Slot};
 use super::state::{Device, INTERFACES, State};
-use super::{AgentId, Counter, Event};
 use crate::driver::{DeviceEvent, Driver, DriverError};
 
 /// It does not depend on the storage's type, so its code exists once.
@@ -15,8 +15,19 @@ pub(super) struct Dispatcher<'a> {
     pub tables: Tables<'a>,
 }
 
-impl Dispatcher<'_> {
-    #[inline(always)]
+impl<'a> Dispatcher<'a> {
+    #[inline]
+    pub(super) fn new(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
+        Some(Self { tables: state.layout.cut(storage)?, state })
+    }
+
+    /// The slot at an index that comes from outside.
+    #[inline]
+    pub(super) fn used_slot(&self, index: u32) -> Option<&Slot> {
+        (index < self.state.slots_touched).then(|| &self.tables.slots[index])
+    }
+
+    #[inline]
     pub(super) fn count(&mut self, counter: Counter) {
         self.tables.counts.bump(counter);
     }
@@ -57,21 +68,23 @@ impl Dispatcher<'_> {
     pub(super) fn move_from(&mut self, old: &Tables<'_>) {
         *self.tables.counts = *old.counts;
         self.tables.agents.iter_mut().for_each(FromZeros::zero);
-        self.tables.agents.copy_from(&old.agents, old.agents.len());
-        self.tables.slots.copy_from(&old.slots, self.state.slots_touched);
-        self.tables.transfers.copy_from(&old.transfers, self.state.slots_touched);
-        self.tables.blocks.copy_from(&old.blocks, self.state.blocks_touched);
-        self.tables.timers.copy_from(&old.timers, self.state.timers_len);
+        self.tables.agents.copy_from(old.agents, old.agents.len());
+        self.tables.slots.copy_from(old.slots, self.state.slots_touched);
+        let transfers = old.transfers.len().min(self.state.slots_touched);
+        self.tables.transfers.copy_from(old.transfers, transfers);
+        self.tables.blocks.copy_from(old.blocks, self.state.blocks_touched);
+        self.tables.timers.copy_from(old.timers, self.state.timers_len);
         self.rehash();
     }
 
     /// Takes a port that the driver has just opened as far as it goes without waiting.
     pub(super) fn start(&mut self, driver: &mut dyn Driver) -> Result<(), DriverError> {
+        self.state.adopt(self.state.opened);
         let unless_again = |result| match result {
             Err(DriverError::Again) => Ok(()),
             other => other,
         };
-        for interface in INTERFACES {
+        for &interface in &INTERFACES {
             self.issue_commands(driver, interface)?;
             if self.state.queue(interface).health == Health::Ready {
                 unless_again(self.post_receives(driver, interface))?;
@@ -80,6 +93,7 @@ impl Dispatcher<'_> {
         unless_again(self.query_attributes(driver))
     }
 
+    #[inline]
     pub(super) fn poll(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
         self.state.unfinished = false;
         if matches!(self.state.device, Device::ReopenAt(at) if at <= self.state.now) {
@@ -97,11 +111,19 @@ impl Dispatcher<'_> {
             // After the MADs, because an SMP that the firmware has just handled can cause one.
             work = work.wrapping_add(self.drain_device_events(driver, budget));
         }
-        work = work.wrapping_add(self.expire_timers(budget));
-        for interface in INTERFACES {
-            self.recover(driver, interface);
-            self.replenish(driver, interface);
-            work = work.wrapping_add(self.post_sends(driver, interface, budget));
+        if self.expired_timer().is_some() {
+            work = work.wrapping_add(self.expire_timers(budget));
+        }
+        for &interface in &INTERFACES {
+            if self.state.queue(interface).health != Health::Ready {
+                self.recover(driver, interface);
+            }
+            if self.state.lacks_receives(interface) {
+                self.replenish(driver, interface);
+            }
+            if self.state.queue(interface).has_sends_to_tend() {
+                work = work.wrapping_add(self.post_sends(driver, interface, budget));
+            }
         }
         work
     }
@@ -154,21 +176,15 @@ impl Dispatcher<'_> {
         }
     }
 
-    /// Ends every send, and gives every agent its last events. No completion is looked at.
-    pub(super) fn shut_down(&mut self, on_event: &mut dyn FnMut(AgentId, Event)) {
+    /// Ends every send, and leaves every agent its last events. No completion is looked at.
+    pub(super) fn shut_down(&mut self) {
         for index in 0..self.tables.agents.len() {
             if self.tables.agents[index].life == Life::OPEN {
                 self.unregister(index);
             }
         }
-        for interface in INTERFACES {
+        for &interface in &INTERFACES {
             self.forget_posted(interface);
-        }
-        for index in 0..self.tables.agents.len() {
-            let id = self.tables.agents[index].handle(index);
-            while let Some(event) = self.next_event(id) {
-                on_event(id, event);
-            }
         }
     }
 }

@@ -13,7 +13,8 @@
 
 use super::options::UNLIMITED_RETRIES;
 use super::queue::AGAIN_INTERVAL_NANOS;
-use super::records::{Life, NIL, Phase, Progress, Traits};
+use super::records::{Life, NIL, Phase, Progress, Slot, Traits};
+use super::rmpp::Engine;
 use super::{Counter, Dispatcher, Error, SendFailure, SendId};
 
 impl Dispatcher<'_> {
@@ -25,7 +26,7 @@ impl Dispatcher<'_> {
             let agent = &mut self.tables.agents[slot.agent];
             if agent.open_requests >= agent.open_limit {
                 slot.phase = Phase::BACKLOG;
-                agent.backlog.push_back(&mut self.tables.slots, index);
+                agent.backlog.push_back(self.tables.slots, index);
                 return self.count(Counter::Backlogged);
             }
             agent.open_requests = agent.open_requests.wrapping_add(1);
@@ -42,7 +43,7 @@ impl Dispatcher<'_> {
             false => (Phase::QUEUED, &mut self.state.queue_mut(slot.interface()).overflow),
         };
         slot.phase = phase;
-        list.push_back(&mut self.tables.slots, index);
+        list.push_back(self.tables.slots, index);
     }
 
     /// Gives up the slot's place among its agent's open requests, to the oldest in the backlog.
@@ -56,7 +57,7 @@ impl Dispatcher<'_> {
         let agent = &mut self.tables.agents[slot.agent];
         agent.open_requests = agent.open_requests.wrapping_sub(1);
         if let Some(next) = agent.backlog.first() {
-            agent.backlog.remove(&mut self.tables.slots, next);
+            agent.backlog.remove(self.tables.slots, next);
             self.schedule(next);
         }
     }
@@ -67,7 +68,7 @@ impl Dispatcher<'_> {
         let slot = &self.tables.slots[index];
         let (phase, agent) = (slot.phase, slot.agent);
         let queue = self.state.queue_mut(slot.interface());
-        let slots = &mut self.tables.slots;
+        let slots = &mut *self.tables.slots;
         match phase {
             Phase::POSTED => {
                 queue.posted.remove(slots, index);
@@ -84,6 +85,12 @@ impl Dispatcher<'_> {
         }
     }
 
+    /// RMPP, if the slot is an outgoing transfer.
+    #[inline]
+    fn engine_of(&self, slot: &Slot) -> Option<&'static Engine> {
+        self.state.rmpp.filter(|_| slot.traits.contains(Traits::LONG))
+    }
+
     /// One transmission of a loose slot is over: it ends, or its wait begins.
     #[inline]
     pub(super) fn transmission_ended(&mut self, index: u32, result: Result<(), SendFailure>) {
@@ -91,8 +98,8 @@ impl Dispatcher<'_> {
         if slot.progress.contains(Progress::SETTLED) {
             return self.finish(index);
         }
-        if slot.traits.contains(Traits::LONG) {
-            return self.segment_ended(index, result);
+        if let Some(rmpp) = self.engine_of(slot) {
+            return (rmpp.segment_ended)(self, index, result);
         }
         let may_retry = slot.traits.contains(Traits::RETRY_ON_ERROR)
             && slot.retries_used < slot.retries_allowed
@@ -115,14 +122,15 @@ impl Dispatcher<'_> {
     }
 
     /// Handles up to `budget` timeouts, and says how many.
+    #[inline(never)]
     pub(super) fn expire_timers(&mut self, budget: usize) -> usize {
         let mut done = 0;
         while done < budget
             && let Some(index) = self.expired_timer()
         {
-            match self.tables.slots[index].phase {
-                Phase::WAITING => self.expire_send(index),
-                _ => self.expire_transfer(index),
+            match self.state.rmpp.filter(|_| self.tables.slots[index].phase != Phase::WAITING) {
+                Some(rmpp) => (rmpp.expire_transfer)(self, index),
+                None => self.expire_send(index),
             }
             done = done.wrapping_add(1);
         }
@@ -138,8 +146,8 @@ impl Dispatcher<'_> {
             self.count(Counter::Timeouts);
             return self.end(index, Err(SendFailure::TimedOut));
         }
-        if is_long {
-            self.rewind(index);
+        if let Some(rmpp) = self.engine_of(slot) {
+            (rmpp.rewind)(self, index);
         }
         self.retry(index);
     }
@@ -205,18 +213,16 @@ impl Dispatcher<'_> {
         let is_queued = slot.progress.contains(Progress::HAS_RESPONSE);
         let agent = &mut self.tables.agents[slot.agent];
         debug_assert!(agent.life != Life::FREE);
-        agent.sends.remove(&mut self.tables.slots, index);
+        agent.sends.remove(self.tables.slots, index);
         if !is_queued {
-            agent.events.push_back(&mut self.tables.slots, index);
+            agent.events.push_back(self.tables.slots, index);
         }
         self.count(Counter::SendsEnded);
     }
 
     /// The slot of a send whose outcome is still open.
     pub(super) fn open_send(&self, id: SendId) -> Result<u32, Error> {
-        let slot =
-            self.tables.slots.lookup(id.index).filter(|_| id.index < self.state.slots_touched);
-        let is_open = slot.is_some_and(|slot| {
+        let is_open = self.used_slot(id.index).is_some_and(|slot| {
             slot.generation == id.generation
                 && !matches!(
                     slot.phase,

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::arena::Table;
+use super::arena::Slots;
 use super::records::{NIL, Slot, record};
 
 /// The three chains: a slot can be in one list of each at once.
@@ -25,7 +25,7 @@ record! {
 impl<const CHAIN: u8> List<CHAIN> {
     pub(super) const EMPTY: Self = Self { first: NIL, last: NIL };
 
-    #[inline(always)]
+    #[inline]
     fn links(slot: &mut Slot) -> &mut Links {
         match CHAIN {
             QUEUE => &mut slot.queue,
@@ -34,18 +34,18 @@ impl<const CHAIN: u8> List<CHAIN> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.first == NIL
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn first(&self) -> Option<u32> {
         (!self.is_empty()).then_some(self.first)
     }
 
     /// The slot that follows this one in its list.
-    #[inline(always)]
+    #[inline]
     pub(super) fn after(slot: &Slot) -> Option<u32> {
         let next = match CHAIN {
             QUEUE => slot.queue.next,
@@ -55,17 +55,17 @@ impl<const CHAIN: u8> List<CHAIN> {
         (next != NIL).then_some(next)
     }
 
-    #[inline(always)]
-    fn insert(&mut self, slots: &mut Table<'_, Slot>, index: u32, links: Links) {
+    #[inline]
+    fn insert(&mut self, slots: &mut Slots, index: u32, links: Links) {
         *Self::links(&mut slots[index]) = links;
         self.join(slots, links.previous, index, index, links.next);
     }
 
     /// Makes `after_previous` follow `previous`, and `before_next` precede `next`.
-    #[inline(always)]
+    #[inline]
     fn join(
         &mut self,
-        slots: &mut Table<'_, Slot>,
+        slots: &mut Slots,
         previous: u32,
         after_previous: u32,
         before_next: u32,
@@ -82,16 +82,16 @@ impl<const CHAIN: u8> List<CHAIN> {
     }
 
     #[inline]
-    pub(super) fn push_back(&mut self, slots: &mut Table<'_, Slot>, index: u32) {
+    pub(super) fn push_back(&mut self, slots: &mut Slots, index: u32) {
         self.insert(slots, index, Links { previous: self.last, next: NIL });
     }
 
-    pub(super) fn push_front(&mut self, slots: &mut Table<'_, Slot>, index: u32) {
+    pub(super) fn push_front(&mut self, slots: &mut Slots, index: u32) {
         self.insert(slots, index, Links { previous: NIL, next: self.first });
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, slots: &mut Table<'_, Slot>, index: u32) {
+    pub(super) fn remove(&mut self, slots: &mut Slots, index: u32) {
         let Links { previous, next } = *Self::links(&mut slots[index]);
         self.join(slots, previous, next, previous, next);
     }

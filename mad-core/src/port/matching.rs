@@ -2,7 +2,6 @@
 
 use super::Dispatcher;
 use super::records::{NIL, Progress, Slot, Traits};
-use crate::Address;
 use crate::driver::Incoming;
 use crate::wire::Class;
 
@@ -29,8 +28,9 @@ impl Dispatcher<'_> {
         is_wanted: impl Fn(&Slot) -> bool,
     ) -> Option<u32> {
         let mut index = self.tables.buckets[self.bucket_of(tid)].first;
-        while let Some(slot) = self.tables.slots.lookup(index) {
-            if slot.tid == tid && slot.mad_class() == class && is_wanted(slot) {
+        while index != NIL {
+            let slot = &self.tables.slots[index];
+            if slot.tid() == tid && slot.mad_class() == class && is_wanted(slot) {
                 return Some(index);
             }
             index = slot.next;
@@ -44,7 +44,7 @@ impl Dispatcher<'_> {
     }
 
     pub(super) fn hash(&mut self, index: u32) {
-        let bucket = self.bucket_of(self.tables.slots[index].tid);
+        let bucket = self.bucket_of(self.tables.slots[index].tid());
         let slot = &mut self.tables.slots[index];
         slot.progress.insert(Progress::HASHED);
         slot.next = self.tables.buckets[bucket].first;
@@ -57,7 +57,7 @@ impl Dispatcher<'_> {
             return;
         }
         slot.progress.remove(Progress::HASHED);
-        let (tid, after) = (slot.tid, slot.next);
+        let (tid, after) = (slot.tid(), slot.next);
         let bucket = self.bucket_of(tid);
         let mut before = self.tables.buckets[bucket].first;
         if before == index {
@@ -83,27 +83,18 @@ impl Dispatcher<'_> {
     /// The request that this response completes.
     ///
     /// The responder's LID is not compared: a port may answer from any of its LIDs, and a
-    /// redirected request is answered by another port.
+    /// redirected request is answered by another port. But the response must come to the LID or the
+    /// GID from which the request left.
+    #[inline]
     pub(super) fn match_response(&self, response: &Incoming) -> Option<u32> {
         let class = response.mad.class();
         let index = self.find_request(response.mad.tid(), class)?;
         let request = &self.tables.slots[index];
         let matches = request.progress.contains(Progress::TRANSMITTED)
             && (class == Class::SUBNET_DIRECTED_ROUTE
-                || self.same_local_end(Address(request.address), response.source));
+                || request
+                    .address
+                    .has_local_end_of(&response.source.0, self.state.attributes.lmc()));
         matches.then_some(index)
-    }
-
-    /// Whether the response came to the LID or the GID from which the request left.
-    fn same_local_end(&self, request: Address, response: Address) -> bool {
-        let (sent, received) = (request.route(), response.route());
-        match (sent.global(), received.global()) {
-            (Some(sent), Some(received)) => sent.local() == received.local(),
-            (None, None) => {
-                let differing = sent.path_bits() ^ received.path_bits();
-                differing.trailing_zeros() >= self.state.attributes.lmc().into()
-            }
-            _ => false,
-        }
     }
 }

@@ -128,7 +128,7 @@ impl<S: Storage> Port<S> {
             Ok(opened) => Self { state: State::new(config, now, opened), storage },
             Err(error) => return Err(StorageError { error, storage }),
         };
-        let started = port.dispatcher().and_then(|mut dispatcher| {
+        let started = port.dispatcher().as_mut().ok_or(SHRUNK_STORAGE).and_then(|dispatcher| {
             dispatcher.format();
             Ok(dispatcher.start(driver)?)
         });
@@ -150,10 +150,22 @@ impl<S: Storage> Port<S> {
         if self.state.device == Device::Open {
             driver.close_port(self.number());
         }
-        if let Ok(mut dispatcher) = self.dispatcher() {
-            dispatcher.shut_down(&mut on_event);
+        if let Some(dispatcher) = &mut self.dispatcher() {
+            dispatcher.shut_down();
+        }
+        let mut index = 0;
+        while let Some(agent) = self.agent_at(index) {
+            match self.next_event(agent) {
+                Some(event) => on_event(agent, event),
+                None => index = index.wrapping_add(1),
+            }
         }
         self.storage
+    }
+
+    fn agent_at(&self, index: u32) -> Option<AgentId> {
+        let (_, agents) = self.state.layout.view(self.storage.as_ref())?;
+        Some(agents.lookup(index)?.handle(index))
     }
 
     /// Moves into larger storage and gives back the old. Every id, send and event stays valid.
@@ -169,7 +181,7 @@ impl<S: Storage> Port<S> {
             false => Err(Error::CannotShrink),
         };
         let moved = fits.and_then(|()| {
-            let old = self.dispatcher()?;
+            let old = self.dispatcher().ok_or(SHRUNK_STORAGE)?;
             let tables = layout.cut(storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
             Dispatcher { state: old.state, tables }.move_from(&old.tables);
             Ok(())
@@ -182,10 +194,9 @@ impl<S: Storage> Port<S> {
         Ok(core::mem::replace(&mut self.storage, storage))
     }
 
-    #[inline(always)]
-    fn dispatcher(&mut self) -> Result<Dispatcher<'_>, Error> {
-        let tables = self.state.layout.cut(self.storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
-        Ok(Dispatcher { state: &mut self.state, tables })
+    #[inline]
+    fn dispatcher(&mut self) -> Option<Dispatcher<'_>> {
+        Dispatcher::new(&mut self.state, self.storage.as_mut())
     }
 
     /// Does the I/O: takes completions and events, runs timers and recovery, and posts.
@@ -195,7 +206,7 @@ impl<S: Storage> Port<S> {
     /// [`next_deadline`](Self::next_deadline), or simply in a loop.
     pub fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
         self.state.now = self.state.now.max(now);
-        self.dispatcher().map_or(0, |mut dispatcher| dispatcher.poll(driver, budget.max(1)))
+        self.dispatcher().as_mut().map_or(0, |dispatcher| dispatcher.poll(driver, budget.max(1)))
     }
 
     /// When to poll next if the device reports nothing; `None` if there is no need.
@@ -212,7 +223,7 @@ impl<S: Storage> Port<S> {
     ///
     /// [`Error::Registration`]. A refused agent holds nothing, not even its other methods.
     pub fn register(&mut self, registration: Registration) -> Result<AgentId, Error> {
-        Ok(self.dispatcher()?.register(&registration)?)
+        Ok(self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.register(&registration)?)
     }
 
     /// Removes an agent without waiting. Its methods are free at once, its sends are cancelled
@@ -225,7 +236,7 @@ impl<S: Storage> Port<S> {
     ///
     /// [`Error::StaleAgent`].
     pub fn unregister(&mut self, agent: AgentId) -> Result<(), Error> {
-        let mut dispatcher = self.dispatcher()?;
+        let dispatcher = &mut self.dispatcher().ok_or(SHRUNK_STORAGE)?;
         let index = dispatcher.open_agent(agent)?;
         dispatcher.unregister(index);
         Ok(())
@@ -246,7 +257,7 @@ impl<S: Storage> Port<S> {
         mad: &Mad,
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher()?.send(agent, mad, &options.into())
+        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.send(agent, mad, &options.into())
     }
 
     /// Copies a long message in, and sends it as an RMPP transfer.
@@ -268,7 +279,7 @@ impl<S: Storage> Port<S> {
         message: &[u8],
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher()?.send_long(agent, message, &options.into())
+        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.send_long(agent, message, &options.into())
     }
 
     /// Copies from `offset` of a received message, long or not, and says how many bytes.
@@ -285,7 +296,7 @@ impl<S: Storage> Port<S> {
         offset: usize,
         into: &mut [u8],
     ) -> Result<usize, Error> {
-        self.dispatcher()?.read_message(received, offset, into)
+        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.read_message(received, offset, into)
     }
 
     /// Ends a send with [`SendFailure::Cancelled`], once the hardware has let go of it. One that
@@ -295,7 +306,7 @@ impl<S: Storage> Port<S> {
     ///
     /// [`Error::SendEnded`].
     pub fn cancel(&mut self, send: SendId) -> Result<(), Error> {
-        let mut dispatcher = self.dispatcher()?;
+        let dispatcher = &mut self.dispatcher().ok_or(SHRUNK_STORAGE)?;
         let index = dispatcher.open_send(send)?;
         dispatcher.cancel(index);
         Ok(())
@@ -314,18 +325,36 @@ impl<S: Storage> Port<S> {
         timeout: Duration,
     ) -> Result<(), Error> {
         self.state.now = self.state.now.max(now);
-        self.dispatcher()?.set_timeout(send, crate::time::nanos(timeout))
+        self.dispatcher()
+            .as_mut()
+            .ok_or(SHRUNK_STORAGE)?
+            .set_timeout(send, crate::time::nanos(timeout))
     }
 
     /// The agent's oldest event; `None` if it has none or its id is stale. Port and QP events go
     /// ahead of MADs.
     pub fn next_event(&mut self, agent: AgentId) -> Option<Event> {
-        self.dispatcher().ok()?.next_event(agent)
+        // Most calls find nothing, and that can be seen without cutting the other tables.
+        let (_, agents) = self.state.layout.view(self.storage.as_ref())?;
+        let record = agents.lookup(agent.index).filter(|record| record.is(agent))?;
+        if record.loan != 0 {
+            self.end_loan(agent);
+        } else if record.is_quiet() {
+            return None;
+        }
+        self.dispatcher().as_mut()?.next_event(agent)
+    }
+
+    #[cold]
+    fn end_loan(&mut self, agent: AgentId) {
+        if let Some(dispatcher) = &mut self.dispatcher() {
+            dispatcher.end_loan(agent.index);
+        }
     }
 
     /// Has the next poll try again to rebuild any QP that was [lost](QpEvent::Lost).
     pub fn rebuild(&mut self) {
-        if let Ok(mut dispatcher) = self.dispatcher() {
+        if let Some(dispatcher) = &mut self.dispatcher() {
             dispatcher.rebuild();
         }
     }
@@ -362,7 +391,7 @@ impl<S: Storage> Port<S> {
     /// [`Error::StaleAgent`].
     pub fn dropped_requests(&self, agent: AgentId) -> Result<u64, Error> {
         let (_, agents) = self.state.layout.view(self.storage.as_ref()).ok_or(SHRUNK_STORAGE)?;
-        let record = agents.get(agent.index as usize).filter(|record| record.is(agent));
+        let record = agents.lookup(agent.index).filter(|record| record.is(agent));
         record.map(|record| record.dropped).ok_or(Error::StaleAgent)
     }
 

@@ -16,7 +16,7 @@ impl Dispatcher<'_> {
     }
 
     /// Posts up to `budget` waiting sends, and says how many left the lists.
-    #[inline]
+    #[inline(never)]
     pub(super) fn post_sends(
         &mut self,
         driver: &mut dyn Driver,
@@ -53,7 +53,7 @@ impl Dispatcher<'_> {
     }
 
     /// Offers the driver `first` and those that follow it in its list.
-    #[inline(never)]
+    #[inline]
     fn post_batch(
         &mut self,
         driver: &mut dyn Driver,
@@ -107,7 +107,7 @@ impl Dispatcher<'_> {
     #[inline]
     fn record_posted(&mut self, interface: Interface, index: u32) {
         let queue = self.state.queue_mut(interface);
-        let slots = &mut self.tables.slots;
+        let slots = &mut *self.tables.slots;
         if slots[index].phase == Phase::FLUSHED {
             queue.reposts.remove(slots, index);
             self.tables.counts.bump(Counter::FlushedReposts);
@@ -146,10 +146,11 @@ impl Dispatcher<'_> {
     ) -> Result<(), DriverError> {
         let (qp, depth) = (self.mad_qp(interface), self.state.opened.depths().receive());
         let queue = self.state.queue_mut(interface);
-        let ids = [Work::Receive { interface, epoch: queue.epoch }.id(); RECEIVE_BATCH];
+        let id = Work::Receive { interface, epoch: queue.epoch }.id();
+        let mut batch = heapless::Vec::<_, RECEIVE_BATCH>::new();
         while let missing @ 1.. = depth.saturating_sub(queue.receives_posted as usize) {
-            let batch = ids.get(..missing).unwrap_or(&ids);
-            match driver.post_recv(qp, batch)?.min(batch.len()) {
+            let _ = batch.resize(missing.min(RECEIVE_BATCH), id);
+            match driver.post_recv(qp, &batch)?.min(batch.len()) {
                 0 => return Err(DriverError::Again),
                 taken => queue.receives_posted = queue.receives_posted.wrapping_add(taken as u32),
             }
@@ -159,7 +160,7 @@ impl Dispatcher<'_> {
     }
 
     /// [`Self::post_receives`] for a running port, which outlasts a refusal.
-    #[inline]
+    #[inline(never)]
     pub(super) fn replenish(&mut self, driver: &mut dyn Driver, interface: Interface) {
         let now = self.state.now;
         if self.state.replenish_due(interface).is_none_or(|due| due > now) {

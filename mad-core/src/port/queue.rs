@@ -77,6 +77,12 @@ impl Queue {
         matches!(self.health, Health::Lost | Health::Absent)
     }
 
+    /// Whether any waits, or the driver was last too busy for one.
+    #[inline]
+    pub(super) fn has_sends_to_tend(&self) -> bool {
+        !self.overflow.is_empty() || !self.reposts.is_empty() || self.command.is_running()
+    }
+
     pub(super) fn can_post(&self, depth: usize) -> bool {
         (self.in_hardware as usize) < depth
             && !(self.reposts.is_empty() && self.overflow.is_empty())

@@ -87,7 +87,7 @@ impl Dispatcher<'_> {
             }
         }
         let mad = &incoming.mad;
-        if mad.is_rmpp() && self.take_rmpp(incoming) {
+        if self.state.rmpp.is_some_and(|rmpp| mad.is_rmpp() && (rmpp.take)(self, incoming)) {
             return;
         }
         if mad.is_response()

@@ -7,14 +7,17 @@ use super::list::{EVENT, Links, List, OWNER, QUEUE};
 use super::rmpp::blocks::Chain;
 use crate::address::StoredAddress;
 use crate::driver::Interface;
+use crate::wire::field::Span;
 use crate::wire::{Class, Mad, Method};
 
 /// The index that names no record.
 pub(super) const NIL: u32 = u32::MAX;
 
+const TID: Span = Span { offset: 64, width: 64 };
+
 macro_rules! record {
     ($($item:item)*) => {$(
-        #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable)]
+        #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout, Immutable, zerocopy::Unaligned)]
         #[repr(C, packed)]
         $item
     )*};
@@ -29,7 +32,6 @@ record! {
         pub mad: [u8; Mad::LEN],
         /// The destination, or the source of what was received.
         pub address: StoredAddress,
-        pub tid: u64,
         pub context: u64,
         /// In nanoseconds; 0 if nothing is awaited.
         pub timeout: u64,
@@ -76,17 +78,17 @@ record! {
         pub open_requests: u32,
         /// In the list of agents that take MADs other than the responses to their requests.
         pub next_server: u32,
- /// The blocks of its received messages, whole or not, and the most that it may have.
- pub blocks_held: u32,
- pub block_limit: u32,
- /// The message of its last event, and that loan's number; 0 for none.
- pub lent: Chain,
- pub loan: u32,
+        /// The blocks of its received messages, whole or not, and the most that it may have.
+        pub blocks_held: u32,
+        pub block_limit: u32,
+        /// The message of its last event, and that loan's number; 0 for none.
+        pub lent: Chain,
+        pub loan: u32,
         pub backlog: List<QUEUE>,
         pub sends: List<OWNER>,
         pub events: List<EVENT>,
         pub life: Life,
- pub rmpp: RmppMode,
+        pub rmpp: RmppMode,
         pub on_smi: u8,
         pub class: u8,
         pub class_version: u8,
@@ -110,10 +112,10 @@ record! {
     pub(super) struct Life(u8);
 
     /// Who runs RMPP for an agent.
- #[derive(Debug, PartialEq, Eq)]
- pub(super) struct RmppMode(u8);
+    #[derive(Debug, PartialEq, Eq)]
+    pub(super) struct RmppMode(u8);
 
- /// What is fixed when a send is accepted.
+    /// What is fixed when a send is accepted.
     pub(super) struct Traits(u8);
 
     /// What has happened to a send since.
@@ -208,12 +210,25 @@ impl Slot {
         Method::new(self.mad[3])
     }
 
-    pub(super) fn load(&self) -> Mad {
-        Mad::from_prefix(&self.mad).unwrap_or_default()
+    /// It never changes, since a response has the TID of its request.
+    #[inline]
+    pub(super) fn tid(&self) -> u64 {
+        TID.read(&self.mad)
     }
 
+    #[inline]
+    pub(super) fn set_tid(&mut self, tid: u64) {
+        TID.write(&mut self.mad, tid);
+    }
+
+    #[inline]
+    pub(super) fn load(&self) -> Mad {
+        Mad::from_array(self.mad)
+    }
+
+    #[inline]
     pub(super) fn store(&mut self, mad: &Mad) {
-        crate::wire::field::copy_prefix(&mut self.mad, mad.as_bytes());
+        self.mad = *mad.as_array();
     }
 }
 

@@ -165,13 +165,11 @@ impl Dispatcher<'_> {
     }
 
     /// Moves a QP that is not ready as far towards RTS as it can go now.
-    #[inline]
+    #[cold]
     pub(super) fn recover(&mut self, driver: &mut dyn Driver, interface: Interface) {
-        if self.state.queue(interface).health != Health::Ready {
-            while let Err(error) = self.issue_commands(driver, interface) {
-                self.note_driver_error(error);
-                self.begin_rebuild(interface);
-            }
+        while let Err(error) = self.issue_commands(driver, interface) {
+            self.note_driver_error(error);
+            self.begin_rebuild(interface);
         }
     }
 
@@ -180,7 +178,7 @@ impl Dispatcher<'_> {
     pub(super) fn fail_port(&mut self, driver: &mut dyn Driver, error: DriverError) {
         self.note_driver_error(error);
         driver.close_port(self.state.config.number());
-        for interface in INTERFACES {
+        for &interface in &INTERFACES {
             if self.state.queue(interface).health != Health::Absent {
                 self.report_failure(interface);
                 self.set_health(interface, Health::Closed);
@@ -198,7 +196,7 @@ impl Dispatcher<'_> {
             return;
         }
         self.state.device = Device::Lost;
-        for interface in INTERFACES {
+        for &interface in &INTERFACES {
             if self.state.queue(interface).health == Health::Closed {
                 self.lose_qp(interface);
             }
@@ -229,7 +227,7 @@ impl Dispatcher<'_> {
         } else {
             Health::Building(Step::Reset)
         };
-        for interface in INTERFACES {
+        for &interface in &INTERFACES {
             if self.state.queue(interface).health == Health::Lost {
                 self.state.queue_mut(interface).attempts.forgive();
                 self.set_health(interface, restart);

@@ -3,6 +3,7 @@
 use core::fmt;
 
 use super::records::RmppMode;
+use super::rmpp::{ENGINE, Engine};
 use crate::Errno;
 use crate::driver::Interface;
 use crate::wire::{Class, Mad, Method};
@@ -35,6 +36,7 @@ pub struct Registration {
     pub(super) receive_quota: Option<u32>,
     open_limit: Option<u32>,
     pub(super) rmpp: RmppMode,
+    pub(super) engine: Option<&'static Engine>,
     rmpp_version: u8,
     pub(super) block_limit: u32,
 }
@@ -60,6 +62,7 @@ impl Registration {
             receive_quota: None,
             open_limit: None,
             rmpp: RmppMode::NONE,
+            engine: None,
             rmpp_version: 0,
             block_limit: u32::MAX,
         }
@@ -118,9 +121,11 @@ impl Registration {
     /// [read](crate::Port::read_message) long messages, and sees no segments.
     ///
     /// Without RMPP an agent gets each segment as a MAD, so of a long response only the first.
+    /// A program that never calls this does not link RMPP's code.
     #[must_use]
     pub const fn rmpp(mut self, version: u8) -> Self {
         self.rmpp = if version == 0 { RmppMode::NONE } else { RmppMode::BY_PORT };
+        self.engine = Some(&ENGINE);
         self.rmpp_version = version;
         self
     }

@@ -1,7 +1,10 @@
 //! What the port gives the software SMA and PMA, and no other agent.
 
 use super::records::NIL;
-use super::{AgentId, Dispatcher, Error, Event, Port, Registration, RegistrationError, Storage};
+use super::{
+    AgentId, Dispatcher, Error, Event, Port, Registration, RegistrationError, SHRUNK_STORAGE,
+    Storage,
+};
 use crate::Address;
 use crate::driver::{Incoming, MadOutcome};
 use crate::wire::{AttributeId, Class, Mad, Method};
@@ -63,12 +66,12 @@ impl Dispatcher<'_> {
 
 impl<S: Storage> Port<S> {
     pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
-        Ok(self.dispatcher()?.register_service(service)?)
+        Ok(self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.register_service(service)?)
     }
 
     /// Sends a MAD from the room kept for replies, which agents cannot use up.
     pub(crate) fn send_own(&mut self, mad: &mut Mad, address: Address) {
-        if let Ok(mut dispatcher) = self.dispatcher() {
+        if let Some(dispatcher) = &mut self.dispatcher() {
             dispatcher.send_own(mad, address);
         }
     }
@@ -77,7 +80,7 @@ impl<S: Storage> Port<S> {
     pub(crate) fn serve(
         &mut self,
         agent: AgentId,
-        mut respond: impl FnMut(&Incoming, &mut Mad) -> MadOutcome,
+        respond: &mut dyn FnMut(&Incoming, &mut Mad) -> MadOutcome,
     ) -> usize {
         let mut served = 0usize;
         while self.state.has_room_for_reply()

@@ -4,7 +4,7 @@ use super::arena::Layout;
 use super::list::{List, QUEUE};
 use super::queue::{Attempts, Health, Patience, Queue, Step};
 use super::records::NIL;
-use super::rmpp::Cursor;
+use super::rmpp::{Cursor, Engine};
 use super::{PortConfig, matching};
 use crate::Instant;
 use crate::directed::Station;
@@ -30,7 +30,8 @@ pub(super) struct State {
     pub seed: u64,
     /// The latest time that the caller has given.
     pub now: Instant,
-    pub first_deadline: Option<Instant>,
+    /// That of the first timer, if there is any.
+    pub first_deadline: Instant,
     /// The last poll left completions or events behind.
     pub unfinished: bool,
     pub device: Device,
@@ -40,8 +41,8 @@ pub(super) struct State {
     pub held_events: PortEvents,
     /// Set while `attributes` is out of date.
     pub query: Option<Patience>,
-    smi: Queue,
-    gsi: Queue,
+    /// In the order of `INTERFACES`.
+    queues: [Queue; 2],
     pub local: List<QUEUE>,
     /// The first of them has been held back once already.
     pub local_has_waited: bool,
@@ -52,6 +53,7 @@ pub(super) struct State {
     pub replies_in_use: u32,
     pub receives_reserved: u32,
     pub timers_len: u32,
+    pub rmpp: Option<&'static Engine>,
     /// Incoming RMPP transfers, unfinished and finished, oldest first.
     pub reassembling: List<QUEUE>,
     pub remembered: List<QUEUE>,
@@ -70,26 +72,26 @@ pub(super) struct State {
 }
 
 impl State {
+    /// Its QPs are closed until it [adopts](Self::adopt) them.
     pub(super) fn new(config: PortConfig, now: Instant, opened: OpenedPort) -> Self {
         // Handles and TIDs differ between ports, and between one life of a port and the next.
         let seed = matching::scramble(config.seed() ^ matching::scramble(now.as_nanos()));
         let seed = matching::scramble(seed ^ u64::from(config.number()) ^ 1 << 8);
-        let mut state = Self {
+        Self {
             config,
             layout: Layout::of(config.limits()),
             opened,
             attributes: PortAttributes::new(PortState::DOWN),
             seed,
             now,
-            first_deadline: None,
+            first_deadline: now,
             unfinished: false,
             device: Device::Open,
             reopen_attempts: Attempts::NONE,
             last_driver_error: None,
             held_events: PortEvents::new(),
             query: None,
-            smi: Queue::new(Health::Closed),
-            gsi: Queue::new(Health::Closed),
+            queues: [const { Queue::new(Health::Closed) }; 2],
             local: List::EMPTY,
             local_has_waited: false,
             free_slots: NIL,
@@ -98,6 +100,7 @@ impl State {
             replies_in_use: 0,
             receives_reserved: 0,
             timers_len: 0,
+            rmpp: None,
             reassembling: List::EMPTY,
             remembered: List::EMPTY,
             transfers_in_use: 0,
@@ -111,9 +114,7 @@ impl State {
             pma: NIL,
             last_agent_id: (seed >> 40) as u32,
             registrations: (seed >> 16) as u32,
-        };
-        state.adopt(opened);
-        state
+        }
     }
 
     /// Takes over the fresh QPs that the driver has made.
@@ -123,24 +124,21 @@ impl State {
             .with_switch_ports(opened.switch_ports());
         self.device = Device::Open;
         self.query = Some(Patience::FRESH);
-        self.gsi.health = Health::Building(Step::Init);
-        self.smi.health = if opened.has_smi() { self.gsi.health } else { Health::Absent };
+        let [smi, gsi] = &mut self.queues;
+        gsi.health = Health::Building(Step::Init);
+        smi.health = if opened.has_smi() { gsi.health } else { Health::Absent };
     }
 
-    #[inline(always)]
+    #[inline]
+    #[expect(clippy::indexing_slicing, reason = "there is one for each interface")]
     pub(super) fn queue(&self, interface: Interface) -> &Queue {
-        match interface {
-            Interface::Smi => &self.smi,
-            Interface::Gsi => &self.gsi,
-        }
+        &self.queues[interface as usize]
     }
 
-    #[inline(always)]
+    #[inline]
+    #[expect(clippy::indexing_slicing, reason = "there is one for each interface")]
     pub(super) fn queue_mut(&mut self, interface: Interface) -> &mut Queue {
-        match interface {
-            Interface::Smi => &mut self.smi,
-            Interface::Gsi => &mut self.gsi,
-        }
+        &mut self.queues[interface as usize]
     }
 
     pub(super) fn has_room_for_reply(&self) -> bool {
@@ -151,17 +149,21 @@ impl State {
         self.opened.switch_ports().map_or(Station::adapter(self.config.number()), Station::switch)
     }
 
+    #[inline]
+    pub(super) fn lacks_receives(&self, interface: Interface) -> bool {
+        (self.queue(interface).receives_posted as usize) < self.opened.depths().receive()
+    }
+
     /// When receives are next to be posted, if any are missing. Receiving goes on in SQE.
     #[inline]
     pub(super) fn replenish_due(&self, interface: Interface) -> Option<Instant> {
         let queue = self.queue(interface);
-        let is_short = (queue.receives_posted as usize) < self.opened.depths().receive();
         let is_receiving =
             matches!(queue.health, Health::Ready | Health::Resuming { doomed: false });
-        (is_short && is_receiving).then_some(queue.replenish.next_try)
+        (self.lacks_receives(interface) && is_receiving).then_some(queue.replenish.next_try)
     }
 
-    fn queue_deadline(&self, interface: Interface) -> Option<Instant> {
+    fn command_due(&self, interface: Interface) -> Option<Instant> {
         let queue = self.queue(interface);
         let has_command = match queue.health {
             // One more poll ends the patience for a send that has gone.
@@ -172,20 +174,23 @@ impl State {
             Health::Lost | Health::Absent => !queue.overflow.is_empty(),
             Health::Closed => false,
         };
-        earliest(has_command.then_some(queue.command.next_try), self.replenish_due(interface))
+        has_command.then_some(queue.command.next_try)
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         if self.unfinished || !self.local.is_empty() {
             return Some(self.now);
         }
-        let device = match self.device {
+        let mut deadline = match self.device {
             Device::Open => self.query.map(|query| query.next_try),
             Device::ReopenAt(at) => Some(at),
             Device::Lost => None,
         };
-        let queues = INTERFACES.map(|interface| self.queue_deadline(interface));
-        let deadline = queues.into_iter().fold(earliest(device, self.first_deadline), earliest);
+        deadline = earliest(deadline, (self.timers_len != 0).then_some(self.first_deadline));
+        for &interface in &INTERFACES {
+            deadline = earliest(deadline, self.command_due(interface));
+            deadline = earliest(deadline, self.replenish_due(interface));
+        }
         deadline.map(|deadline| deadline.max(self.now))
     }
 }

@@ -9,63 +9,74 @@ use crate::Instant;
 const ARITY: u32 = 4;
 
 impl Dispatcher<'_> {
+    #[inline]
     pub(super) fn start_timer(&mut self, slot: u32, deadline: Instant) {
         let end = self.state.timers_len;
         self.state.timers_len = end.wrapping_add(1);
-        self.place_timer(end, Timer { deadline: deadline.as_nanos(), slot });
+        let timer = Timer { deadline: deadline.as_nanos(), slot };
+        let place = self.raise_hole(end, timer.deadline);
+        self.put_timer(place, timer);
     }
 
+    #[inline]
     pub(super) fn stop_timer(&mut self, slot: u32) {
         let hole = self.tables.slots[slot].timer;
         let last = self.state.timers_len.wrapping_sub(1);
         self.state.timers_len = last;
-        if hole == last {
-            self.note_first_deadline();
-        } else {
-            self.place_timer(hole, self.tables.timers[last]);
+        if hole != last {
+            let timer = self.tables.timers[last];
+            let mut place = self.raise_hole(hole, timer.deadline);
+            if place == hole {
+                place = self.lower_hole(hole, timer.deadline);
+            }
+            self.put_timer(place, timer);
         }
     }
 
     /// A slot whose deadline has passed. Its timer is still to be stopped.
+    #[inline]
     pub(super) fn expired_timer(&self) -> Option<u32> {
-        let due = self.state.first_deadline.is_some_and(|deadline| deadline <= self.state.now);
+        let due = self.state.first_deadline <= self.state.now && self.state.timers_len != 0;
         due.then(|| self.tables.timers[0].slot)
     }
 
-    /// Fills a hole with `timer`, moving it up or down to where it belongs.
-    fn place_timer(&mut self, start: u32, timer: Timer) {
-        let mut hole = start;
+    /// Moves a hole up past every later deadline, and says where to.
+    #[inline]
+    fn raise_hole(&mut self, mut hole: u32, deadline: u64) -> u32 {
         while let Some(parent) = hole.checked_sub(1).map(|left| left / ARITY)
-            && self.tables.timers[parent].deadline > timer.deadline
+            && self.tables.timers[parent].deadline > deadline
         {
             self.put_timer(hole, self.tables.timers[parent]);
             hole = parent;
         }
-        if hole == start {
-            while let Some(child) = self.earliest_child(hole)
-                && self.tables.timers[child].deadline < timer.deadline
-            {
-                self.put_timer(hole, self.tables.timers[child]);
-                hole = child;
+        hole
+    }
+
+    /// Moves a hole down past every earlier deadline, and says where to.
+    #[inline]
+    fn lower_hole(&mut self, mut hole: u32, deadline: u64) -> u32 {
+        loop {
+            let first = hole.wrapping_mul(ARITY).wrapping_add(1);
+            let (mut earliest, mut least) = (hole, deadline);
+            for child in first..first.wrapping_add(ARITY).min(self.state.timers_len) {
+                if self.tables.timers[child].deadline < least {
+                    (earliest, least) = (child, self.tables.timers[child].deadline);
+                }
             }
+            if earliest == hole {
+                return hole;
+            }
+            self.put_timer(hole, self.tables.timers[earliest]);
+            hole = earliest;
         }
-        self.put_timer(hole, timer);
-        self.note_first_deadline();
     }
 
-    fn earliest_child(&self, parent: u32) -> Option<u32> {
-        let first = parent.wrapping_mul(ARITY).wrapping_add(1);
-        let end = first.wrapping_add(ARITY).min(self.state.timers_len);
-        (first..end).min_by_key(|&child| self.tables.timers[child].deadline)
-    }
-
+    #[inline]
     fn put_timer(&mut self, position: u32, timer: Timer) {
         self.tables.timers[position] = timer;
         self.tables.slots[timer.slot].timer = position;
-    }
-
-    fn note_first_deadline(&mut self) {
-        self.state.first_deadline = (self.state.timers_len != 0)
-            .then(|| Instant::from_nanos(self.tables.timers[0].deadline));
+        if position == 0 {
+            self.state.first_deadline = Instant::from_nanos(timer.deadline);
+        }
     }
 }

@@ -46,7 +46,7 @@ impl Sma {
         port: &mut Port<S>,
         device: &mut dyn Management,
     ) -> usize {
-        let mut work = port.serve(self.agent, |request, reply| {
+        let mut work = port.serve(self.agent, &mut |request, reply| {
             self.responder.respond(now, device, request, reply)
         });
         // A trap that finds no room is dropped, and repeated like any other that is lost.

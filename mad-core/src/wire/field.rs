@@ -6,6 +6,8 @@
 
 use core::convert::identity;
 
+use zerocopy::IntoBytes;
+
 /// A run of bits, counted from the most significant bit of byte 0.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
@@ -14,6 +16,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    #[inline(always)]
     const fn end(self) -> usize {
         self.offset.wrapping_add(self.width)
     }
@@ -34,10 +37,30 @@ impl Span {
         u64::MAX.wrapping_shr(64u32.wrapping_sub(self.width as u32))
     }
 
+    /// The bytes that cover it, as a number. There is no loop for the usual lengths, because a
+    /// build for size would not unroll it.
     #[inline(always)]
     fn load(self, bytes: &[u8]) -> u64 {
-        let covering = bytes.get(self.byte_range()).unwrap_or_default();
-        covering.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))
+        match *bytes.get(self.byte_range()).unwrap_or_default() {
+            [a] => a.into(),
+            [a, b] => u16::from_be_bytes([a, b]).into(),
+            [a, b, c] => u32::from_be_bytes([0, a, b, c]).into(),
+            [a, b, c, d] => u32::from_be_bytes([a, b, c, d]).into(),
+            [a, b, c, d, e, f, g, h] => u64::from_be_bytes([a, b, c, d, e, f, g, h]),
+            ref other => other.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, bytes: &mut [u8], word: u64) {
+        match bytes.get_mut(self.byte_range()).unwrap_or_default() {
+            [a] => *a = word as u8,
+            [a, b] => [*a, *b] = (word as u16).to_be_bytes(),
+            [a, b, c] => [_, *a, *b, *c] = (word as u32).to_be_bytes(),
+            [a, b, c, d] => [*a, *b, *c, *d] = (word as u32).to_be_bytes(),
+            [a, b, c, d, e, f, g, h] => [*a, *b, *c, *d, *e, *f, *g, *h] = word.to_be_bytes(),
+            other => other.iter_mut().rev().zip(word.to_le_bytes()).for_each(|(at, new)| *at = new),
+        }
     }
 
     #[inline(always)]
@@ -48,11 +71,7 @@ impl Span {
     #[inline(always)]
     pub(crate) fn write(self, bytes: &mut [u8], value: u64) {
         let others = self.load(bytes) & !self.mask().wrapping_shl(self.shift());
-        let word = others | (value & self.mask()).wrapping_shl(self.shift());
-        let covering = bytes.get_mut(self.byte_range()).unwrap_or_default();
-        for (byte, new) in covering.iter_mut().rev().zip(word.to_le_bytes()) {
-            *byte = new;
-        }
+        self.store(bytes, others | (value & self.mask()).wrapping_shl(self.shift()));
     }
 }
 
@@ -75,13 +94,10 @@ pub(crate) const fn covers_exactly(spans: &[Span], first: usize, end: usize) -> 
     position == end && used == spans.len()
 }
 
-/// Copies as much of `source` as fits.
-#[inline(always)]
+/// Copies as much of `source` as fits. In a build for size `copy_from_slice` would keep its panic.
+#[inline]
 pub(crate) fn copy_prefix(target: &mut [u8], source: &[u8]) {
-    let len = target.len().min(source.len());
-    if let (Some(target), Some(source)) = (target.get_mut(..len), source.get(..len)) {
-        target.copy_from_slice(source);
-    }
+    let _ = source.get(..target.len()).unwrap_or(source).write_to_prefix(target);
 }
 
 /// A value that can be stored in a span of at most `BITS` bits.

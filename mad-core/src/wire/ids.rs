@@ -1,7 +1,6 @@
 //! The names of ports, queue pairs and partitions.
 
-use core::fmt;
-use core::net::Ipv6Addr;
+use core::fmt::{self, Write};
 
 use super::field::{Field, Span, copy_prefix};
 
@@ -172,9 +171,31 @@ impl Gid {
     }
 }
 
+/// As an IPv6 address. `Ipv6Addr` would do it, and bring calls to `panic` into the image.
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Ipv6Addr::from(self.0).fmt(f)
+        let groups =
+            || (0..8usize).zip(self.0.as_chunks().0.iter().map(|&g| u16::from_be_bytes(g)));
+        // The first of the longest runs of two or more zeros is left out.
+        let (mut gap, mut start) = (0..0, 0);
+        for (place, group) in groups() {
+            let end = place.wrapping_add(1);
+            if group != 0 {
+                start = end;
+            } else if (start..end).len() > gap.len().max(1) {
+                gap = start..end;
+            }
+        }
+        let mut text = heapless::String::<39>::new();
+        for (place, group) in groups() {
+            if !gap.contains(&place) {
+                let separator = if place == 0 || place == gap.end { "" } else { ":" };
+                write!(text, "{separator}{group:x}")?;
+            } else if place == gap.start {
+                text.write_str("::")?;
+            }
+        }
+        f.pad(&text)
     }
 }
 
@@ -191,5 +212,23 @@ impl Field for Gid {
 
     fn write(self, bytes: &mut [u8], span: Span) {
         copy_prefix(bytes.get_mut(span.byte_range()).unwrap_or_default(), &self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+
+    use super::*;
+
+    #[test]
+    fn a_gid_prints_as_an_ipv6_address_wherever_its_zeros_are() {
+        for zeros in 0..=u8::MAX {
+            let groups =
+                [0, 1, 2, 3, 4, 5, 6, 7].map(|at| u16::from(zeros >> at & 1) * (0xfe80 >> at));
+            let address = core::net::Ipv6Addr::from(groups);
+            let gid = Gid::from_octets(address.octets());
+            assert_eq!(std::format!("{gid:>40}"), std::format!("{address:>40}"));
+        }
     }
 }

@@ -49,6 +49,14 @@ impl Mad {
         mad
     }
 
+    pub(crate) const fn from_array(bytes: [u8; Self::LEN]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) const fn as_array(&self) -> &[u8; Self::LEN] {
+        &self.0
+    }
+
     /// The status, without the direction bit of a directed-route SMP.
     #[inline]
     pub fn status(&self) -> Status {

@@ -197,7 +197,6 @@ impl Dispatcher<'_> {
 
         let slot = &mut self.tables.slots[index];
         slot.store_incoming(first);
-        slot.tid = first.mad.tid();
         (slot.agent, slot.phase, slot.traits) = (agent, Phase::REASSEMBLING, Traits::empty());
         self.tables.transfers[index] = Transfer {
             chain: Chain::EMPTY,
@@ -206,7 +205,7 @@ impl Dispatcher<'_> {
             announced,
             ..Transfer::new_zeroed()
         };
-        self.state.reassembling.push_back(&mut self.tables.slots, index);
+        self.state.reassembling.push_back(self.tables.slots, index);
         self.hash(index);
         self.start_timer(index, self.state.now.plus_nanos(TOTAL_TIME_NANOS));
         Some(index)
@@ -230,8 +229,8 @@ impl Dispatcher<'_> {
         let is_request = !slot.load().is_response();
         let agent = &mut self.tables.agents[slot.agent];
         agent.receives_queued = agent.receives_queued.wrapping_sub(is_request.into());
-        self.state.reassembling.remove(&mut self.tables.slots, index);
-        self.state.remembered.push_back(&mut self.tables.slots, index);
+        self.state.reassembling.remove(self.tables.slots, index);
+        self.state.remembered.push_back(self.tables.slots, index);
         self.tables.slots[index].phase = Phase::REMEMBERED;
         self.tables.transfers[index].chain
     }
@@ -269,7 +268,7 @@ impl Dispatcher<'_> {
     }
 
     fn forget_transfer(&mut self, index: u32) {
-        self.state.remembered.remove(&mut self.tables.slots, index);
+        self.state.remembered.remove(self.tables.slots, index);
         self.stop_timer(index);
         self.unhash(index);
         self.free_slot(index);
@@ -277,8 +276,7 @@ impl Dispatcher<'_> {
     }
 
     /// An incoming transfer's time is up.
-    #[cold]
-    pub(in crate::port) fn expire_transfer(&mut self, index: u32) {
+    pub(super) fn expire_transfer(&mut self, index: u32) {
         if self.tables.slots[index].phase == Phase::REMEMBERED {
             return self.forget_transfer(index);
         }
@@ -295,7 +293,7 @@ impl Dispatcher<'_> {
     }
 
     /// Discards the incoming transfers of an agent that is leaving.
-    pub(in crate::port) fn discard_transfers(&mut self, agent: u32) {
+    pub(super) fn discard_transfers(&mut self, agent: u32) {
         for mut next in [self.state.remembered.first(), self.state.reassembling.first()] {
             while let Some(index) = next {
                 let slot = &self.tables.slots[index];

@@ -5,6 +5,7 @@
 //! data of both is a [`blocks::Chain`].
 
 pub(super) mod blocks;
+mod engine;
 mod inbound;
 mod outbound;
 mod reading;
@@ -12,6 +13,7 @@ mod reading;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use self::blocks::Chain;
+pub(super) use self::engine::{ENGINE, Engine};
 pub(super) use self::reading::{Cursor, Loan};
 use super::records::{Phase, RmppMode, Traits, record};
 use super::{Counter, Dispatcher};
@@ -78,8 +80,7 @@ fn opposite(method: Method) -> Method {
 
 impl Dispatcher<'_> {
     /// Handles a packet with RMPP active, and says whether it was the port's to handle.
-    #[inline(never)]
-    pub(super) fn take_rmpp(&mut self, incoming: &Incoming) -> bool {
+    fn take_rmpp(&mut self, incoming: &Incoming) -> bool {
         let mad = &incoming.mad;
         let Some(header) = mad.rmpp() else { return false };
         let is_data = header.packet_type() == RmppType::DATA;

@@ -56,7 +56,7 @@ impl Dispatcher<'_> {
         if mad.is_response() && self.transfer_to(&mad, mad.method(), options.address).is_some() {
             return Err(Error::DuplicateTid(mad.tid()));
         }
-        let id = self.admit(agent, &mut mad, options, Traits::LONG)?;
+        let id = self.admit(agent, &mad, options, Traits::LONG)?;
 
         let mut chain = Chain::EMPTY;
         let pieces = data.chunks(segment_len).chain(data.is_empty().then_some(data));
@@ -92,7 +92,7 @@ impl Dispatcher<'_> {
     }
 
     /// Loads the first segment that has not been acknowledged.
-    pub(in crate::port) fn rewind(&mut self, index: u32) {
+    pub(super) fn rewind(&mut self, index: u32) {
         let block = self.tables.transfers[index].resume_block;
         self.load_segment(index, block);
     }
@@ -127,8 +127,7 @@ impl Dispatcher<'_> {
     }
 
     /// A segment of a loose slot has left, or has failed to.
-    #[inline(never)]
-    pub(in crate::port) fn segment_ended(&mut self, index: u32, result: Result<(), SendFailure>) {
+    pub(super) fn segment_ended(&mut self, index: u32, result: Result<(), SendFailure>) {
         let (slot, transfer) = (&self.tables.slots[index], &mut self.tables.transfers[index]);
         if result.is_ok() || transfer.is_acknowledged() {
             transfer.errors = 0;

@@ -39,7 +39,6 @@ impl Dispatcher<'_> {
         Some(Loan { agent, serial, len: header_len.wrapping_add(transfer.data_len) })
     }
 
-    #[cold]
     pub(in crate::port) fn end_loan(&mut self, agent: u32) {
         let record = &mut self.tables.agents[agent];
         let chain = core::mem::replace(&mut record.lent, Chain::EMPTY);
