@@ -1,8 +1,31 @@
-# The two no_std crates on other CPUs.
+# The two no_std crates on other CPUs: their tests, their freedom from panics, and their size.
 
-.PHONY: lint-footprint
+PACKAGES += gcc-powerpc-linux-gnu libc6-dev-powerpc-cross qemu-user
+
+NO_STD_CRATES := -p mad-core -p hca-mthca
+BARE_TARGETS := x86_64-unknown-none aarch64-unknown-none riscv64gc-unknown-none-elf \
+	thumbv7em-none-eabihf
+
+.PHONY: test-cross test-no-panic size lint-footprint
+
+# The test that is skipped runs the compiler, and none of our code. `make test` has it.
+test-cross:
+	$(call require,powerpc-linux-gnu-gcc qemu-ppc)
+	for target in $(BARE_TARGETS); do \
+		scripts/cross-cargo $$target build --locked --release $(NO_STD_CRATES) || exit; done
+	CARGO_TARGET_POWERPC_UNKNOWN_LINUX_GNU_LINKER=powerpc-linux-gnu-gcc \
+	CARGO_TARGET_POWERPC_UNKNOWN_LINUX_GNU_RUNNER="qemu-ppc -L /usr/powerpc-linux-gnu" \
+		scripts/cross-cargo powerpc-unknown-linux-gnu test --locked $(NO_STD_CRATES) --no-fail-fast \
+		-- --skip do_not_compile
+
+test-no-panic:
+	$(CARGO) run --locked -p footprint -- no-panic
+
+size:
+	$(CARGO) run --locked -p footprint -- size
 
 lint: lint-footprint
 lint-footprint:
 	$(call require,shellcheck)
 	shellcheck scripts/cross-cargo
+	scripts/cross-cargo thumbv7em-none-eabihf clippy --locked -p footprint-image -- -D warnings

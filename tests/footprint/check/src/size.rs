@@ -1,0 +1,102 @@
+//! Measures the image for Cortex-M, and holds each figure to its limit.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
+
+use crate::api;
+use crate::image::{Contents, SMALLEST};
+
+const KIB: u64 = 1024;
+const FRAMES_SHOWN: usize = 5;
+
+struct Figure {
+    what: &'static str,
+    bytes: u64,
+    target: Option<u64>,
+    /// A larger figure fails. It is the target, once that has been met.
+    limit: Option<u64>,
+}
+
+impl Figure {
+    fn new(what: &'static str, bytes: u64, target: Option<u64>) -> Self {
+        Self { what, bytes, target, limit: target }
+    }
+
+    /// For a target that is missed, so that the figure at least does not grow unseen.
+    fn held_to(self, limit: u64) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+}
+
+pub(crate) fn report() -> Result<()> {
+    // What is inlined, and so each frame, differs from one image to the next.
+    let mut frames = BTreeMap::new();
+    let mut measure = |contents| {
+        let bytes = SMALLEST.link(contents)?;
+        let image = object::File::parse(&bytes[..])?;
+        add_frames(&image, &mut frames)?;
+        let small_port = image.symbol_by_name("SMALL_PORT").context("no SMALL_PORT")?.size();
+        anyhow::Ok((code_len(&image), small_port))
+    };
+    let api = api::list()?;
+    let (dispatcher, small_port) = measure(Contents::Dispatcher)?;
+    let (with_rmpp, _) = measure(Contents::WithRmpp)?;
+    let (everything, _) = measure(Contents::Everything)?;
+    measure(Contents::WholeApi(&api))?;
+
+    let mut frames: Vec<_> = frames.into_iter().map(|(name, bytes)| (bytes, name)).collect();
+    frames.sort_by(|a, b| b.cmp(a));
+    let figures = [
+        Figure::new("Code: dispatcher, SMA and PMA", dispatcher, Some(24 * KIB)).held_to(32 * KIB),
+        Figure::new("Code: the same with RMPP", with_rmpp, None),
+        Figure::new("Code: everything", everything, Some(96 * KIB)),
+        Figure::new("Memory: a small port with SMA and PMA", small_port, Some(8 * KIB)),
+        Figure::new("Stack: the largest frame", frames.first().context("no frames")?.0, Some(KIB))
+            .held_to(1400),
+    ];
+
+    println!("{SMALLEST}\n\n{:<40}{:>8}{:>8}", "", "bytes", "target");
+    for &Figure { what, bytes, target, .. } in &figures {
+        let verdict = if target.is_some_and(|target| bytes > target) { "  missed" } else { "" };
+        let target = target.map(|target| target.to_string()).unwrap_or_default();
+        println!("{what:<40}{bytes:>8}{target:>8}{verdict}");
+    }
+    println!("\nThe largest frames");
+    for (bytes, function) in frames.iter().take(FRAMES_SHOWN) {
+        println!("{bytes:>6}  {function}");
+    }
+    for Figure { what, bytes, limit, .. } in figures {
+        let limit = limit.unwrap_or(u64::MAX);
+        ensure!(bytes <= limit, "\"{what}\" has grown to {bytes} bytes, and may be {limit}");
+    }
+    Ok(())
+}
+
+/// Instructions and constants: what goes into flash.
+fn code_len(image: &object::File<'_>) -> u64 {
+    use SectionKind::{Data, ReadOnlyData, ReadOnlyString, Text};
+    let is_code = |kind| matches!(kind, Text | ReadOnlyData | ReadOnlyString | Data);
+    image.sections().filter(|section| is_code(section.kind())).map(|section| section.size()).sum()
+}
+
+/// Keeps the largest frame of each function. LLVM writes an address and a ULEB128 size for each.
+fn add_frames(image: &object::File<'_>, frames: &mut BTreeMap<String, u64>) -> Result<()> {
+    // The low bit of an address says that the code is Thumb.
+    let names: BTreeMap<_, _> = image
+        .symbols()
+        .filter(|symbol| symbol.size() != 0)
+        .map(|symbol| (symbol.address() & !1, symbol.name().unwrap_or("?")))
+        .collect();
+    let mut rest = image.section_by_name(".stack_sizes").context("no stack sizes")?.data()?;
+    while let Some((address, tail)) = rest.split_first_chunk() {
+        let last = tail.iter().position(|byte| byte & 0x80 == 0).context("a cut stack size")?;
+        let (size, tail) = tail.split_at(last + 1);
+        let bytes = size.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f));
+        let name = names.get(&u64::from(u32::from_le_bytes(*address) & !1)).unwrap_or(&"?");
+        let frame = frames.entry(format!("{:#}", rustc_demangle::demangle(name))).or_default();
+        (*frame, rest) = (bytes.max(*frame), tail);
+    }
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! The generic accessors and builders, which a real program has only inlined.
+
+use mad_core::verbs::{Payload, SendWork};
+use mad_core::wire::{Lid, Mad, Method, NodeDescription, PortInfo};
+use mad_core::{Address, Registration, Route};
+
+use crate::dispatcher::Bytes;
+
+type StorageError = mad_core::StorageError<Bytes>;
+
+pub(crate) fn reach() {
+    reach![
+        StorageError::error,
+        StorageError::into_storage,
+        Registration::methods as fn(_, &'static mut dyn Iterator<Item = Method>) -> _,
+        Address::smi as fn(Lid) -> _,
+        Address::gsi as fn(Route) -> _,
+        Mad::attribute::<PortInfo>,
+        Mad::set_attribute::<PortInfo>,
+        NodeDescription::new as fn(Bytes) -> _,
+        SendWork::send as fn(_, Payload<'static>) -> _,
+        SendWork::write as fn(_, Payload<'static>, _) -> _,
+    ];
+}
