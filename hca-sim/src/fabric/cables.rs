@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mad_core::driver::PortCounter;
 use mad_core::wire::Mtu;
 
 use super::Fabric;
@@ -13,6 +14,8 @@ use crate::topology::PortId;
 
 /// From the last bit leaving one port to the next node acting on it.
 const HOP_LATENCY: Duration = Duration::from_nanos(150);
+/// The bytes that may wait for a cable (policy). No credits hold a fast sender back from a slow link.
+const MOST_QUEUED: u128 = 64 << 20;
 const REORDER_LIMIT: Duration = Duration::from_millis(1);
 /// Time for the reply to the SMP that takes a link down to get across it.
 const RETRAIN_GRACE: Duration = Duration::from_micros(10);
@@ -90,6 +93,12 @@ impl Fabric {
     fn put_on_cable(&mut self, from: PortId, packet: Packet, delay: Duration) {
         let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
         let Some(at) = port.peer.filter(|_| port.has_link) else { return };
+        let queued = port.busy_until.since(self.now).as_nanos()
+            * u128::from(port.rate.megabits_per_second())
+            / 8000;
+        if queued > MOST_QUEUED {
+            return port.count(PortCounter::TransmitDiscards, 1);
+        }
         let bits = packet.as_bytes().len() as u64 * 8;
         let on_the_wire =
             Duration::from_nanos((bits * 1000).div_ceil(port.rate.megabits_per_second().into()));

@@ -174,6 +174,8 @@ impl Host for Resources {
             QpEvent::SendQueueDrained => AsyncEvent::SendQueueDrained(record.qp),
             QpEvent::InvalidRequest => AsyncEvent::InvalidRequest(record.qp),
             QpEvent::AccessError => AsyncEvent::AccessError(record.qp),
+            // It has no shared receive queues.
+            QpEvent::LastReceive => return,
         };
         self.announce(event);
     }

@@ -7,6 +7,7 @@ use super::breach::{Breach, Breaches};
 use super::memory::Memory;
 use super::multicast::Groups;
 use super::qp::QueuePair;
+use super::srq::SharedQueue;
 use super::table::Table;
 use super::{Bus, Card};
 use crate::transport::{Done, Engine, Env, Host, QpEvent, Span};
@@ -24,6 +25,7 @@ struct Backend<'a> {
     bus: &'a mut dyn Bus,
     memory: &'a mut Memory,
     qps: &'a Table<QueuePair>,
+    srqs: &'a Table<SharedQueue>,
     groups: &'a Groups,
     breaches: &'a mut Breaches,
     reports: &'a mut Vec<(Qpn, Report)>,
@@ -39,20 +41,27 @@ impl Backend<'_> {
         self.reports.push((self.current, Report::DmaFailed));
         false
     }
-}
 
-impl Host for Backend<'_> {
-    fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool {
+    fn permits_in(&mut self, pd: u32, qpn: Qpn, span: Span, need: Access) -> bool {
         self.current = qpn;
-        let Some(qp) = self.qps.get(qpn.get()) else {
-            return false;
-        };
-        let Err(breach) = self.memory.check(qp.pd, span, need) else { return true };
+        let Err(breach) = self.memory.check(pd, span, need) else { return true };
         // A peer's bad request is not this driver's doing.
         if matches!(need, Access::NONE | Access::LOCAL_WRITE) {
             self.breaches.record(breach.during(format_args!("QP {qpn}")));
         }
         false
+    }
+}
+
+impl Host for Backend<'_> {
+    fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool {
+        self.qps.get(qpn.get()).is_some_and(|qp| self.permits_in(qp.pd, qpn, span, need))
+    }
+
+    fn permits_receive(&mut self, qpn: Qpn, span: Span) -> bool {
+        let Some(qp) = self.qps.get(qpn.get()) else { return false };
+        let pd = qp.srqn.and_then(|srqn| self.srqs.get(srqn)).map_or(qp.pd, SharedQueue::pd);
+        self.permits_in(pd, qpn, span, Access::LOCAL_WRITE)
     }
 
     fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
@@ -93,6 +102,7 @@ impl Card {
             bus,
             memory: &mut self.memory,
             qps: &self.hca.qps,
+            srqs: &self.hca.srqs,
             groups: &self.hca.groups,
             breaches: &mut self.breaches,
             reports: &mut self.hca.reports,

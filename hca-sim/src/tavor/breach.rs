@@ -41,6 +41,7 @@ rules! {
     NumberInUse = "number-in-use",
     UnknownObject = "unknown-object",
     CqInUse = "cq-in-use",
+    SrqInUse = "srq-in-use",
     WrongQpState = "wrong-qp-state",
     TornDoorbell = "torn-doorbell",
     UnknownDoorbell = "unknown-doorbell",

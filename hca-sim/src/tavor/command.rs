@@ -71,7 +71,7 @@ fn status_for(rule: Rule) -> u8 {
         Rule::UnknownCommand => status::BAD_OPCODE,
         Rule::CommandOutOfOrder => status::BAD_SYSTEM_STATE,
         Rule::ReservedNumber => status::BAD_RESOURCE,
-        Rule::NumberInUse | Rule::UnknownObject => status::BAD_RESOURCE_STATE,
+        Rule::NumberInUse | Rule::UnknownObject | Rule::SrqInUse => status::BAD_RESOURCE_STATE,
         Rule::NumberOutOfRange => status::BAD_INDEX,
         Rule::WrongQpState => status::BAD_QP_STATE,
         _ => status::BAD_PARAMETER,
@@ -134,7 +134,11 @@ fn look_up(opcode: u32) -> Option<(&'static str, &'static [Stage], Handler)> {
         // No translation is cached, so there is nothing to bring up to date.
         0x2f => ("SYNC_TPT", OPEN, |_, _, _| Ok(0)),
         0x31 => ("NOP", ALWAYS, |_, _, _| Ok(0)),
+        0x35 => ("SW2HW_SRQ", OPEN, Card::create_srq),
+        0x36 => ("HW2SW_SRQ", OPEN, Card::destroy_srq),
+        0x37 => ("QUERY_SRQ", OPEN, Card::query_srq),
         0x38 => ("SQD2SQD", OPEN, modify!(SqdToSqd)),
+        0x40 => ("ARM_SRQ", OPEN, Card::arm_srq),
         _ => return None,
     })
 }

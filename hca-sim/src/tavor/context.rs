@@ -107,7 +107,6 @@ impl QpMailbox {
             }
             _ => return Err(Rule::BadParameter.broken("the card has no such service")),
         };
-        Rule::BadParameter.unless(self.bits(SRQ, 24, 24) == 0, "SRQs are not offered")?;
         let queue = |cqn, flags| {
             WorkQueue::new(self.bits(cqn, 23, 0), bit(word(&self.0, flags), SIGNAL_ALL))
         };
@@ -119,6 +118,7 @@ impl QpMailbox {
             wqe_key: word(&self.0, WQE_KEY),
             send: queue(SEND_CQN, REQUESTER),
             receive: queue(RECEIVE_CQN, RESPONDER),
+            srqn: (self.bits(SRQ, 24, 24) == 1).then(|| self.bits(SRQ, 23, 0)),
             reports_drained: false,
         })
     }
@@ -226,6 +226,7 @@ impl QpMailbox {
             (RECEIVE_PSN, rnr_timer | status.receive_psn().get()),
             (RECEIVE_CQN, qp.receive.cqn),
             (QKEY, status.qkey().get()),
+            (SRQ, qp.srqn.map_or(0, |srqn| 1 << 24 | srqn)),
         ] {
             put_word(&mut out, at, value);
         }

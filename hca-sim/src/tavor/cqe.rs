@@ -92,6 +92,7 @@ impl Card {
             QpEvent::MigrationFailed => QpNews::MigrationFailed,
             QpEvent::InvalidRequest => QpNews::InvalidRequest,
             QpEvent::AccessError => QpNews::AccessError,
+            QpEvent::LastReceive => QpNews::LastReceive,
         };
         self.raise(bus, Event::Qp(qpn, news));
     }
@@ -101,10 +102,22 @@ impl Card {
     fn complete(&mut self, bus: &mut dyn Bus, qpn: Qpn, done: &Done, next: usize) -> usize {
         let Some(mut qp) = self.hca.qps.get(qpn.get()).copied() else { return 0 };
         let has_failed = done.status != CompletionStatus::SUCCESS;
-        let (covered, doorbells) =
-            if has_failed { self.reach_of_error(bus, qpn, &qp, done, next) } else { (0, 0) };
-        if let Some(qp) = self.hca.qps.get_mut(qpn.get()) {
-            qp.queue(done.queue).outstanding -= 1 + covered as u32;
+        let srqn = qp.srqn.filter(|_| done.queue == Queue::Receive);
+        let (covered, doorbells) = match has_failed && srqn.is_none() {
+            true => self.reach_of_error(bus, qpn, &qp, done, next),
+            false => (0, 0),
+        };
+        let hca = &mut self.hca;
+        let work = match srqn {
+            Some(srqn) => hca.srqs.get_mut(srqn).map(|srq| &mut srq.work),
+            None => hca.qps.get_mut(qpn.get()).map(|qp| qp.queue(done.queue)),
+        };
+        if let Some(work) = work {
+            for (_, report) in &hca.reports[next - 1..next + covered] {
+                if let Report::Done(done) = report {
+                    work.retire(Tag::unpack(done.tag).link, &mut hca.load);
+                }
+            }
         }
         if has_failed || Tag::unpack(done.tag).is_signaled {
             let cqn = qp.queue(done.queue).cqn;
@@ -117,6 +130,9 @@ impl Card {
             if !self.write_cqe(bus, cqn, &entry, has_failed || done.solicited) {
                 self.fail_qp(bus, qpn);
             }
+        }
+        if let Some(srqn) = srqn {
+            self.check_srq_limit(bus, srqn);
         }
         covered
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::breach::{Breach, Rule};
 use super::bytes::word;
+use super::query::SRQS;
 use super::{Bus, Card};
 
 #[derive(Default)]
@@ -58,6 +59,9 @@ impl Card {
         let Some((offset, words)) = self.breaches.check(assembled).flatten() else { return };
         let (name, result) = match offset {
             0x10 => ("send", self.ring_send(bus, page, words)),
+            0x18 if words[1] >> 8 < 1 << SRQS.log_max => {
+                ("SRQ", self.ring_shared(bus, page, words))
+            }
             0x18 => ("receive", self.ring_receive(bus, page, words)),
             0x20 => ("CQ", self.ring_cq(bus, page, words)),
             0x28 => ("EQ", self.ring_eq(bus, page, words)),

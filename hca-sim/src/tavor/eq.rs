@@ -22,6 +22,7 @@ pub(super) enum QpNews {
     MigrationFailed = 0x07,
     InvalidRequest = 0x10,
     AccessError = 0x11,
+    LastReceive = 0x13,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub(super) enum Event {
     Completion { cqn: u32 },
     CqError { cqn: u32, error: CqError },
     Qp(Qpn, QpNews),
+    SrqLimit { srqn: u32 },
     Catastrophe,
     Port { number: u8, is_active: bool },
     Command { token: u16, status: u8, output: u64 },
@@ -50,6 +52,7 @@ impl Event {
                 (0x04, cqn)
             }
             Self::Qp(qpn, news) => (news as u8, qpn.get()),
+            Self::SrqLimit { srqn } => (0x14, srqn),
             Self::Catastrophe => (0x08, 0),
             Self::Port { number, is_active } => {
                 (entry[3], entry[12]) = (if is_active { 4 } else { 1 }, number << 4);

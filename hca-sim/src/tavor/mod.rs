@@ -29,6 +29,7 @@ mod query;
 mod region;
 mod registers;
 mod ring;
+mod srq;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -53,6 +54,7 @@ use self::multicast::Groups;
 use self::pci::{Bar, ConfigSpace};
 use self::port::Port;
 use self::qp::QueuePair;
+use self::srq::SharedQueue;
 use self::table::Table;
 use crate::chip::{Arrival, Chip};
 use crate::transport::Engine;
@@ -105,6 +107,9 @@ struct Hca {
     eqs: EventQueues,
     cqs: Table<CompletionQueue>,
     qps: Table<QueuePair>,
+    srqs: Table<SharedQueue>,
+    /// The sum of the loads of all work queues.
+    load: u32,
     /// The numbers that stand for port 1's QP0 and QP1; port 2 has the next ones.
     special_qps: [Option<u32>; 2],
     /// Whether a datagram's address vector must name the port of its QP.

@@ -10,11 +10,19 @@ use super::bytes::{bits, word};
 use super::doorbell::check_page;
 use super::path::{self, PATH_LEN};
 use super::qp::{QueuePair, WorkQueue};
-use super::query::{LOG_MAX_WQES, MAX_WQE_LEN};
+use super::query::MAX_WQE_LEN;
 use super::table::unknown;
 use super::wqe::{self, LINK_LEN, Link, Tag};
 use super::{Bus, Card};
 use crate::transport::{Action, Queue, Receive, Send, Service};
+
+/// The WQEs that a receive doorbell with this second word is for.
+pub(super) fn receive_count(second: u32) -> u32 {
+    match bits(second, 7, 0) {
+        0 => 256,
+        count => count,
+    }
+}
 
 impl Card {
     fn read_wqe(
@@ -42,7 +50,7 @@ impl Card {
 
     /// Reads the WQE that `link` names, as the next of its queue.
     fn take_wqe<'a>(
-        &self,
+        &mut self,
         bus: &mut dyn Bus,
         qp: &QueuePair,
         queue: &mut WorkQueue,
@@ -50,10 +58,9 @@ impl Card {
         buffer: &'a mut [u8; MAX_WQE_LEN],
     ) -> Result<&'a [u8], Breach> {
         Rule::WqeNotReady.unless(link.size > 0, "a WQE's size is 0")?;
-        Rule::WorkQueueOverflow.unless(queue.outstanding < 1 << LOG_MAX_WQES, "it is full")?;
         let wqe = &mut buffer[..link.len()];
         self.read_wqe(bus, qp, link.address, wqe)?;
-        (queue.outstanding, queue.newest) = (queue.outstanding + 1, link.address);
+        queue.take(link, &mut self.hca.load)?;
         Ok(wqe)
     }
 
@@ -192,12 +199,9 @@ impl Card {
     ) -> Result<(), Breach> {
         let (qpn, mut link) = (Qpn::new(words[1] >> 8), Link::in_receive_doorbell(words[0]));
         let qp = self.answer_doorbell(bus, page, qpn, Queue::Receive, link)?;
-        let count = match bits(words[1], 7, 0) {
-            0 => 256,
-            count => count,
-        };
+        Rule::UnknownObject.unless(qp.srqn.is_none(), "the QP has an SRQ for a receive queue")?;
         let (mut queue, mut buffer) = (qp.receive, [0; _]);
-        let walked = (0..count).try_for_each(|_| {
+        let walked = (0..receive_count(words[1])).try_for_each(|_| {
             let wqe = self.take_wqe(bus, &qp, &mut queue, link, &mut buffer)?;
             // Each receive ends a chain of its own, whatever its link says.
             let tag = Tag::new(Link { has_doorbell: true, ..link }, wqe, queue.signals_all);

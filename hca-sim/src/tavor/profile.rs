@@ -12,7 +12,7 @@ use super::doorbell::Doorbells;
 use super::eq::EventQueues;
 use super::memory::Memory;
 use super::multicast::Groups;
-use super::query::{CQS, EQS, EXTENDED_QP_ENTRY_LEN, QPS, REGIONS, Resource};
+use super::query::{CQS, EQS, EXTENDED_QP_ENTRY_LEN, QPS, REGIONS, Resource, SRQS};
 use super::table::Table;
 use super::{Bus, Card, Hca};
 
@@ -54,13 +54,16 @@ impl Layout<'_> {
 impl Card {
     pub(super) fn initialise_hca(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
         let inbox: [u8; 0x140] = self.inbox(bus, command)?;
-        let [log_qps, log_cqs, log_eqs, log_regions] =
-            [0x37, 0x57, 0x87, 0xfb].map(|at| inbox[at] & 0x1f);
+        let [log_qps, log_srqs, log_cqs, log_eqs, log_regions] =
+            [0x37, 0x4f, 0x57, 0x87, 0xfb].map(|at| inbox[at] & 0x1f);
         let hash_len = bits(word(&inbox, 0xd4), 16, 0);
         let groups = Groups::new(inbox[0xd3], inbox[0xdb], hash_len)?;
 
         let mut layout = Layout { memory: &self.memory, taken: Vec::new() };
         layout.place_contexts("QP", &QPS, quad(&inbox, 0x30), log_qps)?;
+        if log_srqs > 0 {
+            layout.place_contexts("SRQ", &SRQS, quad(&inbox, 0x48), log_srqs)?;
+        }
         layout.place_contexts("CQ", &CQS, quad(&inbox, 0x50), log_cqs)?;
         layout.place_contexts("EQ", &EQS, quad(&inbox, 0x80), log_eqs)?;
         layout.place_contexts("MPT", &REGIONS, quad(&inbox, 0xf0), log_regions)?;
@@ -77,6 +80,7 @@ impl Card {
             eqs: EventQueues::new(log_eqs),
             cqs: Table::new(log_cqs, 1 << CQS.log_reserved),
             qps: Table::new(log_qps, 1 << QPS.log_reserved),
+            srqs: Table::new(log_srqs, 1 << SRQS.log_reserved),
             checks_vector_port: bit(word(&inbox, 0x14), 0),
             is_host_big_endian: bit(word(&inbox, 0x14), 1),
             groups,

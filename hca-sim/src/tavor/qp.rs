@@ -11,7 +11,9 @@ use super::command::{Answer, Command, Failure, status};
 use super::context::{QpMailbox, field};
 use super::eq::{Event, QpNews};
 use super::port::offers_port;
+use super::query::LOG_MAX_WQES;
 use super::table::unknown;
+use super::wqe::Link;
 use super::{Bus, Card};
 use crate::transport::{Queue, Service};
 
@@ -20,6 +22,9 @@ const IS_EE_CONTEXT: u32 = 24;
 const REPORT_DRAINED: u32 = 31;
 /// A bit of ERR2RST's op modifier.
 const FROM_ANY_STATE: u32 = 1;
+/// A real card leaves WQEs in the host's memory. The model copies them, and many QPs can share one
+/// ring, so without this a small guest could take any amount of memory (policy).
+const MOST_LOAD: u32 = 1 << 23;
 
 #[derive(Clone, Copy)]
 pub(super) struct WorkQueue {
@@ -27,14 +32,36 @@ pub(super) struct WorkQueue {
     pub(super) signals_all: bool,
     /// The WQEs that the engine holds.
     pub(super) outstanding: u32,
+    /// What they cost the simulator, in units of about 32 bytes.
+    pub(super) load: u32,
     /// The address of the one that was posted last.
     pub(super) newest: u32,
 }
 
 impl WorkQueue {
     pub(super) fn new(cqn: u32, signals_all: bool) -> Self {
-        Self { cqn, signals_all, outstanding: 0, newest: 0 }
+        Self { cqn, signals_all, outstanding: 0, load: 0, newest: 0 }
     }
+
+    /// Counts a WQE that is posted, here and in the card's whole load.
+    pub(super) fn take(&mut self, link: Link, whole: &mut u32) -> Result<(), Breach> {
+        Rule::WorkQueueOverflow.unless(self.outstanding < 1 << LOG_MAX_WQES, "it is full")?;
+        Rule::WorkQueueOverflow.unless(*whole < MOST_LOAD, "the model holds all that it can")?;
+        *whole += load_of(link);
+        self.load += load_of(link);
+        (self.outstanding, self.newest) = (self.outstanding + 1, link.address);
+        Ok(())
+    }
+
+    pub(super) fn retire(&mut self, link: Link, whole: &mut u32) {
+        *whole -= load_of(link);
+        self.load -= load_of(link);
+        self.outstanding -= 1;
+    }
+}
+
+fn load_of(link: Link) -> u32 {
+    4 + u32::from(link.size)
 }
 
 /// A QP that is not in RESET.
@@ -48,6 +75,8 @@ pub(super) struct QueuePair {
     pub(super) wqe_key: u32,
     pub(super) send: WorkQueue,
     pub(super) receive: WorkQueue,
+    /// The shared queue that stands in for `receive`, but for its CQ.
+    pub(super) srqn: Option<u32>,
     pub(super) reports_drained: bool,
 }
 
@@ -145,6 +174,9 @@ impl Card {
         for cqn in [qp.send.cqn, qp.receive.cqn] {
             self.hca.cqs.get(cqn).ok_or_else(|| unknown("CQ", cqn))?;
         }
+        if let Some(srqn) = qp.srqn {
+            self.hca.srqs.get(srqn).ok_or_else(|| unknown("SRQ", srqn))?;
+        }
         let mut status = QpStatus::new(QpState::Init).with_path_mtu(Mtu::BYTES_2048);
         if let Service::Management(port, _) = qp.service {
             Rule::BadParameter
@@ -155,6 +187,9 @@ impl Card {
             mailbox.merge(status, (REQUIRED | RIGHTS) & !qp.ignored_fields(), &self.chip)?;
         self.hca.qps.insert(qpn.get(), qp)?;
         self.hca.engine.create(qpn, qp.service);
+        if let Some(srqn) = qp.srqn {
+            self.hca.engine.share_receives(qpn, srqn);
+        }
         self.with_engine(bus, |engine, env| engine.modify(env, qpn, &status));
         Ok(0)
     }
@@ -220,6 +255,7 @@ impl Card {
         if state != QpState::Error && !bit(command.op_modifier, FROM_ANY_STATE) {
             return Err(wrong_state(state).into());
         }
+        self.hca.load -= self.hca.qps.get(qpn.get()).map_or(0, |qp| qp.send.load + qp.receive.load);
         self.hca.qps.remove(qpn.get());
         self.hca.engine.destroy(qpn);
         self.optional_outbox(bus, command, &mailbox.0)

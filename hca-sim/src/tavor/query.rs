@@ -16,6 +16,9 @@ pub(super) struct Resource {
 }
 
 pub(super) const QPS: Resource = Resource { log_max: 24, log_reserved: 10, entry_len: 256 };
+/// As many as there are reserved QPs, whose numbers they take.
+pub(super) const SRQS: Resource =
+    Resource { log_max: QPS.log_reserved, log_reserved: 6, entry_len: 32 };
 pub(super) const CQS: Resource = Resource { log_max: 24, log_reserved: 7, entry_len: 64 };
 pub(super) const EQS: Resource = Resource { log_max: 6, log_reserved: 0, entry_len: 64 };
 pub(super) const REGIONS: Resource = Resource { log_max: 24, log_reserved: 4, entry_len: 64 };
@@ -26,9 +29,9 @@ pub(super) const LOG_MAX_CQES: u8 = 17;
 pub(super) const LOG_MAX_GROUPS: u8 = 13;
 pub(super) const MAX_WQE_LEN: usize = 1008;
 
-/// RC, UC and UD; both bad-key counters; alternate paths, atomics, the check of an address
-/// vector's port, and multicast. A real card adds shared receive queues and memory windows.
-const FEATURES: u32 = 0b111 | 0b11 << 8 | 0b11 << 17 | 0b11 << 20;
+/// RC, UC and UD; shared receive queues; both bad-key counters; alternate paths, atomics, the check
+/// of an address vector's port, and multicast. A real card adds memory windows.
+const FEATURES: u32 = 0b111 | 1 << 6 | 0b11 << 8 | 0b11 << 17 | 0b11 << 20;
 
 type Outbox = [u8; 256];
 
@@ -66,9 +69,12 @@ pub(super) fn adapter(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> 
 pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
     let mut out: Outbox = [0; _];
     for (offset, value) in [
+        (0x10, LOG_MAX_WQES),
         (0x11, LOG_MAX_WQES),
         (0x12, QPS.log_reserved),
         (0x13, QPS.log_max),
+        (0x14, SRQS.log_reserved << 4),
+        (0x15, SRQS.log_max),
         (0x19, LOG_MAX_CQES),
         (0x1a, CQS.log_reserved),
         (0x1b, CQS.log_max),
@@ -107,7 +113,7 @@ pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> A
         (0x86, EXTENDED_QP_ENTRY_LEN),
         (0x88, EQS.entry_len),
         (0x8a, CQS.entry_len),
-        (0x8c, 32), // an SRQ context
+        (0x8c, SRQS.entry_len),
         (0x8e, 32), // a UAR page's scratch space
     ] {
         out[offset..offset + 2].copy_from_slice(&len.to_be_bytes());

@@ -6,7 +6,7 @@ use mad_core::wire::{Bth, Deth, Grh, Lid, Lrh, Opcode, PKey};
 
 use super::memory::{gather, scatter};
 use super::qp::Qp;
-use super::{Action, Destination, Env, Send, Service};
+use super::{Action, Destination, Env, Queue, Send, Service};
 use crate::Packet;
 use crate::chip::Arrival;
 use crate::fault::Site;
@@ -149,8 +149,9 @@ impl Qp {
             (immediate, data) = (Some(u32::from_be_bytes(*value)), rest);
         }
         let grh = packet.grh();
-        let mut write =
-            |offset, bytes| scatter(env.host, self.number, &receive.spans, offset, bytes);
+        let mut write = |offset, bytes| {
+            scatter(env.host, (self.number, Queue::Receive), &receive.spans, offset, bytes)
+        };
         let written = match is_struck {
             true => Err(CompletionStatus::LOCAL_PROTECTION_ERROR),
             false => write(Grh::LEN as u64, data)

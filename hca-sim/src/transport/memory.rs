@@ -4,7 +4,7 @@ use mad_core::driver::CompletionStatus;
 use mad_core::qp::Access;
 use mad_core::wire::Qpn;
 
-use super::{Host, Piece, Span};
+use super::{Host, Piece, Queue, Span};
 
 /// The part of `span` that lies within `len` bytes from `offset` of a list in which it starts at
 /// `start`, and where that part starts among those bytes.
@@ -52,7 +52,7 @@ pub(super) fn gather(
 /// Writes `bytes` at `offset` of a scatter list. Nothing is written if they do not fit.
 pub(super) fn scatter(
     host: &mut dyn Host,
-    qpn: Qpn,
+    (qpn, queue): (Qpn, Queue),
     spans: &[Span],
     offset: u64,
     bytes: &[u8],
@@ -64,9 +64,11 @@ pub(super) fn scatter(
     for &span in spans {
         if let Some((part, at)) = overlap(span, start, offset, bytes.len()) {
             let from = &bytes[at..][..part.len as usize];
-            if !(host.permits(qpn, part, Access::LOCAL_WRITE)
-                && host.write(part.key, part.address, from))
-            {
+            let is_permitted = match queue {
+                Queue::Send => host.permits(qpn, part, Access::LOCAL_WRITE),
+                Queue::Receive => host.permits_receive(qpn, part),
+            };
+            if !(is_permitted && host.write(part.key, part.address, from)) {
                 return Err(CompletionStatus::LOCAL_PROTECTION_ERROR);
             }
         }

@@ -9,12 +9,15 @@ mod datagram;
 mod frame;
 mod memory;
 mod migration;
+mod pacing;
 mod qp;
+mod reading;
 mod requester;
 mod responder;
+mod shared;
 mod work;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mad_core::Instant;
 use mad_core::driver::Interface;
@@ -32,6 +35,11 @@ use crate::chip::{Arrival, Chip};
 pub(crate) trait Host {
     /// Whether this QP may use this memory in this way. [`Access::NONE`] is a local read.
     fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool;
+
+    /// Whether a message for this QP may be put in this memory.
+    fn permits_receive(&mut self, qpn: Qpn, span: Span) -> bool {
+        self.permits(qpn, span, Access::LOCAL_WRITE)
+    }
 
     /// Reads memory that is permitted. `false` means that the bus failed.
     fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool;
@@ -65,6 +73,7 @@ pub(crate) struct Engine {
     qps: BTreeMap<Qpn, Box<Qp>>,
     /// The QPs that stand for a port's QP0 and QP1.
     management: Vec<(u8, Interface, Qpn)>,
+    shared: BTreeMap<u32, VecDeque<Receive>>,
     /// QPs with posted work that has not been looked at.
     rung: Vec<Qpn>,
     timers: BTreeSet<(Instant, Qpn)>,
@@ -162,7 +171,7 @@ impl Engine {
         if packet.lrh().destination().is_multicast() {
             let group = group.filter(|_| number == Qpn::MULTICAST);
             for member in group.map(|group| env.host.members(group)).unwrap_or_default() {
-                self.with_qp(member, |qp| qp.receive_multicast(env, arrival));
+                self.with_receiver(member, |qp| qp.receive_multicast(env, arrival));
             }
             return;
         }
@@ -178,7 +187,7 @@ impl Engine {
             Some(&(_, _, own)) => own,
             None => number,
         };
-        self.with_qp(qpn, |qp| qp.receive(env, arrival));
+        self.with_receiver(qpn, |qp| qp.receive(env, arrival));
     }
 
     /// Acts on a QP, and keeps the timers in step with it.

@@ -23,6 +23,10 @@ pub(super) struct Qp {
     /// Posted and not begun.
     pub(super) sends: VecDeque<Send>,
     pub(super) receives: ReceiveQueue,
+    /// The shared queue from which `receives` is lent one at a time.
+    pub(super) shared_queue: Option<u32>,
+    /// When it may go on sending, if it has had to stop.
+    pub(super) resume_at: Option<Instant>,
     pub(super) requester: Requester,
     pub(super) responder: Responder,
 }
@@ -35,6 +39,8 @@ impl Qp {
             attributes: QpStatus::new(QpState::Reset),
             sends: VecDeque::new(),
             receives: ReceiveQueue::default(),
+            shared_queue: None,
+            resume_at: None,
             requester: Requester::default(),
             responder: Responder::default(),
         }
@@ -56,7 +62,7 @@ impl Qp {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.requester.deadline()
+        self.requester.deadline().into_iter().chain(self.resume_at).min()
     }
 
     pub(super) fn status(&self) -> QpStatus {
@@ -86,22 +92,13 @@ impl Qp {
 
     /// Does all that the state and the time allow.
     pub(super) fn advance(&mut self, env: &mut Env<'_>) {
+        self.resume_at = None;
+        if self.responder.reading.is_some() && self.takes_packets() {
+            self.continue_read(env, self.allowance(env));
+        }
         match (self.state(), self.service) {
             (QpState::Rts | QpState::Sqd, Service::Rc) => self.advance_reliable(env),
-            (QpState::Rts, _) => {
-                while self.state() == QpState::Rts
-                    && let Some(send) = self.sends.pop_front()
-                {
-                    let result = match self.service {
-                        Service::Uc => self.send_unreliable(env, &send),
-                        _ => self.send_datagram(env, &send),
-                    };
-                    env.host.complete(self.number, send.done(result.err().unwrap_or_default()));
-                    if result.is_err() {
-                        self.attributes = self.attributes.with_state(QpState::Sqe);
-                    }
-                }
-            }
+            (QpState::Rts | QpState::Sqd, _) => self.advance_unreliable(env),
             _ => {}
         }
         match self.state() {
@@ -115,6 +112,31 @@ impl Qp {
         }
     }
 
+    fn advance_unreliable(&mut self, env: &mut Env<'_>) {
+        let mut allowance = 0..self.allowance(env);
+        // SQD lets a message that has begun finish.
+        while (self.state() == QpState::Rts || !self.requester.is_idle())
+            && let Some(send) = self.sends.pop_front()
+        {
+            if allowance.next().is_none() {
+                self.sends.push_front(send);
+                return self.pause(env);
+            }
+            let is_sent = match self.service {
+                Service::Uc => self.send_unreliable(env, &send),
+                _ => self.send_datagram(env, &send).map(|()| true),
+            };
+            if is_sent == Ok(false) {
+                self.sends.push_front(send);
+                continue;
+            }
+            env.host.complete(self.number, send.done(is_sent.err().unwrap_or_default()));
+            if is_sent.is_err() {
+                self.attributes = self.attributes.with_state(QpState::Sqe);
+            }
+        }
+    }
+
     fn flush_sends(&mut self, env: &mut Env<'_>) {
         for send in self.requester.abandon().chain(self.sends.drain(..)) {
             env.host.complete(self.number, send.done(CompletionStatus::FLUSHED));
@@ -122,10 +144,15 @@ impl Qp {
     }
 
     pub(super) fn enter_error(&mut self, env: &mut Env<'_>) {
+        let is_news = self.state() != QpState::Error;
         self.attributes = self.attributes.with_state(QpState::Error).with_draining(false);
+        self.responder.reading = None;
         self.flush_sends(env);
         while self.receives.front().is_some() {
             self.end_receive(env, CompletionStatus::FLUSHED);
+        }
+        if is_news && self.shared_queue.is_some() {
+            env.host.raise(self.number, QpEvent::LastReceive);
         }
     }
 
@@ -162,9 +189,13 @@ impl Qp {
         env.host.complete(self.number, done);
     }
 
+    pub(super) fn takes_packets(&self) -> bool {
+        matches!(self.state(), QpState::Rtr | QpState::Rts | QpState::Sqd | QpState::Sqe)
+    }
+
     /// A connected QP looks at its alternate port too, where the peer may ask it to migrate.
     pub(super) fn is_receiving(&self, arrival: &Arrival) -> bool {
-        matches!(self.state(), QpState::Rtr | QpState::Rts | QpState::Sqd | QpState::Sqe)
+        self.takes_packets()
             && (self.port() == arrival.end_port
                 || matches!(self.service, Service::Rc | Service::Uc))
     }

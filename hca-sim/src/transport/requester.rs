@@ -10,11 +10,12 @@ use mad_core::wire::Bth;
 
 use super::frame::{Frame, Position, Sequence, Verdict, packets_for, rnr_wait};
 use super::memory::{gather, reorder, scatter};
+use super::pacing;
 use super::qp::Qp;
-use super::{Action, Env, Piece, Send, Service, Span};
+use super::{Action, Env, Piece, Queue, Send, Service, Span};
 
 /// The packets that may be unacknowledged, and how often an acknowledgement is asked for (policy).
-const WINDOW: u32 = 64;
+const WINDOW: u32 = pacing::BURST;
 const ACK_EVERY: u32 = 16;
 const MAX_MESSAGE_LEN: u64 = 1 << 31;
 const RNR_RETRY_FOR_EVER: u8 = 7;
@@ -35,6 +36,8 @@ pub(super) struct Requester {
     cursor: Sequence,
     /// The first PSN that no request has.
     pub(super) next_new: Sequence,
+    /// On UC, the packets that have gone of the oldest posted request.
+    unreliable_sent: u32,
     timer: Option<Timer>,
     retries_spent: u8,
     rnr_retries_spent: u8,
@@ -68,7 +71,7 @@ impl Requester {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.begun.is_empty()
+        self.begun.is_empty() && self.unreliable_sent == 0
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -77,7 +80,7 @@ impl Requester {
 
     /// Gives up all that has been begun, oldest first.
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Send> {
-        self.timer = None;
+        (self.timer, self.unreliable_sent) = (None, 0);
         self.begun.drain(..).map(|begun| begun.send)
     }
 }
@@ -136,18 +139,20 @@ impl Qp {
         Ok(if send.fetches() { count - index } else { 1 })
     }
 
+    /// Sends the next packet of a request on UC, and says whether that was its last.
     pub(super) fn send_unreliable(
         &mut self,
         env: &mut Env<'_>,
         send: &Send,
-    ) -> Result<(), CompletionStatus> {
+    ) -> Result<bool, CompletionStatus> {
         if send.fetches() {
             return Err(CompletionStatus::LOCAL_QP_OPERATION_ERROR);
         }
-        (0..self.packet_count(send)).try_for_each(|index| {
-            let psn = self.requester.take_psns(1);
-            self.send_packet(env, send, psn, index).map(drop)
-        })
+        let index = std::mem::take(&mut self.requester.unreliable_sent);
+        let psn = self.requester.take_psns(1);
+        self.send_packet(env, send, psn, index)?;
+        self.requester.unreliable_sent = (index + 1) % self.packet_count(send);
+        Ok(self.requester.is_idle())
     }
 
     /// Gives the next posted request its PSNs, unless it must wait.
@@ -179,6 +184,9 @@ impl Qp {
             && self.requester.cursor.since(self.requester.unacknowledged) < WINDOW
             && (self.requester.cursor != self.requester.next_new || self.begin_next())
         {
+            if pacing::room(env) == 0 {
+                return self.pause(env);
+            }
             let psn = self.requester.cursor;
             let is_in = |begun: &&Begun| psn.since(begun.first) < begun.count;
             let Some(begun) = self.requester.begun.iter().rev().find(is_in) else { break };
@@ -330,7 +338,7 @@ impl Qp {
         };
         let spans: Option<Vec<Span>> = send.pieces.iter().map(span_of).collect();
         let spans = spans.ok_or(CompletionStatus::LOCAL_QP_OPERATION_ERROR)?;
-        scatter(env.host, self.number, &spans, offset, data)?;
+        scatter(env.host, (self.number, Queue::Send), &spans, offset, data)?;
         self.retire(env, 1);
         Ok(())
     }

@@ -7,23 +7,31 @@ use mad_core::qp::{Access, QpState};
 use mad_core::verbs::{RemoteAddress, WorkKind};
 use mad_core::wire::Bth;
 
-use super::frame::{Frame, Position, Sequence, Verdict, packets_for};
+use super::frame::{Frame, Position, Sequence, Verdict};
 use super::memory::{reorder, scatter};
 use super::qp::Qp;
-use super::{Env, QpEvent, Service, Span};
+use super::reading::Reading;
+use super::{Env, QpEvent, Queue, Service, Span};
 use crate::chip::Arrival;
 
 #[derive(Default)]
 pub(super) struct Responder {
     pub(super) expected: Sequence,
     /// The messages completed, which every acknowledgement reports.
-    msn: u32,
+    pub(super) msn: u32,
+    pub(super) reading: Option<Reading>,
     message: Option<Message>,
     /// It has asked for `expected` again, and stays silent about later packets until that comes.
     has_complained: bool,
     is_established: bool,
     /// The latest atomics' results, as a repeated request must not be carried out again.
     atomic_results: VecDeque<(Sequence, u64)>,
+}
+
+impl Responder {
+    pub(super) fn is_filling_receive(&self) -> bool {
+        self.message.is_some_and(|message| message.write.is_none())
+    }
 }
 
 /// The message of which some packets have come.
@@ -35,7 +43,7 @@ struct Message {
 }
 
 /// Why a request is not carried out.
-enum Refusal {
+pub(super) enum Refusal {
     NotReady,
     Invalid,
     Access,
@@ -45,7 +53,7 @@ enum Refusal {
     Receive(CompletionStatus),
 }
 
-fn moved(succeeded: bool) -> Result<(), Refusal> {
+pub(super) fn moved(succeeded: bool) -> Result<(), Refusal> {
     if succeeded { Ok(()) } else { Err(Refusal::Bus) }
 }
 
@@ -64,6 +72,10 @@ impl Qp {
         }
         let bth = arrival.packet.bth();
         let (psn, expected) = (Sequence(bth.psn()), self.responder.expected);
+        let rereads = psn.is_before(expected) && matches!(frame, Frame::ReadRequest { .. });
+        if !(self.finish_read(env) || rereads) || !self.takes_packets() {
+            return;
+        }
         let result = match self.service {
             Service::Rc if psn.is_before(expected) => self.repeat(env, psn, frame),
             Service::Rc if psn != expected => {
@@ -93,7 +105,7 @@ impl Qp {
         }
     }
 
-    fn refuse(&mut self, env: &mut Env<'_>, psn: Sequence, refusal: &Refusal) {
+    pub(super) fn refuse(&mut self, env: &mut Env<'_>, psn: Sequence, refusal: &Refusal) {
         let verdict = match *refusal {
             Refusal::Receive(status) => {
                 self.end_receive(env, status);
@@ -222,7 +234,7 @@ impl Qp {
         let offset = u64::from(message.received);
         let Some((target, len)) = message.write else {
             let receive = self.receives.front().ok_or(Refusal::NotReady)?;
-            return scatter(env.host, self.number, &receive.spans, offset, data)
+            return scatter(env.host, (self.number, Queue::Receive), &receive.spans, offset, data)
                 .map_err(Refusal::Receive);
         };
         let end = offset + data.len() as u64;
@@ -235,7 +247,7 @@ impl Qp {
     }
 
     /// Checks the QP's rights and the key's. No bytes need no key.
-    fn open(
+    pub(super) fn open(
         &self,
         env: &mut Env<'_>,
         at: RemoteAddress,
@@ -249,30 +261,14 @@ impl Qp {
     }
 
     fn serve_read(
-        &self,
+        &mut self,
         env: &mut Env<'_>,
         psn: Sequence,
         source: RemoteAddress,
         len: u32,
     ) -> Result<u32, Refusal> {
         self.open(env, source, len, Access::REMOTE_READ)?;
-        let (count, mtu) = (packets_for(len.into(), self.mtu()), self.mtu());
-        for index in 0..count {
-            let offset = index as usize * mtu;
-            let mut data = vec![0; mtu.min(len as usize - offset)];
-            moved(
-                data.is_empty()
-                    || env.host.read(source.key(), source.plus(offset as u64).address(), &mut data),
-            )?;
-            let (position, msn) = (Position::of(index, count), self.responder.msn);
-            self.emit(
-                env,
-                psn.plus(index),
-                &Frame::ReadResponse { position, msn, data: &data },
-                Bth::default(),
-            );
-        }
-        Ok(count)
+        Ok(self.begin_read(psn, source, len))
     }
 
     fn serve_atomic(

@@ -220,4 +220,6 @@ pub(crate) enum QpEvent {
     SendQueueDrained,
     InvalidRequest,
     AccessError,
+    /// It has entered ERR, and will take no more from its shared receive queue.
+    LastReceive,
 }

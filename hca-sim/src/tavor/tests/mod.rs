@@ -5,10 +5,12 @@ mod breaches;
 mod firmware;
 mod host;
 mod linux;
+mod long_messages;
 mod management;
 mod nonsense;
 mod queues;
 mod rings;
+mod shared;
 mod transport;
 
 #[test]

@@ -32,6 +32,7 @@ fn value() -> impl Strategy<Value = u32> {
         Just(!0),
         0..0x48u32,
         0x80..0x83u32,
+        Just(0x100_0040),
         0x400..0x408u32,
         Just(0x14),
         any::<u32>()
@@ -44,13 +45,13 @@ fn step() -> impl Strategy<Value = Step> {
         prop_oneof![0x8_0678..0x8_0718u64, 0x8_1ff0..0x8_2210u64, 0..0x3000u64, any::<u64>()];
     let changes = prop::collection::vec((0..0x50usize, value()), 0..3);
     let work =
-        (0..3u32, prop_oneof![Just(0x10), Just(0x18)], 0..8u32, [8..0x13u8, 0..8u8], values());
+        (0..5u32, prop_oneof![Just(0x10), Just(0x18)], 0..8u32, [8..0x13u8, 0..8u8], values());
     prop_oneof![
         1 => (0x8..0x110u16, 0..6u8, value()).prop_map(|(at, len, value)| Step::Config(at, len, value)),
         4 => (0..6u8, offset, prop::collection::vec(any::<u8>(), 0..10))
             .prop_map(|(bar, offset, bytes)| Step::Mmio(bar, offset, bytes)),
         4 => (0..TRACE.len(), changes).prop_map(|(index, changes)| Step::Mutated(index, changes)),
-        4 => (9..0x39u32, value(), values())
+        4 => (9..0x41u32, value(), values())
             .prop_map(|(opcode, modifier, inbox)| Step::Command(opcode, modifier, inbox)),
         8 => work.prop_map(|(qp, offset, slot, low_bits, wqe)| Step::Work { qp, offset, slot, low_bits, wqe }),
         4 => (2..7u64, 0..7u32, value(), value())
@@ -69,7 +70,8 @@ proptest! {
     #[test]
     fn a_reset_mends_any_nonsense(steps in prop::collection::vec(step(), 1..60)) {
         let mut host = Host::probed();
-        let qps = [host.qp(0x404, RC, 1, 0x404), host.qp(0x405, UC, 2, 0x404), host.qp(0x406, UD, 1, 0)];
+        let [srq, sharer] = [host.srq(1), host.sharer(0x407, RC, 1, 0x407)];
+        let qps = [host.qp(0x404, RC, 1, 0x404), host.qp(0x405, UC, 2, 0x404), host.qp(0x406, UD, 1, 0), srq, sharer];
         // A long message from the physical region is legal, and only slow.
         host.must(0x100f, 0x14, &[]);
         host.region(0x14, 0x7c00, 0, 0x2000, &[0x8000, 0x9000]);

@@ -53,6 +53,17 @@ impl Qp {
 impl Host {
     /// A QP in INIT, in PD 1.
     pub(super) fn qp_in_init(&mut self, number: u32, service: u32, port: u32, cqn: u32) -> Qp {
+        self.qp_in_init_with(number, service, port, [cqn, 0])
+    }
+
+    /// `srq` is the word of the context that names one.
+    pub(super) fn qp_in_init_with(
+        &mut self,
+        number: u32,
+        service: u32,
+        port: u32,
+        [cqn, srq]: [u32; 2],
+    ) -> Qp {
         let key = 0x40 + (number & 0xf);
         self.region(key, 0x400, 0, 4096, &[pages_of(key)]);
         let context = mailbox(&[
@@ -65,6 +76,7 @@ impl Host {
             (0x98, 0xe008),
             (0xa4, cqn),
             (0xb0, 0x1111),
+            (0xb4, srq),
         ]);
         self.must(0x19, number, &context);
         Qp::existing(number, key)
