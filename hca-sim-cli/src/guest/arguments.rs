@@ -48,10 +48,10 @@ fn tsc_khz() -> Option<u32> {
     Some((bogomips.trim().parse::<f64>().ok()? * 500.0) as u32)
 }
 
-/// Without the first, Linux restarts a microvm by a jump that resets no device, so the card's DMA
-/// goes on. Without the second, it can hang as it measures its clock on a loaded host.
+/// Left alone, Linux restarts a microvm by a jump that resets no device, so the card's DMA goes on.
+/// And on a loaded host it can hang as it measures its clock, or later give that clock up.
 fn microvm_linux_options() -> String {
-    tsc_khz().map_or("reboot=t".into(), |khz| format!("reboot=t tsc_early_khz={khz}"))
+    tsc_khz().map_or("reboot=t".into(), |khz| format!("reboot=t tsc=reliable tsc_early_khz={khz}"))
 }
 
 impl<'a> Machine<'a> {

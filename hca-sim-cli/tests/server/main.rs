@@ -2,6 +2,8 @@
 
 mod commands;
 mod do_lines;
+mod guests;
 mod library;
 mod misbehaviour;
+mod qemu;
 mod rig;
