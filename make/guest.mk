@@ -2,7 +2,7 @@
 
 PACKAGES += cpio ibverbs-providers ibverbs-utils kmod librdmacm-dev qemu-system-x86 rdmacm-utils xz-utils
 
-.PHONY: test-guest lint-guest
+.PHONY: test-guest guest-shell lint-guest
 
 # One test at a time, since the guests' timeouts follow the wall clock.
 test-guest:
@@ -10,6 +10,11 @@ test-guest:
 	$(CARGO) build --locked -p hca-sim-cli
 	HCA_SIM=$(TARGET_DIR)/debug/hca-sim \
 		$(CARGO) test --locked -p stack-tests --features guest --test guest -- --test-threads=1 $(TESTS)
+
+guest-shell:
+	$(call require,qemu-system-x86_64 opensm)
+	$(CARGO) build --locked -p hca-sim-cli
+	@HCA_SIM=$(TARGET_DIR)/debug/hca-sim scripts/guest-shell
 
 lint: lint-guest
 lint-guest:

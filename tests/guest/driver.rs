@@ -36,6 +36,7 @@ pub(crate) fn has_probed(lab: &Lab, linux: &mut Linux, ddr: Ddr, interrupts: &st
             ("phys_port_cnt", &port_count),
             ("max_qp_wr", "65535"),
             ("max_cqe", "131071"),
+            ("max_srq", "960"),
             ("atomic_cap", "ATOMIC_HCA (1)"),
             ("state", "PORT_ACTIVE (4)"),
             ("max_mtu", "2048 (4)"),

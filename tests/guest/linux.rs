@@ -10,6 +10,11 @@ use stack_tests::rig::{Lab, Process};
 
 /// A real card sits behind a PCI bridge of its own, which QEMU's proxy cannot present.
 const NO_BRIDGE: &str = "No bridge found for";
+/// Linux says this once if the host has kept its CPU waiting.
+const SLOW_HOST: &str = "sched: DL replenish lagged too much";
+/// The last three keep Linux from other complaints about a slow host.
+const OPTIONS: &str =
+    "console=ttyS0 loglevel=1 panic=-1 oops=panic highres=off no_timer_check nowatchdog";
 /// The kernel's level for a warning. Lower ones are worse.
 const WARNING: u8 = 4;
 /// Comes between a command's output and its exit status.
@@ -31,7 +36,7 @@ impl Linux {
     /// than a link takes to train.
     pub(crate) fn boot(lab: &Lab, node: &'static str, ddr: Ddr, options: &str) -> Self {
         let (kernel, initramfs) = (format!("{}/kernel", *IMAGE), format!("{}/initramfs", *IMAGE));
-        let options = format!("console=ttyS0 panic=-1 oops=panic loglevel=1 {options}");
+        let options = format!("{OPTIONS} {options}");
         let arguments = ["-kernel", &kernel, "-initrd", &initramfs, "-append", &options];
         let mut linux =
             Self { lab: lab.clone(), node, console: lab.start_guest(node, ddr, &arguments) };
@@ -90,10 +95,12 @@ impl Linux {
         self.finish()
     }
 
-    /// Repeats a command until it succeeds.
+    /// Repeats a command until it succeeds, and gives the output of that try.
     #[track_caller]
     pub(crate) fn retry(&mut self, command: &str) -> String {
-        self.run(&format!("until {command}; do sleep 0.2; done >/tmp/tries 2>&1; cat /tmp/tries"))
+        self.run(&format!(
+            "until {{ {command}; }} >/tmp/try 2>&1; do sleep 0.2; done; cat /tmp/try"
+        ))
     }
 
     /// Checks the card's contract and Linux's log, and ends the guest. The log must have each of
@@ -105,8 +112,10 @@ impl Linux {
         let (_, since_init) = log.split_once("Run /init").expect("the log goes back to the boot");
         let level = |line: &str| line.strip_prefix('<')?.split_once('>')?.0.parse::<u8>().ok();
         let is_complaint = |line: &&str| level(line).is_some_and(|level| level % 8 <= WARNING);
-        let complaints =
-            since_init.lines().filter(is_complaint).filter(|line| !line.contains(NO_BRIDGE));
+        let complaints = since_init
+            .lines()
+            .filter(is_complaint)
+            .filter(|line| !line.contains(NO_BRIDGE) && !line.contains(SLOW_HOST));
         let complaints: Vec<_> = complaints.collect();
         assert!(
             complaints.len() == expected.len()

@@ -1,10 +1,14 @@
 //! Linux's unmodified InfiniBand stack on the card model. Boots are slow, so each serves many checks.
 
+mod data;
 mod driver;
 mod linux;
+mod management;
+
+use std::process::Command;
 
 use hca_sim::{Ddr, DriverKind, Fabric};
-use stack_tests::rig::Lab;
+use stack_tests::rig::{Lab, Process};
 
 use crate::linux::Linux;
 
@@ -54,7 +58,25 @@ fn two_guests_under_opensm_on_our_stack() {
         driver::has_probed(&lab, linux, ddr, interrupts);
         driver::unloads_and_loads_again(&lab, linux);
         driver::has_probed(&lab, linux, ddr, interrupts);
+        management::exchanges_smps(&lab, linux);
+        management::pings_both_ways(&lab, linux);
+        management::reads_a_long_table(&lab, linux);
+        management::recovers_from_a_send_error(&lab, linux);
     }
+    data::ipoib_carries_pings(&mut bravo, &mut charlie);
+    data::pingpongs_pass(&mut bravo, &mut charlie);
     bravo.shut_down(&[]);
     charlie.shut_down(&[]);
+}
+
+#[test]
+fn one_command_gives_a_shell() {
+    // The script serves a fabric of its own. This one is only to wait with.
+    let lab = lab();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/guest-shell");
+    let mut shell = Process::start(&lab, &mut Command::new(script));
+    shell.read_until("guest# ");
+    shell.send("until ibstat | grep -q Active; do sleep 0.2; done; saquery -t 20000 NR; exit");
+    let output = shell.succeed();
+    assert!(output.contains("...host4\n"), "{output}");
 }
