@@ -4,7 +4,7 @@ use core::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::wire::{Gid, Grh, Lid, QKey, Qpn};
+use crate::wire::{Gid, Grh, Lid, PathRecord, QKey, Qpn};
 
 /// What a global route header needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +83,25 @@ impl Route {
             local_gid: [0; 16],
             remote_gid: [0; 16],
         })
+    }
+
+    /// The route that a path record describes, from a port with this LMC. Packets carry a GRH if
+    /// its hop limit is above 0.
+    pub fn along(path: &PathRecord, lmc: u8) -> Self {
+        let path_bits = path.source_lid().to_u16() as u8 & !u8::MAX.unbounded_shl(lmc.into());
+        let route = Self::to(path.destination_lid())
+            .with_service_level(path.service_level())
+            .with_path_bits(path_bits)
+            .with_static_rate(path.rate());
+        if path.hop_limit() == 0 {
+            return route;
+        }
+        route.with_global(
+            GlobalRoute::new(path.source_gid(), path.destination_gid())
+                .with_flow_label(path.flow_label())
+                .with_traffic_class(path.traffic_class())
+                .with_hop_limit(path.hop_limit()),
+        )
     }
 
     /// The other port's LID.

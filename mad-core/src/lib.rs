@@ -10,6 +10,8 @@
 //! | run a device's ports from one loop | [`Stack`] |
 //! | write an agent | [`Port`], [`Registration`], [`SendOptions`], [`Handler`] |
 //! | write a driver | [`driver`], [`qp`] |
+//! | find a path, join a group, register a service | [`sa`] |
+//! | connect two queue pairs, and fail over | [`cm`] |
 //! | move data | [`verbs`] |
 //! | answer the SM without firmware | [`Sma`], [`Pma`], [`driver::Management`] |
 //! | use a port from an interrupt | [`Shared`], [`Mailbox`] |
@@ -33,19 +35,23 @@
 #[macro_use]
 mod macros;
 
+pub mod cm;
 pub mod directed;
 pub mod driver;
 pub mod qp;
+pub mod sa;
 pub mod verbs;
 pub mod wire;
 
 mod address;
 mod errno;
 mod handler;
+mod hash;
 mod mailbox;
 mod pma;
 mod port;
 mod shared;
+mod slots;
 mod sma;
 mod stack;
 mod time;

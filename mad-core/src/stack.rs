@@ -2,7 +2,9 @@
 
 use core::marker::PhantomData;
 
+use crate::cm::{Cm, CmSlot};
 use crate::driver::Driver;
+use crate::sa::{SaClient, SaSlot};
 use crate::time::earliest;
 use crate::{
     AgentId, Error, Event, Instant, Pma, Port, PortConfig, RegistrationError, Sma, Storage,
@@ -74,65 +76,153 @@ impl<S: Storage> StackPort<S> {
     }
 }
 
-/// The ports of one device, with a software SMA and PMA on each if the driver needs them.
+/// The ports of one device and its services: a software SMA and PMA on each port if the driver
+/// needs them, and an SA client and a connection manager if it is given them.
 ///
-/// `P` holds the ports: an array, or any vector of [`StackPort`]s. The stack keeps their storage
-/// while it is closed, so it can be opened again after a failure or a reset of the device.
+/// `P` holds the ports: an array, or any vector of [`StackPort`]s. `A` and `C` hold the slots of
+/// the SA client and the CM; a stack without them links none of their code. The stack keeps all
+/// its storage while it is closed, so it can be opened again after a failure or a reset of the
+/// device.
 ///
 /// ```
-/// # use mad_core::{driver::Driver, *};
+/// # use mad_core::{cm::*, driver::Driver, sa::*, *};
 /// fn run(driver: &mut dyn Driver, clock: fn() -> Instant, arenas: [&mut [u8]; 2]) -> Error {
 ///     let [first, second] = arenas;
 ///     let mut stack = Stack::new([
 ///         StackPort::new(PortConfig::new(1, Limits::SMALL), first),
 ///         StackPort::new(PortConfig::new(2, Limits::SMALL), second),
-///     ]);
+///     ])
+///     .with_sa(SaClient::new([SaSlot::EMPTY; 2]))
+///     .with_cm(Cm::new([CmSlot::EMPTY; 4], clock().as_nanos()));
 ///     if let Err(error) = stack.open(clock(), driver) {
 ///         return error;
 ///     }
 ///     loop {
 ///         stack.poll(clock(), driver, 16);
+///         while let Some(event) = stack.cm().next_event() {
+///             println!("{}", event.kind());
+///         }
 ///     }
 /// }
 /// ```
 #[derive(Debug)]
-pub struct Stack<S, P> {
+pub struct Stack<S, P, A = [SaSlot; 0], C = [CmSlot; 0]> {
     ports: P,
+    sa: SaClient<A>,
+    cm: Cm<C>,
     storage: PhantomData<S>,
 }
 
-impl<S: Storage, P: AsRef<[StackPort<S>]> + AsMut<[StackPort<S>]>> Stack<S, P> {
+impl<S, P> Stack<S, P> {
     /// A closed stack.
     pub const fn new(ports: P) -> Self {
-        Self { ports, storage: PhantomData }
+        Self { ports, sa: SaClient::NONE, cm: Cm::NONE, storage: PhantomData }
     }
+}
 
-    /// Opens every port, in order. It does nothing to a stack that is open.
+impl<S, P, C> Stack<S, P, [SaSlot; 0], C> {
+    /// Adds an SA client. It takes one of each port's [`agents`](crate::Limits::agents).
+    pub fn with_sa<A>(self, sa: SaClient<A>) -> Stack<S, P, A, C> {
+        Stack { ports: self.ports, sa, cm: self.cm, storage: PhantomData }
+    }
+}
+
+impl<S, P, A> Stack<S, P, A> {
+    /// Adds a connection manager. It takes one of each port's [`agents`](crate::Limits::agents).
+    pub fn with_cm<C>(self, cm: Cm<C>) -> Stack<S, P, A, C> {
+        Stack { ports: self.ports, sa: self.sa, cm, storage: PhantomData }
+    }
+}
+
+impl<S, P, A, C> Stack<S, P, A, C>
+where
+    S: Storage,
+    P: AsRef<[StackPort<S>]> + AsMut<[StackPort<S>]>,
+    A: AsRef<[SaSlot]> + AsMut<[SaSlot]>,
+    C: AsRef<[CmSlot]> + AsMut<[CmSlot]>,
+{
+    /// Opens every port, in order, and attaches the services to it. What is open or attached
+    /// already is left as it is.
     ///
     /// # Errors
     ///
-    /// As [`Port::open`]. All ports are closed again, the earlier ones too.
+    /// As [`Port::open`], or a port has no room for a service. All ports are closed again, the
+    /// earlier ones too.
     pub fn open(&mut self, now: Instant, driver: &mut dyn Driver) -> Result<(), Error> {
-        let opened = self.ports.as_mut().iter_mut().try_for_each(|port| port.open(now, driver));
+        let opened = self.ports.as_mut().iter_mut().try_for_each(|entry| {
+            entry.open(now, driver)?;
+            let Some(port) = &mut entry.port else { return Ok(()) };
+            if self.sa.capacity() != 0 && self.sa.agent(port.number()).is_none() {
+                self.sa.attach(port)?;
+            }
+            if self.cm.capacity() != 0 && self.cm.agent(port.number()).is_none() {
+                self.cm.attach(port, driver)?;
+            }
+            Ok(())
+        });
         opened.inspect_err(|_| self.close(driver, |_, _, _| {}))
     }
 
     /// Closes every port, the last first. `on_event` is as in [`Port::close`], with the port's
     /// number.
+    ///
+    /// The SA client's requests end. The CM's listeners and connections stay, with their timers
+    /// stopped and their peers not told: for that, destroy them and poll first.
     pub fn close(&mut self, driver: &mut dyn Driver, mut on_event: impl FnMut(u8, AgentId, Event)) {
-        self.ports.as_mut().iter_mut().rev().for_each(|port| port.close(driver, &mut on_event));
+        for entry in self.ports.as_mut().iter_mut().rev() {
+            let number = entry.config.number();
+            let services = [self.sa.agent(number), self.cm.agent(number)];
+            if self.sa.capacity() != 0 {
+                self.sa.detach(number);
+            }
+            if self.cm.capacity() != 0 {
+                self.cm.detach(number, driver);
+            }
+            entry.close(driver, &mut |number, agent, event| {
+                if !services.contains(&Some(agent)) {
+                    on_event(number, agent, event);
+                }
+            });
+        }
     }
 
     /// Polls each port with this budget and then its services, and returns how much they did.
     pub fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
-        let ports = self.ports.as_mut().iter_mut();
-        ports.fold(0, |work, port| work.saturating_add(port.poll(now, driver, budget)))
+        let mut work = 0usize;
+        for entry in self.ports.as_mut() {
+            work = work.saturating_add(entry.poll(now, driver, budget));
+            let Some(port) = &mut entry.port else { continue };
+            if self.sa.capacity() != 0 {
+                work = work.saturating_add(self.sa.poll(now, port, driver));
+            }
+            if self.cm.capacity() != 0 {
+                work = work.saturating_add(self.cm.poll(now, port, driver, budget));
+            }
+        }
+        work
     }
 
     /// When to poll next if the device reports nothing; `None` if there is no need. It may be in
-    /// the past.
+    /// the past. Ask again after any call that changes a port or a service.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.ports.as_ref().iter().filter_map(StackPort::next_deadline).min()
+        let mut deadline = self.ports.as_ref().iter().filter_map(StackPort::next_deadline).min();
+        if self.sa.capacity() != 0 {
+            deadline = earliest(deadline, self.sa.next_deadline());
+        }
+        if self.cm.capacity() != 0 {
+            deadline = earliest(deadline, self.cm.next_deadline());
+        }
+        deadline
+    }
+
+    /// The SA client.
+    pub fn sa(&mut self) -> &mut SaClient<A> {
+        &mut self.sa
+    }
+
+    /// The connection manager.
+    pub fn cm(&mut self) -> &mut Cm<C> {
+        &mut self.cm
     }
 
     /// The ports, while the stack is open.

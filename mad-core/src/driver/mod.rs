@@ -7,6 +7,7 @@
 mod completion;
 mod error;
 mod events;
+mod lookup;
 mod management;
 mod port;
 mod work;
@@ -14,6 +15,8 @@ mod work;
 pub use completion::{Completion, CompletionStatus, Completions, ReceiveInfo};
 pub use error::{DriverError, Users};
 pub use events::{DeviceEvent, PortEvent, PortEvents};
+pub use lookup::find_pkey;
+pub(crate) use lookup::has_gid;
 pub use management::{Block, Management, PortCounter};
 pub use port::{OpenedPort, PortAttributes, QueueDepths};
 pub use work::{Incoming, Interface, MadOutcome, MadQp, SendRequest, WorkId};

@@ -3,16 +3,8 @@
 use super::Dispatcher;
 use super::records::{NIL, Progress, Slot, Traits};
 use crate::driver::Incoming;
+pub(super) use crate::hash::scramble;
 use crate::wire::Class;
-
-/// The odd number nearest to 2^64 divided by the golden ratio.
-const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
-
-/// Spreads every bit of `value` over the result.
-pub(super) const fn scramble(value: u64) -> u64 {
-    let spread = value.wrapping_mul(MULTIPLIER);
-    (spread ^ spread >> 32).wrapping_mul(MULTIPLIER).rotate_left(32)
-}
 
 impl Dispatcher<'_> {
     fn bucket_of(&self, tid: u64) -> u32 {

@@ -1,4 +1,4 @@
-//! What the port gives the software SMA and PMA, and no other agent.
+//! What the port gives the services of this crate, and no other agent.
 
 use super::records::NIL;
 use super::{
@@ -65,6 +65,10 @@ impl Dispatcher<'_> {
 }
 
 impl<S: Storage> Port<S> {
+    pub(crate) fn receive_depth(&self) -> usize {
+        self.state.opened.depths().receive()
+    }
+
     pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
         Ok(self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.register_service(service)?)
     }

@@ -34,8 +34,12 @@ code! {
         TRAP = 0x05, "Trap";
         REPORT = 0x06, "Report";
         TRAP_REPRESS = 0x07, "TrapRepress";
+        GET_TABLE = 0x12, "GetTable";
+        DELETE = 0x15, "Delete";
         GET_RESPONSE = 0x81, "GetResp";
         REPORT_RESPONSE = 0x86, "ReportResp";
+        GET_TABLE_RESPONSE = 0x92, "GetTableResp";
+        DELETE_RESPONSE = 0x95, "DeleteResp";
     }
 }
 
@@ -64,6 +68,24 @@ code! {
         UNSUPPORTED_ATTRIBUTE = 0x000c, "unsupported method and attribute";
         INVALID_FIELD = 0x001c, "invalid attribute value or modifier";
     }
+}
+
+/// The values of the subnet administration class.
+impl Status {
+    /// The SA is short of memory.
+    pub const SA_NO_RESOURCES: Self = Self(0x0100);
+    /// The request is wrong.
+    pub const SA_INVALID_REQUEST: Self = Self(0x0200);
+    /// No record matches.
+    pub const SA_NO_RECORDS: Self = Self(0x0300);
+    /// More than one record matches a Get.
+    pub const SA_TOO_MANY_RECORDS: Self = Self(0x0400);
+    /// A GID is not one of the subnet's.
+    pub const SA_INVALID_GID: Self = Self(0x0500);
+    /// The request gives too few fields.
+    pub const SA_INSUFFICIENT_COMPONENTS: Self = Self(0x0600);
+    /// The sender may not ask this.
+    pub const SA_DENIED: Self = Self(0x0700);
 }
 
 /// Names an attribute. Apart from the first two, a number means something only within a class.
@@ -107,6 +129,26 @@ attribute_ids! {
         MULTICAST_FORWARDING_TABLE = 0x001b, "MulticastForwardingTable";
         SM_INFO = 0x0020, "SMInfo";
         MLNX_EXT_PORT_INFO = 0xff90, "MlnxExtPortInfo";
+    }
+    Class::SUBNET_ADMINISTRATION => {
+        INFORM_INFO = 0x0003, "InformInfo";
+        NODE_RECORD = 0x0011, "NodeRecord";
+        SERVICE_RECORD = 0x0031, "ServiceRecord";
+        PATH_RECORD = 0x0035, "PathRecord";
+        MC_MEMBER_RECORD = 0x0038, "MCMemberRecord";
+    }
+    Class::CONNECTION_MANAGEMENT => {
+        CM_REQ = 0x0010, "REQ";
+        CM_MRA = 0x0011, "MRA";
+        CM_REJ = 0x0012, "REJ";
+        CM_REP = 0x0013, "REP";
+        CM_RTU = 0x0014, "RTU";
+        CM_DREQ = 0x0015, "DREQ";
+        CM_DREP = 0x0016, "DREP";
+        CM_SIDR_REQ = 0x0017, "SIDR_REQ";
+        CM_SIDR_REP = 0x0018, "SIDR_REP";
+        CM_LAP = 0x0019, "LAP";
+        CM_APR = 0x001a, "APR";
     }
     Class::PERFORMANCE => {
         PORT_COUNTERS = 0x0012, "PortCounters";

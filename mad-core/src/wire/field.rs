@@ -216,6 +216,24 @@ macro_rules! wire_struct {
     };
 }
 
+/// Lets each of these structures be a field of another.
+macro_rules! nested_field {
+    ($($name:ident),*) => {$(
+        impl $crate::wire::field::Field for $name {
+            const BITS: usize = Self::LEN * 8;
+
+            fn read(bytes: &[u8], span: $crate::wire::field::Span) -> Self {
+                bytes.get(span.byte_range()).and_then(Self::from_prefix).unwrap_or_default()
+            }
+
+            fn write(self, bytes: &mut [u8], span: $crate::wire::field::Span) {
+                let place = bytes.get_mut(span.byte_range()).unwrap_or_default();
+                $crate::wire::field::copy_prefix(place, self.as_bytes());
+            }
+        }
+    )*};
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

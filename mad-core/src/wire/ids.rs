@@ -81,6 +81,11 @@ hex_id! {
 }
 
 hex_id! {
+    /// Names what a connection is for, as a port number does in TCP.
+    ServiceId(u64), u64::MAX, "{:#x}"
+}
+
+hex_id! {
     /// A queue pair number. Only the low 24 bits are kept.
     Qpn(u32), 0xff_ffff, "{:#x}"
 }

@@ -37,6 +37,7 @@ impl Mad {
     pub const BASE_VERSION: u8 = 1;
     /// The length of the common header, in bytes.
     pub const HEADER_LEN: usize = 24;
+    pub(crate) const ZERO: Self = Self([0; _]);
 
     /// A MAD with this header and zeros elsewhere.
     pub fn new(class: Class, class_version: u8, method: Method, attribute: AttributeId) -> Self {
@@ -173,9 +174,12 @@ macro_rules! view {
 
 macro_rules! attribute {
     ($name:ident, $id:ident) => {
+        attribute!($name, $id, $crate::wire::mad::DATA_OFFSET);
+    };
+    ($name:ident, $id:ident, $offset:expr) => {
         impl $crate::wire::Attribute for $name {
             const ID: $crate::wire::AttributeId = $crate::wire::AttributeId::$id;
-            const OFFSET: usize = $crate::wire::mad::DATA_OFFSET;
+            const OFFSET: usize = $offset;
 
             fn decode(data: &[u8]) -> Self {
                 $crate::wire::mad::decode_with(data, Self::as_bytes_mut)

@@ -23,6 +23,8 @@ pub(crate) mod field;
 #[macro_use]
 mod mad;
 
+pub mod cm;
+
 mod codes;
 mod headers;
 mod ids;
@@ -31,12 +33,13 @@ mod notice;
 mod performance;
 mod port_info;
 mod rmpp;
+mod sa;
 mod smp;
 mod tables;
 
 pub use codes::{AttributeId, Class, Method, Status};
 pub use headers::{Bth, Deth, Grh, Lrh, NextHeader, Opcode};
-pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn};
+pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, ServiceId};
 pub use mad::{Attribute, Mad};
 pub use node::{NodeDescription, NodeInfo, NodeType, SmInfo, SwitchInfo};
 pub use notice::{Notice, TrapNumber};
@@ -45,6 +48,10 @@ pub use port_info::{
     Capabilities, Capabilities2, MlnxExtPortInfo, Mtu, PhysicalState, PortInfo, PortState,
 };
 pub use rmpp::{Rmpp, RmppStatus, RmppType};
+pub use sa::{
+    InformInfo, JoinState, McMemberRecord, NodeRecord, PathRecord, SaHeader, Selector,
+    ServiceRecord,
+};
 pub use smp::{DirectedPath, DirectedSmp, Smp};
 pub use tables::{
     GuidInfo, LinearForwardingTable, MulticastForwardingTable, PKeyTable, SlToVlTable,

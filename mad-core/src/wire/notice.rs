@@ -1,16 +1,22 @@
 //! The attribute that a trap carries.
 
 use super::field::{Field, Span};
-use super::{Capabilities, Lid, Mad};
+use super::{Capabilities, Gid, Lid, Mad};
 
 code! {
     /// What a generic subnet management notice reports.
     pub struct TrapNumber(u16) {
+        PORT_IN_SERVICE = 64, "port in service";
+        PORT_OUT_OF_SERVICE = 65, "port out of service";
+        GROUP_CREATED = 66, "multicast group created";
+        GROUP_DELETED = 67, "multicast group deleted";
         LINK_STATE_CHANGED = 128, "link state changed";
         CAPABILITIES_CHANGED = 144, "capabilities changed";
         BAD_M_KEY = 256, "bad M_Key";
         BAD_PKEY = 257, "bad P_Key";
         BAD_QKEY = 258, "bad Q_Key";
+        /// Only in a subscription.
+        ANY = 0xffff, "any";
     }
 }
 
@@ -63,6 +69,12 @@ impl Notice {
             .with_detail(8, smp.attribute_id())
             .with_detail(10, smp.modifier())
             .with_detail(14, smp.smp().map_or(0, |smp| smp.m_key()))
+    }
+
+    /// The port or the group that one of the notices 64 to 67 is about.
+    pub fn gid(&self) -> Option<Gid> {
+        let is_about_gid = self.is_generic() && (64..=67).contains(&self.trap_number().get());
+        is_about_gid.then(|| Gid::read(self.details(), Span { offset: 48, width: Gid::BITS }))
     }
 
     /// The bytes whose meaning depends on the trap number.

@@ -1,0 +1,171 @@
+//! The connection manager: it connects RC and UC queue pairs, keeps them on a working path, and
+//! finds UD services.
+//!
+//! There are two levels, and one [`Cm`] serves both at once:
+//!
+//! | | Managed | Messages, as in Linux's `ib_cm` |
+//! |---|---|---|
+//! | Who moves the QP | The CM | You, with [`Connection::rtr_attributes`] and its kin |
+//! | Active side | [`Cm::connect`] | [`Cm::send_req`], then [`Cm::send_rtu`] |
+//! | Passive side | [`Cm::listen`], [`Cm::accept`] | [`Cm::listen`], [`Cm::send_rep`] |
+//! | A new alternate path | [`Request::protected`], or [`Cm::send_lap`] | [`Cm::send_lap`], [`Cm::send_apr`] |
+//! | The end | [`Cm::disconnect`] | [`Cm::send_dreq`], [`Cm::send_drep`] |
+//!
+//! A call only changes the connection; [`Cm::poll`] sends. A [`Stack`](crate::Stack) does the
+//! attaching and the polling.
+//!
+//! ```
+//! use mad_core::cm::{Cm, CmError, CmEventKind, CmSlot, Parameters};
+//! use mad_core::{driver::Driver, verbs::Qp};
+//!
+//! fn serve(cm: &mut Cm<[CmSlot; 4]>, driver: &mut dyn Driver, qp: Qp) -> Result<(), CmError> {
+//!     while let Some(event) = cm.next_event() {
+//!         match event.kind() {
+//!             CmEventKind::Request => cm.accept(driver, event.id(), qp, &Parameters::new())?,
+//!             CmEventKind::Established => println!("ready to send"),
+//!             _ if event.is_last() => println!("the QP is free again"),
+//!             _ => {}
+//!         }
+//!     }
+//!     Ok(())
+//! }
+//! ```
+
+mod alternate;
+mod attributes;
+mod calls;
+mod connection;
+mod engine;
+mod error;
+mod event;
+mod index;
+mod io;
+mod options;
+mod path;
+mod protection;
+mod queue_pair;
+mod receive;
+mod setup;
+mod sidr;
+mod table;
+mod teardown;
+
+use core::fmt;
+
+pub use connection::{Connection, ConnectionState};
+pub use error::{CmError, PathError};
+pub use event::{CmEvent, CmEventKind, CmId};
+pub use options::{Parameters, Request};
+pub use table::CmSlot;
+
+use self::engine::{Engine, State};
+use self::table::Table;
+use crate::driver::Driver;
+use crate::{AgentId, Instant, Port, Storage};
+
+/// The connection manager of one device. It serves all the ports, as a path can migrate between
+/// them.
+///
+/// `S` holds its [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector. Each listener takes one,
+/// and so does each connection, until its [last event](CmEvent::is_last) is taken. There is room
+/// for as many waiting events as there are slots; while that is full, the CM reads no messages.
+pub struct Cm<S> {
+    state: State,
+    slots: S,
+}
+
+static_assertions::assert_impl_all!(Cm<&'static mut [CmSlot]>: Send, Sync);
+
+impl Cm<[CmSlot; 0]> {
+    pub(crate) const NONE: Self = Self { state: State::new(0), slots: [] };
+}
+
+impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
+    /// A connection manager on no port. Whatever the slots held is forgotten.
+    ///
+    /// The seed varies its communication ids and PSNs. Give a random number, or the time: a peer
+    /// that outlives a reboot takes a request with an old id for a repeat, and ignores it.
+    pub fn new(slots: S, seed: u64) -> Self {
+        let mut cm = Self { state: State::new(seed), slots };
+        cm.engine().format();
+        cm
+    }
+
+    fn engine(&mut self) -> Engine<'_> {
+        Engine { state: &mut self.state, slots: Table::of(self.slots.as_mut()) }
+    }
+
+    /// How many slots it has.
+    pub fn capacity(&self) -> usize {
+        self.slots.as_ref().len()
+    }
+
+    /// How many of them are in use. One that has been destroyed stays so until its peer has been
+    /// told and TIMEWAIT is over.
+    pub fn slots_in_use(&self) -> usize {
+        self.state.in_use as usize
+    }
+
+    /// Registers the CM's agent on a port, with a quarter of its
+    /// [`receives`](crate::Limits::receives), and has the port advertise a CM.
+    ///
+    /// # Errors
+    ///
+    /// The port has no room for the agent, another owns the CM class, or its number is above 4.
+    pub fn attach<P: Storage>(
+        &mut self,
+        port: &mut Port<P>,
+        driver: &mut dyn Driver,
+    ) -> Result<(), crate::Error> {
+        self.engine().attach(port, driver)
+    }
+
+    pub(crate) fn agent(&self, port: u8) -> Option<AgentId> {
+        self.state.ports.get(usize::from(port))?.agent
+    }
+
+    pub(crate) fn detach(&mut self, port: u8, driver: &mut dyn Driver) {
+        self.engine().detach(port, driver);
+    }
+
+    /// Takes the port's messages and the device's connection events, runs timers, moves managed
+    /// QPs and sends. Call it after each [`Port::poll`] of each attached port.
+    ///
+    /// It handles at most `budget` timers and device events, and returns how much it did in all.
+    pub fn poll<P: Storage>(
+        &mut self,
+        now: Instant,
+        port: &mut Port<P>,
+        driver: &mut dyn Driver,
+        budget: usize,
+    ) -> usize {
+        self.engine().poll(now, port, driver, budget.max(1))
+    }
+
+    /// When to poll next; `None` if there is no need. Ask again after any call that changes the
+    /// CM, [`next_event`](Self::next_event) included.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.state.next_deadline()
+    }
+
+    /// The oldest event.
+    pub fn next_event(&mut self) -> Option<CmEvent> {
+        self.engine().next_event()
+    }
+
+    /// A connection or a listener as it is now, which may be ahead of the events not yet taken.
+    ///
+    /// # Errors
+    ///
+    /// [`CmError::Stale`].
+    pub fn connection(&self, id: CmId) -> Result<&Connection, CmError> {
+        let slot = self.slots.as_ref().get(id.index as usize).filter(|slot| slot.is(id));
+        slot.map(|slot| &slot.connection).ok_or(CmError::Stale)
+    }
+}
+
+impl<S> fmt::Debug for Cm<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cm").field("slots_in_use", &self.state.in_use).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,180 @@
+//! What each side brings to a connection.
+
+use core::time::Duration;
+
+use crate::qp::{Psn, RetryCount, RnrRetryCount, RnrTimer};
+use crate::wire::{PathRecord, ServiceId};
+
+/// One side's terms. The defaults suit most users.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Parameters<'a> {
+    pub(super) private_data: &'a [u8],
+    pub(super) context: u64,
+    pub(super) receive_psn: Option<Psn>,
+    pub(super) responder_resources: Option<u8>,
+    pub(super) initiator_depth: Option<u8>,
+    pub(super) rnr_retry_count: RnrRetryCount,
+    pub(super) min_rnr_timer: RnrTimer,
+    pub(super) refuses_alternate: bool,
+}
+
+impl<'a> Parameters<'a> {
+    /// The defaults.
+    pub const fn new() -> Self {
+        Self {
+            private_data: &[],
+            context: 0,
+            receive_psn: None,
+            responder_resources: None,
+            initiator_depth: None,
+            rnr_retry_count: RnrRetryCount::new(7),
+            min_rnr_timer: RnrTimer::new(12),
+            refuses_alternate: false,
+        }
+    }
+
+    /// Bytes for the peer's user: at most 92 in a REQ, and 196 in a REP.
+    pub const fn private_data(mut self, data: &'a [u8]) -> Self {
+        self.private_data = data;
+        self
+    }
+
+    /// A number of the caller's, given back with each event.
+    pub const fn context(mut self, context: u64) -> Self {
+        self.context = context;
+        self
+    }
+
+    /// The first PSN that this side expects, and so that the peer sends. By default it is drawn
+    /// from the CM's seed.
+    pub const fn receive_psn(mut self, psn: Psn) -> Self {
+        self.receive_psn = Some(psn);
+        self
+    }
+
+    /// The most reads and atomics that the peer may have open; by default the device's limit. With
+    /// 0 the QP allows neither. The passive side lowers it to what the peer wants.
+    pub const fn responder_resources(mut self, count: u8) -> Self {
+        self.responder_resources = Some(count);
+        self
+    }
+
+    /// The most reads and atomics that this side may have open; by default the device's limit. The
+    /// passive side lowers it to what the peer can serve.
+    pub const fn initiator_depth(mut self, count: u8) -> Self {
+        self.initiator_depth = Some(count);
+        self
+    }
+
+    /// How often the *peer* is to send again when this side has no receive posted; by default
+    /// without limit.
+    pub const fn rnr_retry_count(mut self, count: RnrRetryCount) -> Self {
+        self.rnr_retry_count = count;
+        self
+    }
+
+    /// How long the peer is then to wait; by default 0.64 ms.
+    pub const fn min_rnr_timer(mut self, timer: RnrTimer) -> Self {
+        self.min_rnr_timer = timer;
+        self
+    }
+
+    /// On the passive side, accepts the connection without the REQ's alternate path.
+    pub const fn refuse_alternate(mut self) -> Self {
+        self.refuses_alternate = true;
+        self
+    }
+}
+
+impl Default for Parameters<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// What the active side asks for.
+///
+/// ```
+/// # use mad_core::{cm::{Parameters, Request}, wire::{PathRecord, ServiceId}};
+/// # let (primary, spare) = (PathRecord::default(), PathRecord::default());
+/// let request = Request::new(ServiceId::new(0x1234), &primary)
+///     .alternate(&spare)
+///     .protected()
+///     .parameters(Parameters::new().private_data(b"hello"));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Request<'a> {
+    pub(super) service: ServiceId,
+    pub(super) path: &'a PathRecord,
+    pub(super) alternate: Option<&'a PathRecord>,
+    pub(super) parameters: Parameters<'a>,
+    pub(super) retry_count: RetryCount,
+    pub(super) response_timeout: u8,
+    pub(super) max_retries: u8,
+    /// In nanoseconds; 0 if the connection does not protect itself.
+    pub(super) check_interval: u64,
+}
+
+impl<'a> Request<'a> {
+    /// A connection to a service, along a path from the SA. Its source GID chooses the local port.
+    pub const fn new(service: ServiceId, path: &'a PathRecord) -> Self {
+        Self {
+            service,
+            path,
+            alternate: None,
+            parameters: Parameters::new(),
+            retry_count: RetryCount::new(7),
+            response_timeout: 20,
+            max_retries: 15,
+            check_interval: 0,
+        }
+    }
+
+    /// The path to fail over to, which has the same P_Key and MTU.
+    pub const fn alternate(mut self, path: &'a PathRecord) -> Self {
+        self.alternate = Some(path);
+        self
+    }
+
+    /// Has a managed connection keep a working path and a working alternate, between the pairs of
+    /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes,
+    /// and every 10 s, which is how it learns of a change at the peer.
+    pub const fn protected(self) -> Self {
+        self.protected_every(Duration::from_secs(10))
+    }
+
+    /// [`protected`](Self::protected), with another interval, of at least a millisecond. Each check
+    /// is two queries.
+    pub const fn protected_every(mut self, interval: Duration) -> Self {
+        let nanos = crate::time::nanos(interval);
+        self.check_interval = if nanos < 1_000_000 { 1_000_000 } else { nanos };
+        self
+    }
+
+    /// This side's terms.
+    pub const fn parameters(mut self, parameters: Parameters<'a>) -> Self {
+        self.parameters = parameters;
+        self
+    }
+
+    /// How often both QPs send again before they migrate or fail; 7 at first.
+    pub const fn retry_count(mut self, count: RetryCount) -> Self {
+        self.retry_count = count;
+        self
+    }
+
+    /// Each side is to answer a message in 4.096 µs times two to this power, of at most 31; at
+    /// first 20, about 4 s.
+    pub const fn response_timeout(mut self, exponent: u8) -> Self {
+        self.response_timeout = if exponent > 31 { 31 } else { exponent };
+        self
+    }
+
+    /// How often each side sends a message again, at most and at first 15 times.
+    pub const fn max_retries(mut self, count: u8) -> Self {
+        self.max_retries = if count > 15 { 15 } else { count };
+        self
+    }
+}

@@ -1,0 +1,185 @@
+//! A connection's path: a record, what it means on the local port, and its times.
+
+use super::PathError;
+use super::engine::State;
+use crate::driver::{Driver, find_pkey, has_gid};
+use crate::qp::{AckTimeout, AlternatePath};
+use crate::wire::cm::{Lap, ReqPath};
+use crate::wire::{Lid, Mad, PathRecord, Selector};
+use crate::{Address, Route};
+
+/// Linux's stand-in for 4.096 µs times two to this power, in milliseconds. It is 4.6% short.
+pub(super) fn millis(exponent: u8) -> u32 {
+    1u32.wrapping_shl(exponent.min(32).saturating_sub(8).into())
+}
+
+/// The power of two that covers a packet's way there and back, and the delay of its ACK.
+pub(super) fn ack_timeout(ack_delay: u8, packet_life: u8) -> u8 {
+    let round_trip = packet_life.saturating_add(1);
+    let are_alike = ack_delay.abs_diff(round_trip) <= 1;
+    ack_delay.max(round_trip).saturating_add(are_alike.into()).min(31)
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Path {
+    /// From this end.
+    pub record: PathRecord,
+    pub port: u8,
+    pub lmc: u8,
+    pub pkey_index: u16,
+    /// For this end's QP. The active side knows it only from the REP on.
+    pub timeout: u8,
+}
+
+impl Path {
+    pub(super) const NONE: Self =
+        Self { record: PathRecord::ZERO, port: 0, lmc: 0, pkey_index: 0, timeout: 0 };
+
+    /// Finds the local port and checks the record against it.
+    #[inline(never)]
+    pub(super) fn resolve(
+        record: &PathRecord,
+        state: &State,
+        driver: &mut dyn Driver,
+    ) -> Result<Self, PathError> {
+        let (port, share) = (0..u8::MAX)
+            .zip(&state.ports)
+            .find(|(port, share)| {
+                share.agent.is_some() && has_gid(driver, *port, record.source_gid())
+            })
+            .ok_or(PathError::UnknownGid)?;
+        let lmc = share.attributes.lmc();
+        if !is_same_port(record.source_lid(), share.attributes.lid(), lmc)
+            || !record.source_lid().is_unicast()
+            || !record.destination_lid().is_unicast()
+        {
+            return Err(PathError::WrongLid);
+        }
+        let pkey_index =
+            find_pkey(driver, port, record.pkey()).map_err(|_| PathError::UnknownPKey)?;
+        let max_mtu = driver.verbs().map(|verbs| verbs.limits().max_mtu());
+        if record.mtu().bytes().is_none() || max_mtu.is_some_and(|max| record.mtu() > max) {
+            return Err(PathError::InvalidMtu);
+        }
+        let timeout = record.packet_life().saturating_add(1).min(31);
+        Ok(Self { record: *record, port, lmc, pkey_index, timeout })
+    }
+
+    /// [`Self::resolve`] for a path that is to stand beside this one.
+    pub(super) fn resolve_alternate(
+        &self,
+        record: &PathRecord,
+        state: &State,
+        driver: &mut dyn Driver,
+    ) -> Result<Self, PathError> {
+        if record.pkey().partition() != self.record.pkey().partition() {
+            Err(PathError::DifferentPKey)
+        } else if record.mtu() != self.record.mtu() {
+            Err(PathError::DifferentMtu)
+        } else {
+            Self::resolve(record, state, driver)
+        }
+    }
+
+    pub(super) fn route(&self) -> Route {
+        Route::along(&self.record, self.lmc)
+    }
+
+    /// The peer's CM.
+    pub(super) fn address(&self) -> Address {
+        Address::gsi(self.route()).with_pkey_index(self.pkey_index)
+    }
+
+    pub(super) fn for_qp(&self) -> AlternatePath {
+        AlternatePath::new(self.port, self.route(), AckTimeout::new(self.timeout))
+            .with_pkey_index(self.pkey_index)
+    }
+
+    pub(super) fn allow_for(&mut self, peer_ack_delay: u8) {
+        self.timeout = ack_timeout(peer_ack_delay, self.record.packet_life());
+    }
+
+    /// Whether a message that came to this port from this source took this path.
+    pub(super) fn carried(&self, port: u8, source: &Address) -> bool {
+        let (own, taken) = (self.route(), source.route());
+        let own_bits_differ =
+            (own.path_bits() ^ taken.path_bits()).trailing_zeros() < self.lmc.into();
+        self.port == port && own.lid() == taken.lid() && !own_bits_differ
+    }
+
+    pub(super) fn has_same_gids(&self, other: &Self) -> bool {
+        let gids = |path: &Self| (path.record.source_gid(), path.record.destination_gid());
+        gids(self) == gids(other)
+    }
+
+    pub(super) fn has_same_lids(&self, other: &Self) -> bool {
+        let lids = |path: &Self| (path.record.source_lid(), path.record.destination_lid());
+        lids(self) == lids(other)
+    }
+
+    /// As a REQ or a LAP tells it to the peer.
+    pub(super) fn on_the_wire(&self, own_ack_delay: u8) -> ReqPath {
+        let record = &self.record;
+        *ReqPath::default()
+            .set_local_lid(record.source_lid())
+            .set_remote_lid(record.destination_lid())
+            .set_local_gid(record.source_gid())
+            .set_remote_gid(record.destination_gid())
+            .set_flow_label(record.flow_label())
+            .set_rate(record.rate())
+            .set_traffic_class(record.traffic_class())
+            .set_hop_limit(record.hop_limit())
+            .set_service_level(record.service_level())
+            .set_subnet_local(record.hop_limit() <= 1)
+            .set_ack_timeout(ack_timeout(own_ack_delay, record.packet_life()))
+    }
+}
+
+pub(super) fn is_same_port(a: Lid, b: Lid, lmc: u8) -> bool {
+    (a.to_u16() ^ b.to_u16()).unbounded_shr(lmc.into()) == 0
+}
+
+/// Gives a record that has the connection's service, P_Key and MTU the way back along the peer's
+/// path. Its lifetime is the one from which [`Path::resolve`] gets the peer's ACK timeout.
+pub(super) fn reverse(theirs: &ReqPath, record: &mut PathRecord) {
+    record
+        .set_source_lid(theirs.remote_lid())
+        .set_destination_lid(theirs.local_lid())
+        .set_source_gid(theirs.remote_gid())
+        .set_destination_gid(theirs.local_gid())
+        .set_flow_label(theirs.flow_label())
+        .set_traffic_class(theirs.traffic_class())
+        .set_hop_limit(theirs.hop_limit())
+        .set_service_level(theirs.service_level())
+        .set_reversible(true)
+        .set_mtu_selector(Selector::EXACTLY)
+        .set_rate_selector(Selector::EXACTLY)
+        .set_rate(theirs.rate())
+        .set_packet_life_selector(Selector::EXACTLY)
+        .set_packet_life(theirs.ack_timeout().saturating_sub(1));
+}
+
+/// A LAP has the fields of a REQ's path, in another order.
+macro_rules! copy_path {
+    ($to:expr, $from:expr) => {
+        $to.set_local_lid($from.local_lid())
+            .set_remote_lid($from.remote_lid())
+            .set_local_gid($from.local_gid())
+            .set_remote_gid($from.remote_gid())
+            .set_flow_label($from.flow_label())
+            .set_rate($from.rate())
+            .set_traffic_class($from.traffic_class())
+            .set_hop_limit($from.hop_limit())
+            .set_service_level($from.service_level())
+            .set_subnet_local($from.is_subnet_local())
+            .set_ack_timeout($from.ack_timeout())
+    };
+}
+
+pub(super) fn path_of_lap(lap: &Lap<&Mad>) -> ReqPath {
+    *copy_path!(ReqPath::default(), lap)
+}
+
+pub(super) fn write_lap_path(lap: &mut Lap<&mut Mad>, path: &ReqPath) {
+    copy_path!(lap, path);
+}

@@ -1,0 +1,142 @@
+//! Why a request is not accepted, and why one fails.
+
+use core::fmt;
+
+use crate::driver::DriverError;
+use crate::wire::Status;
+use crate::{Errno, SendFailure};
+
+/// A refused call. Nothing has changed, and no event follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SaError {
+    /// The client is not attached to the port with this number.
+    NotAttached(u8),
+    /// The port with this number is not Active, or knows no subnet manager.
+    NoSubnetManager(u8),
+    /// Every slot is in use.
+    Full,
+    /// The port had no room for RMPP when the client was attached.
+    NoRoomForTables,
+    /// A join names no way of belonging.
+    NoJoinState,
+    /// The port already has a subscription to that notice.
+    AlreadySubscribed,
+    /// The request has ended or been cancelled.
+    Ended,
+    /// The event is not a table of that kind of record.
+    NotThatTable,
+    /// The table has been freed, or this is not its port.
+    TableGone,
+}
+
+impl SaError {
+    /// The nearest error number.
+    pub const fn errno(&self) -> Errno {
+        match self {
+            Self::NotAttached(_) => Errno::ENODEV,
+            Self::NoSubnetManager(_) => Errno::EAGAIN,
+            Self::Full | Self::NoRoomForTables => Errno::ENOMEM,
+            Self::AlreadySubscribed => Errno::EBUSY,
+            Self::NoJoinState | Self::Ended | Self::NotThatTable | Self::TableGone => Errno::EINVAL,
+        }
+    }
+}
+
+impl fmt::Display for SaError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotAttached(port) => {
+                return write!(
+                    f,
+                    "the SA client is not on port {port}; give the Stack one and open it"
+                );
+            }
+            Self::NoSubnetManager(port) => {
+                return write!(
+                    f,
+                    "port {port} has no subnet manager yet; ask again once it is Active"
+                );
+            }
+            Self::Full => {
+                "every SaSlot is in use; take finished requests with next_event, or give more"
+            }
+            Self::NoRoomForTables => "a table needs RMPP; raise the port's Limits::long_bytes",
+            Self::NoJoinState => "a join needs a JoinState, such as FULL_MEMBER",
+            Self::AlreadySubscribed => "the port already has a subscription to that notice",
+            Self::Ended => "the request has already ended or been cancelled",
+            Self::NotThatTable => "the event is not a table of that kind of record",
+            Self::TableGone => {
+                "a table can be read only from its own port, and until the client's next poll"
+            }
+        })
+    }
+}
+
+impl core::error::Error for SaError {}
+
+/// Why a request ended badly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SaFailure {
+    /// The SA answered with this status. It is [`Status::BUSY`] only if it was so to the last.
+    Refused(Status),
+    /// No transmission was answered.
+    TimedOut,
+    /// It was cancelled, or its port was closed.
+    Cancelled,
+    /// The port had no subnet manager at the last attempt.
+    NoSubnetManager,
+    /// The send failed, or the table did not fit.
+    Send(SendFailure),
+    /// The driver could not give the port's GID, or the port is not in the default partition.
+    Driver(DriverError),
+    /// Another member on the port has joined the group, whose values differ from those asked for.
+    Conflict,
+    /// A change to the port has ended the membership.
+    Reset,
+}
+
+impl SaFailure {
+    /// The nearest error number.
+    pub const fn errno(&self) -> Errno {
+        match self {
+            Self::Refused(Status::BUSY) => Errno::EBUSY,
+            Self::Refused(Status::SA_NO_RESOURCES) => Errno::ENOMEM,
+            Self::Refused(Status::SA_NO_RECORDS) => Errno::ENOENT,
+            Self::Refused(_) | Self::Conflict => Errno::EINVAL,
+            Self::TimedOut => Errno::ETIMEDOUT,
+            Self::Cancelled => Errno::EINTR,
+            Self::NoSubnetManager => Errno::EAGAIN,
+            Self::Send(failure) => failure.errno(),
+            Self::Driver(error) => error.errno(),
+            Self::Reset => Errno::ENETRESET,
+        }
+    }
+}
+
+impl fmt::Display for SaFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Self::Refused(Status::SA_NO_RESOURCES) => "the SA is short of resources",
+            Self::Refused(Status::SA_INVALID_REQUEST) => "the SA finds the request invalid",
+            Self::Refused(Status::SA_NO_RECORDS) => "the SA has no such record",
+            Self::Refused(Status::SA_TOO_MANY_RECORDS) => "several records match; ask for a table",
+            Self::Refused(Status::SA_INVALID_GID) => "the SA does not know a GID of the request",
+            Self::Refused(Status::SA_INSUFFICIENT_COMPONENTS) => {
+                "the request gives too few fields; to create a group, give Query::keys"
+            }
+            Self::Refused(Status::SA_DENIED) => "the SA denies this port the request",
+            Self::Refused(status) => return write!(f, "the SA answered: {status}"),
+            Self::TimedOut => "the SA did not answer",
+            Self::Cancelled => "the request was cancelled",
+            Self::NoSubnetManager => "the port has lost its subnet manager",
+            Self::Send(failure) => return failure.fmt(f),
+            Self::Driver(error) => return error.fmt(f),
+            Self::Conflict => "the port is in the group, whose values differ from those asked for",
+            Self::Reset => "a change to the port has ended the membership; join again",
+        })
+    }
+}
+
+impl core::error::Error for SaFailure {}

@@ -1,0 +1,231 @@
+//! A client of the subnet administrator: paths, tables, multicast groups, services and notices.
+//!
+//! A call only queues a request, and [`SaClient::poll`] does the rest. A [`Stack`](crate::Stack)
+//! does the attaching and the polling.
+//!
+//! ```
+//! use mad_core::sa::{Query, SaClient, SaError, SaEventKind, SaSlot};
+//! use mad_core::wire::{Gid, PathRecord};
+//!
+//! fn ask(sa: &mut SaClient<[SaSlot; 4]>, peer: Gid) -> Result<(), SaError> {
+//!     sa.get(1, &Query::path_to_gid(peer)).map(drop)
+//! }
+//!
+//! fn hear(sa: &mut SaClient<[SaSlot; 4]>) -> Option<PathRecord> {
+//!     let event = sa.next_event()?;
+//!     if let SaEventKind::Failed(failure) = event.kind() {
+//!         println!("{failure}");
+//!     }
+//!     event.record()
+//! }
+//! ```
+
+mod client;
+mod error;
+mod event;
+mod io;
+mod multicast;
+mod query;
+mod request;
+
+use core::fmt;
+
+pub use error::{SaError, SaFailure};
+pub use event::{RequestId, SaEvent, SaEventKind};
+pub use query::Query;
+pub use request::SaSlot;
+
+use self::client::{Client, State};
+use self::request::Kind;
+use crate::driver::{Driver, DriverError, PortAttributes, find_pkey};
+use crate::wire::{
+    Attribute, JoinState, McMemberRecord, PKey, PortState, ServiceRecord, TrapNumber,
+};
+use crate::{Address, AgentId, Instant, Port, Route, Storage};
+
+/// The SA client of one device, for all its ports.
+///
+/// `S` holds its [`SaSlot`]s: an array, a `&mut [SaSlot]` or any vector. Each request takes one
+/// until its [last event](SaEvent::is_last) is taken.
+pub struct SaClient<S> {
+    state: State,
+    slots: S,
+}
+
+static_assertions::assert_impl_all!(SaClient<&'static mut [SaSlot]>: Send, Sync);
+
+impl SaClient<[SaSlot; 0]> {
+    pub(crate) const NONE: Self = Self { state: State::NEW, slots: [] };
+}
+
+impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
+    /// A client on no port. Whatever the slots held is forgotten.
+    pub fn new(slots: S) -> Self {
+        let mut sa = Self { state: State::NEW, slots };
+        sa.client().format();
+        sa
+    }
+
+    fn client(&mut self) -> Client<'_> {
+        Client { state: &mut self.state, slots: request::Table(self.slots.as_mut()) }
+    }
+
+    /// How many slots it has.
+    pub fn capacity(&self) -> usize {
+        self.slots.as_ref().len()
+    }
+
+    /// How many of them are in use.
+    pub fn open_requests(&self) -> usize {
+        self.state.in_use as usize
+    }
+
+    /// Registers the client's agent on a port, which gets RMPP if the port has room for it.
+    ///
+    /// # Errors
+    ///
+    /// The port has no room for the agent, another owns the SA's Report method, or its number is
+    /// above 4.
+    pub fn attach<P: Storage>(&mut self, port: &mut Port<P>) -> Result<(), crate::Error> {
+        self.client().attach(port)
+    }
+
+    pub(crate) fn agent(&self, port: u8) -> Option<AgentId> {
+        self.state.ports.get(usize::from(port))?.agent
+    }
+
+    pub(crate) fn detach(&mut self, port: u8) {
+        self.client().detach(port);
+    }
+
+    /// Takes the port's answers and events, sends what is due, and says how much it did. Call it
+    /// after each [`Port::poll`] of each attached port.
+    pub fn poll<P: Storage>(
+        &mut self,
+        now: Instant,
+        port: &mut Port<P>,
+        driver: &mut dyn Driver,
+    ) -> usize {
+        self.client().poll(now, port, driver)
+    }
+
+    /// When to poll next; `None` if there is no need. Ask again after any call that changes the
+    /// client, [`next_event`](Self::next_event) included.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.state.next_deadline()
+    }
+
+    /// Asks for the one record that matches.
+    ///
+    /// # Errors
+    ///
+    /// Nothing is sent and no event follows. The same holds for each other request.
+    pub fn get<R: Attribute>(&mut self, port: u8, query: &Query<R>) -> Result<RequestId, SaError> {
+        self.submit(port, Kind::Get, query)
+    }
+
+    /// Asks for every record that matches. They must fit in the port's
+    /// [`long_bytes`](crate::Limits::long_bytes).
+    ///
+    /// # Errors
+    ///
+    /// As [`get`](Self::get), and [`SaError::NoRoomForTables`].
+    pub fn get_table<R: Attribute>(
+        &mut self,
+        port: u8,
+        query: &Query<R>,
+    ) -> Result<RequestId, SaError> {
+        self.submit(port, Kind::Table, query)
+    }
+
+    /// Joins a multicast group until [`cancel`](Self::cancel). Members on one port share one
+    /// membership at the SA. The group's record comes with [`SaEventKind::InForce`].
+    ///
+    /// # Errors
+    ///
+    /// As [`get`](Self::get), and [`SaError::NoJoinState`].
+    pub fn join(
+        &mut self,
+        port: u8,
+        group: &Query<McMemberRecord>,
+        state: JoinState,
+    ) -> Result<RequestId, SaError> {
+        if state.bits() & 0xf == 0 {
+            return Err(SaError::NoJoinState);
+        }
+        self.submit(port, Kind::Membership, &group.joining_as(state))
+    }
+
+    /// Registers a service until [`cancel`](Self::cancel). A GID of zeros stands for the port's
+    /// own. The client renews the lease, and registers again with a new subnet manager.
+    ///
+    /// # Errors
+    ///
+    /// As [`get`](Self::get).
+    pub fn register(&mut self, port: u8, service: &ServiceRecord) -> Result<RequestId, SaError> {
+        self.submit(port, Kind::Registration, &Query::registering(service))
+    }
+
+    /// Subscribes to one generic notice from all ports, or to [any](TrapNumber::ANY), until
+    /// [`cancel`](Self::cancel). The client subscribes again with a new subnet manager.
+    ///
+    /// # Errors
+    ///
+    /// As [`get`](Self::get), and [`SaError::AlreadySubscribed`].
+    pub fn subscribe(&mut self, port: u8, notice: TrapNumber) -> Result<RequestId, SaError> {
+        if self.client().subscription(port, notice).is_some() {
+            return Err(SaError::AlreadySubscribed);
+        }
+        self.submit(port, Kind::Subscription, &Query::subscribing(notice))
+    }
+
+    fn submit<R: Attribute>(
+        &mut self,
+        port: u8,
+        kind: Kind,
+        query: &Query<R>,
+    ) -> Result<RequestId, SaError> {
+        self.client().submit(port, kind, query.manner, &|mad| query.write(kind.method(), mad))
+    }
+
+    /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription
+    /// it tells the SA, and the last event is [`SaEventKind::Withdrawn`].
+    ///
+    /// # Errors
+    ///
+    /// [`SaError::Ended`].
+    pub fn cancel(&mut self, request: RequestId) -> Result<(), SaError> {
+        self.client().cancel(request)
+    }
+
+    /// The oldest event. While a table or a notice waits to be taken, the client reads no further
+    /// answers; none is lost by that.
+    pub fn next_event(&mut self) -> Option<SaEvent> {
+        self.client().next_event()
+    }
+}
+
+impl<S> fmt::Debug for SaClient<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SaClient")
+            .field("open_requests", &self.state.in_use)
+            .finish_non_exhaustive()
+    }
+}
+
+fn knows_manager(port: &PortAttributes) -> bool {
+    port.state() == PortState::ACTIVE && port.sm_lid().is_unicast()
+}
+
+/// Where the SA is now. It is worked out for each transmission, so no stored copy can go stale.
+pub(crate) fn locate(
+    driver: &mut dyn Driver,
+    number: u8,
+    port: &PortAttributes,
+) -> Result<Option<Address>, DriverError> {
+    if !knows_manager(port) {
+        return Ok(None);
+    }
+    let route = Route::to(port.sm_lid()).with_service_level(port.sm_service_level());
+    Ok(Some(Address::gsi(route).with_pkey_index(find_pkey(driver, number, PKey::DEFAULT)?)))
+}

@@ -1,0 +1,177 @@
+//! Shares one port's membership of a group among its members.
+//!
+//! The SA knows ports, not their users, so one member's leaving must not take away what another
+//! has joined for. The members of a group talk to the SA in turn, and each says only what the
+//! others do not already cover.
+
+use super::client::Client;
+use super::query::member;
+use super::request::{Kind, Phase, SaSlot};
+use super::{SaEventKind, SaFailure};
+use crate::driver::{Driver, PortEvent, find_pkey};
+use crate::wire::{Gid, JoinState, McMemberRecord, Method, Selector};
+
+/// What the other members of a group have.
+#[derive(Default)]
+struct Others {
+    is_busy: bool,
+    joined_as: JoinState,
+    /// One of them that has the group's record.
+    joined: Option<u32>,
+}
+
+impl SaSlot {
+    fn granted(&self) -> Option<McMemberRecord> {
+        self.answer.as_ref().map(|answer| answer.mad().attribute())
+    }
+
+    /// The MGID and the member's port; `None` until the SA has chosen the MGID.
+    fn group(&self) -> Option<(Gid, Gid)> {
+        if self.kind != Kind::Membership || !self.is_open() {
+            return None;
+        }
+        let asked: McMemberRecord = self.request.attribute();
+        let mgid = self.granted().unwrap_or(asked).group();
+        (mgid != Gid::default()).then(|| (mgid, asked.port_gid()))
+    }
+
+    fn join_state(&self) -> JoinState {
+        self.request.attribute::<McMemberRecord>().join_state()
+    }
+
+    fn partition_index(&self, driver: &mut dyn Driver) -> Option<u16> {
+        find_pkey(driver, self.port, self.granted()?.pkey()).ok()
+    }
+
+    pub(super) fn note_partition(&mut self, driver: &mut dyn Driver) {
+        if self.kind == Kind::Membership {
+            self.standing.pkey_index = self.partition_index(driver);
+        }
+    }
+
+    pub(super) fn is_membership_ended_by(
+        &self,
+        change: PortEvent,
+        driver: &mut dyn Driver,
+    ) -> bool {
+        match change {
+            PortEvent::Down | PortEvent::LidChanged | PortEvent::ClientReregister => true,
+            PortEvent::PKeyChanged => self.partition_index(driver) != self.standing.pkey_index,
+            _ => false,
+        }
+    }
+
+    fn write_leave(&mut self, mgid: Gid, state: JoinState) {
+        let mut record: McMemberRecord = self.request.attribute();
+        self.request.set_attribute(record.set_group(mgid).set_join_state(state));
+        if let Some(mut header) = self.request.set_method(Method::DELETE).sa_mut() {
+            header.set_component_mask(member::GROUP | member::PORT_GID | member::JOIN_STATE);
+        }
+    }
+
+    fn would_accept(&self, group: &McMemberRecord) -> bool {
+        let asked: McMemberRecord = self.request.attribute();
+        let mask = self.request.sa().map_or(0, |header| header.component_mask());
+        let equalities = [
+            (member::QKEY, asked.qkey() == group.qkey()),
+            (member::LID, asked.lid() == group.lid()),
+            (member::TRAFFIC_CLASS, asked.traffic_class() == group.traffic_class()),
+            (member::PKEY, asked.pkey().partition() == group.pkey().partition()),
+            (member::SERVICE_LEVEL, asked.service_level() == group.service_level()),
+            (member::FLOW_LABEL, asked.flow_label() == group.flow_label()),
+            (member::HOP_LIMIT, asked.hop_limit() == group.hop_limit()),
+            (member::SCOPE, asked.scope() == group.scope()),
+        ];
+        let comparisons = [
+            (member::MTU_SELECTOR, asked.mtu_selector(), group.mtu().cmp(&asked.mtu())),
+            (member::RATE_SELECTOR, asked.rate_selector(), speed(group).cmp(&speed(&asked))),
+            (
+                member::LIFE_SELECTOR,
+                asked.packet_life_selector(),
+                group.packet_life().cmp(&asked.packet_life()),
+            ),
+        ];
+        equalities.iter().all(|&(bit, is_equal)| mask & bit == 0 || is_equal)
+            && comparisons.iter().all(|&(bit, selector, order)| match selector {
+                _ if mask & bit == 0 || mask & bit << 1 == 0 => true,
+                Selector::GREATER_THAN => order.is_gt(),
+                Selector::LESS_THAN => order.is_lt(),
+                Selector::EXACTLY => order.is_eq(),
+                _ => true,
+            })
+    }
+}
+
+/// A group's rate in Gb/s, rounded down, as the codes are not in order. A later code is faster.
+fn speed(group: &McMemberRecord) -> u16 {
+    const FROM_CODE_2: [u16; 21] =
+        [2, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400, 600];
+    let known = FROM_CODE_2.get(usize::from(group.rate().wrapping_sub(2)));
+    known.copied().unwrap_or(u16::from(group.rate()) << 8)
+}
+
+impl Client<'_> {
+    fn others_in(&self, index: u32, group: (Gid, Gid)) -> Others {
+        let mut others = Others::default();
+        for (other, slot) in (0..u32::MAX).zip(self.slots.0.iter()) {
+            if other != index && slot.group() == Some(group) {
+                others.is_busy |= slot.standing.has_turn;
+                if slot.standing.has_been_in_force {
+                    others.joined_as |= slot.join_state();
+                    others.joined = Some(other);
+                }
+            }
+        }
+        others
+    }
+
+    /// `Some` if a member is to send its request now. If not, it has left the outbox.
+    pub(super) fn take_turn(&mut self, index: u32, driver: &mut dyn Driver) -> Option<()> {
+        let slot = self.slots.at(index)?;
+        let (group, state, is_leaving) =
+            (slot.group(), slot.join_state(), slot.standing.is_withdrawing);
+        let others = group.map(|group| self.others_in(index, group)).unwrap_or_default();
+        let uncovered = state.without(others.joined_as);
+        match (group, others.joined) {
+            _ if others.is_busy => _ = self.enter(index, Phase::AwaitingTurn),
+            (Some((mgid, _)), _) if is_leaving && !uncovered.is_empty() => {
+                let slot = self.slots.at(index)?;
+                slot.write_leave(mgid, uncovered);
+                slot.standing.has_turn = true;
+                return Some(());
+            }
+            _ if is_leaving => self.end(index, SaEventKind::Withdrawn),
+            (_, Some(joined)) if uncovered.is_empty() => _ = self.share_with(index, joined, driver),
+            _ => {
+                self.slots.at(index)?.standing.has_turn = true;
+                return Some(());
+            }
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn share_with(&mut self, index: u32, joined: u32, driver: &mut dyn Driver) -> Option<()> {
+        let [slot, joined] =
+            self.slots.0.get_disjoint_mut([index as usize, joined as usize]).ok()?;
+        if joined.granted().is_some_and(|group| slot.would_accept(&group)) {
+            slot.answer.clone_from(&joined.answer);
+            self.confirm(index, driver)
+        } else {
+            self.fail(index, SaFailure::Conflict);
+            None
+        }
+    }
+
+    /// Lets the members that waited for this one try again.
+    pub(super) fn pass_turn(&mut self, index: u32) -> Option<()> {
+        if core::mem::take(&mut self.slots.at(index)?.standing.has_turn) {
+            for other in self.slots.indices() {
+                if self.slots.at(other)?.phase == Phase::AwaitingTurn {
+                    self.enter(other, Phase::Queued);
+                }
+            }
+        }
+        Some(())
+    }
+}

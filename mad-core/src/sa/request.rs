@@ -1,0 +1,152 @@
+//! One request, and the slot that holds it.
+
+use core::fmt;
+
+use super::SaEventKind;
+use super::query::Manner;
+use crate::Received;
+use crate::slots::{Hooks, Slots};
+use crate::wire::{Mad, Method};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Get,
+    Table,
+    Membership,
+    Registration,
+    Subscription,
+}
+
+impl Kind {
+    pub(super) fn method(self) -> Method {
+        match self {
+            Self::Get => Method::GET,
+            Self::Table => Method::GET_TABLE,
+            _ => Method::SET,
+        }
+    }
+
+    /// Whether it asks the SA to keep something.
+    pub(super) fn is_standing(self) -> bool {
+        !matches!(self, Self::Get | Self::Table)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Free,
+    /// In its port's outbox.
+    Queued,
+    /// The port has it, and runs its timeout.
+    Sent,
+    /// In force, or pausing before a retry. Its timer, if it runs, queues it again.
+    Resting,
+    /// Another member of its group is talking to the SA.
+    AwaitingTurn,
+    /// This last event waits to be taken.
+    Ended(SaEventKind),
+}
+
+/// The memory for one request of an [`SaClient`](super::SaClient): about 700 bytes.
+#[derive(Clone)]
+pub struct SaSlot {
+    pub(super) hooks: Hooks,
+    pub(super) generation: u32,
+    pub(super) phase: Phase,
+    pub(super) kind: Kind,
+    pub(super) port: u8,
+    pub(super) manner: Manner,
+    /// The low half of its TID. Retries keep it, so that a slow answer still counts.
+    pub(super) tid: u32,
+    pub(super) retries_used: u16,
+    pub(super) standing: Standing,
+    /// Whether it is in the queue of requests with events.
+    pub(super) is_ready: bool,
+    pub(super) has_untold_confirmation: bool,
+    pub(super) has_untold_notice: bool,
+    pub(super) request: Mad,
+    pub(super) answer: Option<Received>,
+}
+
+/// What is known of a membership, a service or a subscription.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    /// The SA has been asked for it, whatever came of that.
+    pub may_be_held: bool,
+    pub has_been_in_force: bool,
+    /// The present exchange only renews a lease, which is no news.
+    pub is_renewing: bool,
+    pub is_withdrawing: bool,
+    /// Of its group's members, it is the one that talks to the SA.
+    pub has_turn: bool,
+    /// Where the port had the group's partition when it joined.
+    pub pkey_index: Option<u16>,
+}
+
+impl Standing {
+    pub(super) const NEW: Self = Self {
+        may_be_held: false,
+        has_been_in_force: false,
+        is_renewing: false,
+        is_withdrawing: false,
+        has_turn: false,
+        pkey_index: None,
+    };
+}
+
+impl SaSlot {
+    /// A slot to fill an array or a vector with.
+    pub const EMPTY: Self = Self {
+        hooks: Hooks::NONE,
+        generation: 0,
+        phase: Phase::Free,
+        kind: Kind::Get,
+        port: 0,
+        manner: Manner { retries: 0, ..Manner::DEFAULT },
+        tid: 0,
+        retries_used: 0,
+        standing: Standing::NEW,
+        is_ready: false,
+        has_untold_confirmation: false,
+        has_untold_notice: false,
+        request: Mad::ZERO,
+        answer: None,
+    };
+
+    pub(super) fn is_open(&self) -> bool {
+        !matches!(self.phase, Phase::Free | Phase::Ended(_))
+    }
+
+    /// The wait for each answer, in nanoseconds. The default for a record is Linux's.
+    pub(super) fn timeout(&self) -> u64 {
+        match (self.manner.timeout, self.kind) {
+            (0, Kind::Table) => 4_000_000_000,
+            (0, _) => 300_000_000,
+            (given, _) => given,
+        }
+    }
+}
+
+impl fmt::Debug for SaSlot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SaSlot").finish_non_exhaustive()
+    }
+}
+
+pub(super) struct Table<'a>(pub &'a mut [SaSlot]);
+
+impl Table<'_> {
+    pub(super) fn at(&mut self, index: u32) -> Option<&mut SaSlot> {
+        self.0.get_mut(index as usize)
+    }
+
+    pub(super) fn indices(&self) -> core::ops::Range<u32> {
+        0..self.0.len().min(crate::slots::MAX_SLOTS) as u32
+    }
+}
+
+impl Slots for Table<'_> {
+    fn hooks(&mut self, index: u32) -> Option<&mut Hooks> {
+        Some(&mut self.at(index)?.hooks)
+    }
+}
