@@ -73,6 +73,12 @@ mod manual {
     #[doc = include_str!("../../docs/agents.md")]
     struct Agents;
 
+    #[doc = include_str!("../../docs/connections.md")]
+    struct Connections;
+
+    #[doc = include_str!("../../docs/sa.md")]
+    struct Sa;
+
     #[doc = include_str!("../../docs/drivers.md")]
     struct Drivers;
 

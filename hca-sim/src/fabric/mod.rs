@@ -7,6 +7,7 @@ mod node;
 mod observation;
 mod registers;
 mod schedule;
+mod services;
 mod subnet;
 
 use std::cell::RefCell;
@@ -21,8 +22,8 @@ use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
 pub use self::cards::PlugError;
 pub use self::node::Arena;
-pub(crate) use self::node::Resident;
-use self::node::{Node, Running, arena_for};
+use self::node::{Node, Running};
+pub(crate) use self::node::{Resident, arena_for};
 use self::observation::Observer;
 use self::schedule::Schedule;
 use crate::capture::Capture;

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use mad_core::cm::{Cm, CmSlot};
+use mad_core::sa::{SaClient, SaSlot};
 use mad_core::{Instant, Limits, Port, PortConfig, Stack, StackPort};
 
 use super::DriverKind;
@@ -48,7 +50,7 @@ pub(crate) struct Node {
 
 pub(crate) struct Running {
     pub(crate) driver: FaultyDriver,
-    pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>>,
+    pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>, Vec<SaSlot>, Vec<CmSlot>>,
     pub(crate) residents: Vec<(u8, Rc<RefCell<dyn Resident>>)>,
     /// All the work that the polls have reported.
     pub(super) activity: u64,
@@ -159,7 +161,9 @@ impl Running {
                 arena_for(IDLE_LIMITS),
             )
         };
-        let mut stack = Stack::new(ports.map(port).collect::<Vec<_>>());
+        let mut stack = Stack::new(ports.map(port).collect::<Vec<_>>())
+            .with_sa(SaClient::new(Vec::new()))
+            .with_cm(Cm::new(Vec::new(), 0));
         stack.open(now, &mut driver).expect("a fresh device with no faults opens");
         driver.device.chip_mut().faults = faults;
         Self { driver, stack, residents: Vec::new(), activity: 0 }

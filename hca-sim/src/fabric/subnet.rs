@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mad_core::wire::{Capabilities, NodeType};
+use mad_core::wire::{Capabilities, Lid, NodeType};
 
 use super::{Fabric, Resident};
 use crate::manager::{Discovery, Explorer, SubnetError, SubnetManager};
@@ -42,8 +42,8 @@ impl Fabric {
     /// Starts the built-in subnet manager on an end port, and lets time pass until it has given
     /// out LIDs, routed by fewest hops and activated every port that it can reach.
     ///
-    /// It keeps running, and sweeps again when a trap tells it of a change. There is only one, so
-    /// a later call has it sweep again from where it is.
+    /// It keeps running, answers queries for paths and nodes, and sweeps again when a trap tells
+    /// it of a change. There is only one, so a later call has it sweep again from where it is.
     ///
     /// # Errors
     ///
@@ -64,6 +64,22 @@ impl Fabric {
         self.touch(manager.borrow().home());
         self.run_until(SWEEP_LIMIT, |_| manager.borrow().outcome().is_some());
         manager.borrow().outcome().unwrap_or_else(|| Err(SubnetError::unfinished()))
+    }
+
+    /// Has the built-in subnet manager give an end port another base LID, and lets time pass until
+    /// it has swept.
+    ///
+    /// # Errors
+    ///
+    /// There is no manager, it has never seen the port, the LID is not free or does not suit the
+    /// port's LMC, or the sweep was not whole.
+    #[track_caller]
+    pub fn change_lid(&mut self, port: PortId, lid: Lid) -> Result<(), SubnetError> {
+        let guid = self.chip_with(port).port(port.number()).guid;
+        let manager = self.manager.clone().ok_or_else(SubnetError::no_manager)?;
+        manager.borrow_mut().move_port(guid, lid)?;
+        let home = manager.borrow().home();
+        self.bring_up_from(home)
     }
 
     /// Walks the fabric from an end port with directed-route SMPs, letting time pass, and gives

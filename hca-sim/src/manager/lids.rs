@@ -31,6 +31,23 @@ pub(super) struct LidBook {
 }
 
 impl LidBook {
+    /// Changes the base LID that a port gets at the next sweep.
+    pub(super) fn reassign(&mut self, guid: Guid, base: Lid) -> Result<(), String> {
+        let old = self.by_guid.get(&guid).ok_or("the subnet manager has never seen that port")?;
+        let new = LidRange { base, ..*old };
+        let lids = new.numbers();
+        if !base.is_unicast() || !lids.start.is_multiple_of(lids.len()) {
+            return Err(format!("{base} is not a unicast base LID for an LMC of {}", new.lmc));
+        }
+        let overlaps =
+            |other: &LidRange| other.numbers().start < lids.end && lids.start < other.numbers().end;
+        match self.by_guid.iter().find(|(owner, range)| **owner != guid && overlaps(range)) {
+            Some((owner, _)) => return Err(format!("LID {base} belongs to port {owner}")),
+            None => self.by_guid.insert(guid, new),
+        };
+        Ok(())
+    }
+
     /// The LIDs of every end port that the survey reached.
     ///
     /// A port that is new to the book keeps the LIDs that it has, if they are valid and free.

@@ -1,6 +1,8 @@
 //! A small subnet manager, so that a test needs no other. It is an ordinary agent, and knows the
 //! fabric only by its answers.
 
+mod administrator;
+mod directory;
 mod discovery;
 mod lids;
 mod requests;
@@ -12,9 +14,11 @@ use std::fmt;
 use std::time::Duration;
 
 use mad_core::driver::PortEvent;
-use mad_core::wire::{Class, Mad, Method, Notice, Status, TrapNumber};
+use mad_core::wire::{Class, Guid, Lid, Mad, Method, Notice, Status, TrapNumber};
 use mad_core::{AgentId, Error, Event, Instant, Port, Registration};
 
+use self::administrator::Administrator;
+pub(crate) use self::administrator::path as path_components;
 pub use self::discovery::Discovery;
 pub(crate) use self::discovery::Explorer;
 use self::lids::LidBook;
@@ -41,6 +45,10 @@ impl SubnetError {
 
     pub(crate) fn unfinished() -> Self {
         Self::new(vec!["the sweeps did not come to an end".into()])
+    }
+
+    pub(crate) fn no_manager() -> Self {
+        Self::new(vec!["the built-in subnet manager is not running; call bring_up first".into()])
     }
 
     /// A sentence for each thing that went wrong. The error's message gives only the first.
@@ -71,6 +79,7 @@ pub(crate) struct SubnetManager {
     home: PortId,
     trap_agent: AgentId,
     requests: Requests<Purpose>,
+    administrator: Administrator,
     book: LidBook,
     sweep: Option<Sweep>,
     /// When the next sweep starts, once the present one is over.
@@ -87,7 +96,11 @@ impl SubnetManager {
             .methods([Method::TRAP]);
         let trap_agent = port.register(traps)?;
         let requests = Requests::new(port).inspect_err(|_| _ = port.unregister(trap_agent))?;
+        let administrator = Administrator::new(port).inspect_err(|_| {
+            let _ = (port.unregister(trap_agent), port.unregister(requests.agent));
+        })?;
         Ok(Self {
+            administrator,
             home,
             trap_agent,
             requests,
@@ -106,6 +119,10 @@ impl SubnetManager {
     pub(crate) fn request_sweep(&mut self) {
         (self.next_sweep, self.outcome, self.is_sweep_requested) =
             (Some(Instant::ZERO), None, true);
+    }
+
+    pub(crate) fn move_port(&mut self, guid: Guid, lid: Lid) -> Result<(), SubnetError> {
+        self.book.reassign(guid, lid).map_err(|problem| SubnetError::new(vec![problem]))
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<(), SubnetError>> {
@@ -138,7 +155,7 @@ impl SubnetManager {
 
 impl Resident for SubnetManager {
     fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize {
-        let mut work = self.take_traps(port);
+        let mut work = self.take_traps(port) + self.administrator.poll(port);
         if self.sweep.is_none() && self.next_sweep.take_if(|at| *at <= now).is_some() {
             (self.sweep, self.is_sweep_requested) = (Some(Sweep::start(&mut self.requests)), false);
         }
@@ -154,7 +171,9 @@ impl Resident for SubnetManager {
                         Err(SubnetError::new(problems))
                     });
                 }
-                self.sweep = None;
+                if let Some(directory) = self.sweep.take().and_then(Sweep::into_directory) {
+                    self.administrator.directory = Some(directory);
+                }
             } else if let Some((purpose, answer)) = self.requests.next(port) {
                 sweep.take(purpose, answer, &mut self.requests);
             } else {

@@ -1,6 +1,6 @@
 //! Forwarding tables by fewest hops, spread over the ports that tie.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use mad_core::wire::LinearForwardingTable;
 
@@ -50,6 +50,25 @@ impl Routes {
         let distances = (0..switches.len()).map(|from| distances_from(from, &trunks)).collect();
         let top = lids.iter().map(|(_, range)| range.numbers().end - 1).max().unwrap_or(0);
         Self { switches, trunks, endings, distances, top }
+    }
+
+    /// The ports by which switches send towards the last, on every route from the first that ties.
+    /// Both are given by their index in the survey. `None` if there is no route.
+    pub(super) fn trunks_between(&self, first: usize, last: usize) -> Option<BTreeSet<PortId>> {
+        let number_of = |node: usize| self.switches.binary_search(&node).ok();
+        let (first, to_last) = (number_of(first)?, &self.distances[number_of(last)?]);
+        let (mut exits, mut frontier) = (BTreeSet::new(), BTreeSet::from([first]));
+        for hops_left in (0..Some(to_last[first]).filter(|&hops| hops != UNREACHABLE)?).rev() {
+            for switch in std::mem::take(&mut frontier) {
+                for &(port, next) in &self.trunks[switch] {
+                    if to_last[next] == hops_left {
+                        exits.insert(PortId::new(self.switches[switch], port));
+                        frontier.insert(next);
+                    }
+                }
+            }
+        }
+        Some(exits)
     }
 
     /// One switch's whole table, in whole blocks.

@@ -2,6 +2,7 @@
 
 use mad_core::wire::{Gid, Lid, LinearForwardingTable, PhysicalState, PortInfo, PortState};
 
+use super::directory::Directory;
 use super::lids::LidBook;
 use super::requests::{Answer, Requests};
 use super::routes::Routes;
@@ -15,7 +16,6 @@ enum Phase {
     Surveying,
     /// Tables are worked out one switch at a time, as the queue drains, to bound the memory.
     Routing {
-        routes: Routes,
         next_switch: usize,
     },
     Arming,
@@ -24,12 +24,19 @@ enum Phase {
 
 pub(super) struct Sweep {
     survey: Survey,
+    /// Once the survey is over and every port has its LIDs.
+    routes: Option<Routes>,
     phase: Phase,
 }
 
 impl Sweep {
     pub(super) fn start(requests: &mut Requests<Purpose>) -> Self {
-        Self { survey: Survey::start(requests), phase: Phase::Surveying }
+        Self { survey: Survey::start(requests), routes: None, phase: Phase::Surveying }
+    }
+
+    /// What a sweep that is over has found, if it got as far as routing.
+    pub(super) fn into_directory(self) -> Option<Directory> {
+        Some(Directory::new(self.survey, self.routes?))
     }
 
     pub(super) fn take(
@@ -49,7 +56,10 @@ impl Sweep {
     ) -> Option<Vec<String>> {
         loop {
             match &mut self.phase {
-                Phase::Routing { routes, next_switch } if *next_switch < routes.switches.len() => {
+                Phase::Routing { next_switch }
+                    if let Some(routes) = &self.routes
+                        && *next_switch < routes.switches.len() =>
+                {
                     if !requests.wants_more() {
                         return None;
                     }
@@ -58,7 +68,10 @@ impl Sweep {
                 }
                 _ if !requests.is_idle() => return None,
                 Phase::Surveying => match self.address(book, requests) {
-                    Ok(routes) => self.phase = Phase::Routing { routes, next_switch: 0 },
+                    Ok(routes) => {
+                        (self.routes, self.phase) =
+                            (Some(routes), Phase::Routing { next_switch: 0 });
+                    }
                     Err(problem) => {
                         self.survey.problems.push(problem);
                         break;

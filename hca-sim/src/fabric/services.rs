@@ -1,0 +1,169 @@
+//! A host's SA client and connection manager, which it gets when they are first asked for.
+
+use std::time::Duration;
+
+use mad_core::cm::{Cm, CmEvent, CmSlot};
+use mad_core::driver::Driver;
+use mad_core::sa::{SaClient, SaEvent, SaFailure, SaSlot};
+use mad_core::wire::{AttributeId, Class, Mad, Method, PathRecord, Status};
+use mad_core::{Address, Event, Registration, SendFailure, SendOptions};
+
+use super::Fabric;
+use super::node::Running;
+use crate::manager::path_components::{DESTINATION_GID, SOURCE_GID};
+use crate::topology::PortId;
+
+const DEFAULT_SLOTS: usize = 256;
+
+impl Fabric {
+    /// The SA client of the node that has this port, with 256 slots. The fabric polls it.
+    ///
+    /// # Panics
+    ///
+    /// If a port has no room for it, or the node has more than four.
+    #[track_caller]
+    pub fn sa(&mut self, port: PortId) -> &mut SaClient<Vec<SaSlot>> {
+        if self.touch(port).stack.sa().capacity() == 0 {
+            *self.touch(port).stack.sa() = SaClient::new(vec![SaSlot::EMPTY; DEFAULT_SLOTS]);
+            self.attach_services(port);
+        }
+        self.touch(port).stack.sa()
+    }
+
+    /// The connection manager of the node that has this port, with 256 slots, and the driver that
+    /// its calls take. The fabric polls it.
+    ///
+    /// # Panics
+    ///
+    /// As [`sa`](Self::sa).
+    #[track_caller]
+    pub fn cm(&mut self, port: PortId) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
+        let slots = match self.touch(port).stack.cm().capacity() {
+            0 => DEFAULT_SLOTS,
+            has => has,
+        };
+        self.cm_with(port, slots)
+    }
+
+    /// [`cm`](Self::cm), with this many slots.
+    ///
+    /// # Panics
+    ///
+    /// Also if the node's CM has been started with another number.
+    #[track_caller]
+    pub fn cm_with(
+        &mut self,
+        port: PortId,
+        slots: usize,
+    ) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
+        match self.touch(port).stack.cm().capacity() {
+            0 => {
+                let seed = self.seed ^ self.chip_with(port).node.node_guid().get();
+                *self.touch(port).stack.cm() = Cm::new(vec![CmSlot::EMPTY; slots], seed);
+                self.attach_services(port);
+            }
+            has => assert_eq!(has, slots, "choose the size of a node's CM before it is used"),
+        }
+        let Running { stack, driver, .. } = self.touch(port);
+        (stack.cm(), driver)
+    }
+
+    #[track_caller]
+    fn attach_services(&mut self, port: PortId) {
+        for number in self.chip_with(port).end_ports() {
+            self.port(PortId::new(port.node(), number));
+        }
+        let now = self.now;
+        let Running { stack, driver, .. } = self.touch(port);
+        if let Err(error) = stack.open(now, driver) {
+            panic!("the service cannot be attached: {error}");
+        }
+    }
+
+    /// Lets time pass until the node's SA client has an event, and takes it; `None` if `limit`
+    /// passes first.
+    #[track_caller]
+    pub fn next_sa_event(&mut self, port: PortId, limit: Duration) -> Option<SaEvent> {
+        self.sa(port);
+        self.wait_on(port, limit, |node| node.stack.sa().next_event())
+    }
+
+    /// [`next_sa_event`](Self::next_sa_event) for the node's connection manager.
+    #[track_caller]
+    pub fn next_cm_event(&mut self, port: PortId, limit: Duration) -> Option<CmEvent> {
+        self.cm(port);
+        self.wait_on(port, limit, |node| node.stack.cm().next_event())
+    }
+
+    fn wait_on<T>(
+        &mut self,
+        port: PortId,
+        limit: Duration,
+        take: impl Fn(&mut Running) -> Option<T>,
+    ) -> Option<T> {
+        let mut taken = None;
+        self.run_until(limit, |fabric| {
+            taken = take(fabric.nodes[port.node()].start(fabric.now, fabric.seed));
+            taken.is_some()
+        });
+        // Taking an event can give the node more to do.
+        self.touch(port);
+        taken
+    }
+
+    /// Has one end port ask the SA for the path to another, and lets time pass until it answers.
+    ///
+    /// # Errors
+    ///
+    /// The SA has no such path, or did not answer.
+    ///
+    /// # Panics
+    ///
+    /// If either is not an end port, or the first has no room for an agent and a send.
+    #[track_caller]
+    pub fn path(&mut self, from: PortId, to: PortId) -> Result<PathRecord, SaFailure> {
+        let sm_lid = self.port(from).attributes().sm_lid();
+        if !sm_lid.is_unicast() {
+            return Err(SaFailure::NoSubnetManager);
+        }
+        let [source, destination] =
+            [from, to].map(|end| self.gid(end, 0).expect("it is an end port"));
+        let mut get = Mad::new(
+            Class::SUBNET_ADMINISTRATION,
+            Mad::SA_CLASS_VERSION,
+            Method::GET,
+            AttributeId::PATH_RECORD,
+        );
+        get.set_attribute(
+            PathRecord::default().set_source_gid(source).set_destination_gid(destination),
+        );
+        get.sa_mut().expect("it is of that class").set_component_mask(SOURCE_GID | DESTINATION_GID);
+        let options = SendOptions::to(Address::gsi(sm_lid)).timeout(Duration::from_millis(100));
+
+        // An agent of its own leaves the events of the node's SA client to their owner.
+        let port = self.port(from);
+        let agent = port.register(Registration::gsi()).expect("the port has room for an agent");
+        let options = options.retries(30).retry_on_send_error();
+        port.send(agent, &get, options).expect("the port has room for a send");
+        let mut outcome = Err(SaFailure::TimedOut);
+        while let Some(event) = self.next_event(from, agent, Duration::from_secs(3600)) {
+            match event {
+                Event::Received(answer) if answer.mad().status() == Status::OK => {
+                    outcome = Ok(answer.mad().attribute());
+                }
+                Event::Received(answer) => outcome = Err(SaFailure::Refused(answer.mad().status())),
+                Event::SendDone(done) => {
+                    if let Some(failure) =
+                        done.result().err().filter(|&f| f != SendFailure::TimedOut)
+                    {
+                        outcome = Err(SaFailure::Send(failure));
+                    }
+                    self.port(from).unregister(agent).expect("it is registered");
+                }
+                Event::Closed => break,
+                _ => {}
+            }
+        }
+        outcome
+    }
+}

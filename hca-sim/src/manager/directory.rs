@@ -1,0 +1,148 @@
+//! What the last sweep found, in the form in which the subnet administrator is asked for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Selector};
+
+use super::lids::LidRange;
+use super::routes::Routes;
+use super::survey::Survey;
+use crate::topology::{LinkRate, LinkSpeed, PortId};
+
+/// About 17 ms, so that a QP notices a dead path in a quarter of a second (policy).
+const PACKET_LIFE: u8 = 12;
+
+/// Each rate's code, by its nominal Gb/s.
+const RATE_CODES: [(u32, u8); 22] = [
+    (2, 2),
+    (5, 5),
+    (10, 3),
+    (14, 11),
+    (20, 6),
+    (25, 15),
+    (28, 19),
+    (30, 4),
+    (40, 7),
+    (50, 20),
+    (56, 12),
+    (60, 8),
+    (80, 9),
+    (100, 16),
+    (112, 13),
+    (120, 10),
+    (168, 14),
+    (200, 17),
+    (300, 18),
+    (400, 21),
+    (600, 22),
+    (800, 23),
+];
+
+/// The figure in a rate's name, which up to QDR counts the line coding too.
+fn nominal_gigabits(rate: LinkRate) -> u32 {
+    match rate.speed() {
+        LinkSpeed::Sdr | LinkSpeed::Ddr | LinkSpeed::Qdr => rate.megabits_per_second() / 800,
+        LinkSpeed::Fdr => 14 * u32::from(rate.width().lanes()),
+        _ => rate.megabits_per_second() / 1000,
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct EndPort {
+    id: PortId,
+    guid: Guid,
+    pub(super) lids: LidRange,
+}
+
+impl EndPort {
+    fn gid(&self) -> Gid {
+        Gid::new(Gid::DEFAULT_PREFIX, self.guid)
+    }
+}
+
+pub(super) struct Directory {
+    survey: Survey,
+    routes: Routes,
+    by_lid: BTreeMap<Lid, EndPort>,
+    by_guid: BTreeMap<Guid, Lid>,
+}
+
+impl Directory {
+    pub(super) fn new(survey: Survey, routes: Routes) -> Self {
+        let end_ports = survey.ports().filter_map(|(id, port)| {
+            let lids = port.info.map(|info| LidRange { base: info.lid(), lmc: info.lmc() })?;
+            Some((lids.base, EndPort { id, guid: port.reached.as_ref()?.1, lids }))
+        });
+        let by_lid: BTreeMap<Lid, EndPort> = end_ports.collect();
+        let by_guid = by_lid.iter().map(|(&lid, port)| (port.guid, lid)).collect();
+        Self { survey, routes, by_lid, by_guid }
+    }
+
+    pub(super) fn ports(&self) -> impl Iterator<Item = EndPort> {
+        self.by_lid.values().copied()
+    }
+
+    pub(super) fn with_lid(&self, lid: Lid) -> Option<EndPort> {
+        let (_, &port) = self.by_lid.range(..=lid).next_back()?;
+        port.lids.numbers().contains(&lid.to_u16().into()).then_some(port)
+    }
+
+    pub(super) fn with_gid(&self, gid: Gid) -> Option<EndPort> {
+        self.with_lid(*self.by_guid.get(&gid.guid())?).filter(|port| port.gid() == gid)
+    }
+
+    pub(super) fn node_record(&self, port: &EndPort) -> NodeRecord {
+        let node = &self.survey.nodes[port.id.node()];
+        let mut info = node.info;
+        info.set_port_guid(port.guid).set_local_port(port.id.number());
+        *NodeRecord::default()
+            .set_lid(port.lids.base)
+            .set_info(info)
+            .set_description(node.description)
+    }
+
+    /// The ports by which a packet between two end ports may leave a node, on any of the routes
+    /// that tie; `None` if there is no route.
+    fn exits(&self, from: PortId, to: PortId) -> Option<BTreeSet<PortId>> {
+        let peer_of = |id: PortId| self.survey.port(id).peer;
+        if from == to {
+            return Some(BTreeSet::from_iter(peer_of(from).map(|_| from)));
+        }
+        if peer_of(from) == Some(to) {
+            return Some([from].into());
+        }
+        let switch_of = |id: PortId| if id.number() == 0 { Some(id) } else { peer_of(id) };
+        let mut exits =
+            self.routes.trunks_between(switch_of(from)?.node(), switch_of(to)?.node())?;
+        exits.extend([from, to].into_iter().filter(|id| id.number() != 0));
+        Some(exits)
+    }
+
+    /// The path between two ports' base LIDs.
+    pub(super) fn path(&self, from: &EndPort, to: &EndPort) -> Option<PathRecord> {
+        let exits = self.exits(from.id, to.id)?;
+        let ends =
+            exits.iter().flat_map(|&exit| [Some(exit), self.survey.port(exit).peer]).flatten();
+        let mtus = ends.chain([from.id, to.id]).filter_map(|id| self.survey.port(id).info);
+        let mtu = mtus.map(|info| info.mtu_capability()).min().unwrap_or(Mtu::BYTES_256);
+        let rates = exits.iter().filter_map(|&exit| self.survey.rate(exit));
+        let gigabits = rates.map(nominal_gigabits).min().unwrap_or(0);
+        let rate =
+            RATE_CODES.iter().rfind(|(least, _)| *least <= gigabits).unwrap_or(&RATE_CODES[0]);
+        Some(
+            *PathRecord::default()
+                .set_source_gid(from.gid())
+                .set_destination_gid(to.gid())
+                .set_source_lid(from.lids.base)
+                .set_destination_lid(to.lids.base)
+                .set_reversible(true)
+                .set_pkey(PKey::DEFAULT)
+                .set_mtu_selector(Selector::EXACTLY)
+                .set_mtu(mtu)
+                .set_rate_selector(Selector::EXACTLY)
+                .set_rate(rate.1)
+                .set_packet_life_selector(Selector::EXACTLY)
+                .set_packet_life(PACKET_LIFE),
+        )
+    }
+}
