@@ -16,6 +16,8 @@ use crate::card::{Card, State};
 use crate::dma::Memory;
 use crate::{Interrupts, Platform, Profile};
 
+const TOO_SHORT: DriverError = DriverError::Invalid("the storage is shorter than Profile::arena_len");
+
 /// A running InfiniHost MT23108.
 ///
 /// Any call that needs the firmware waits for it in [`Platform::delay`], for no longer than
@@ -150,8 +152,7 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     }
 
     pub(crate) fn lend_region(&mut self, region: Region) -> Result<&mut [u8], DriverError> {
-        let card = Card::new(&mut self.platform, self.storage.as_mut(), &mut self.state)?;
-        let (memory, len) = card.idle_region(region)?;
+        let (memory, len) = self.card().ok_or(TOO_SHORT)?.idle_region(region)?;
         // SAFETY: no work request holds the region and no peer may reach it. Neither can change
         // while `self` is borrowed.
         Ok(unsafe { memory.as_mut_slice(len) })
@@ -196,7 +197,11 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
         &mut self,
         act: impl FnOnce(&mut Card<'_>) -> Result<T, DriverError>,
     ) -> Result<T, DriverError> {
-        act(&mut Card::new(&mut self.platform, self.storage.as_mut(), &mut self.state)?)
+        act(self.card().as_mut().ok_or(TOO_SHORT)?)
+    }
+
+    fn card(&mut self) -> Option<Card<'_>> {
+        Card::new(&mut self.platform, self.storage.as_mut(), &mut self.state)
     }
 }
 

@@ -117,15 +117,15 @@ pub(crate) struct Card<'a> {
 }
 
 impl<'a> Card<'a> {
+    /// `None` if the storage is too short.
     pub(crate) fn new(
         platform: &'a mut dyn Platform,
         storage: &'a mut [u8],
         state: &'a mut State,
-    ) -> Result<Self> {
-        const TOO_SHORT: &str = "the storage is shorter than Profile::arena_len";
-        let (pages, tables) = state.layout.cut(storage).ok_or(DriverError::Invalid(TOO_SHORT))?;
+    ) -> Option<Self> {
+        let (pages, tables) = state.layout.cut(storage)?;
         let doorbells = state.resources.doorbells();
-        Ok(Self { bus: Bus { platform, pages, doorbells }, state, tables })
+        Some(Self { bus: Bus { platform, pages, doorbells }, state, tables })
     }
 }
 

@@ -8,6 +8,8 @@ use crate::qp::TransitionError;
 /// Why a driver did not do what it was asked. Each text names the cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+// With a tag of a whole word, each `?` copies it in fewer instructions.
+#[repr(u32)]
 pub enum DriverError {
     /// Not yet: make the same call later.
     Again,
