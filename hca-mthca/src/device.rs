@@ -16,7 +16,8 @@ use crate::card::{Card, State};
 use crate::dma::Memory;
 use crate::{Interrupts, Platform, Profile};
 
-const TOO_SHORT: DriverError = DriverError::Invalid("the storage is shorter than Profile::arena_len");
+const TOO_SHORT: DriverError =
+    DriverError::Invalid("the storage is shorter than Profile::arena_len");
 
 /// A running InfiniHost MT23108.
 ///

@@ -67,7 +67,7 @@ impl Card<'_> {
         let index = self.open_port_index(port)?;
         self.remove_qp(Self::special_qp(index, Interface::Gsi))?;
         self.remove_qp(Self::special_qp(index, Interface::Smi))?;
-        // A link that stays up harms no memory, and the next open finds it as it is.
+        // A port can be closed on a card that has failed.
         let _ = self.stop_link(port);
         self.remove_cq(index)
     }

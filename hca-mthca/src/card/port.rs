@@ -18,6 +18,8 @@ const WIDTH_1X: u8 = 1;
 pub(super) struct PortRecord {
     pub events: PortEvents,
     is_link_started: bool,
+    /// QP0 is in RTR at the card and in INIT for the caller, because the link did not start.
+    pub awaits_link: bool,
     is_narrow: bool,
     /// How many released CQEs the card may go without hearing of.
     pub cq_slack: u32,
@@ -132,9 +134,15 @@ impl Card<'_> {
     }
 
     pub(super) fn start_link(&mut self, port: u8) -> Result {
-        if self.port(port)?.is_link_started {
-            return Ok(());
+        if !self.port(port)?.is_link_started {
+            self.init_link(port)?;
+            self.port(port)?.is_link_started = true;
         }
+        // The port may have started afresh, with default tables.
+        self.load_port(port)
+    }
+
+    fn init_link(&mut self, port: u8) -> Result {
         let limits = self.state.limits;
         let link = u32::from(limits.mtu) << 12
             | u32::from(limits.width) << 8
@@ -143,18 +151,17 @@ impl Card<'_> {
         init.set(InitIb::LINK, link)
             .set(InitIb::GUIDS, limits.guids.into())
             .set(InitIb::PKEYS, limits.pkeys.into());
-        self.run_with(command::INIT_IB.on(port.into()), &init.0)?;
-        self.port(port)?.is_link_started = true;
-        // The port may have started afresh, with default tables.
-        self.load_port(port)
+        self.run_with(command::INIT_IB.on(port.into()), &init.0)
     }
 
+    /// It fails only if the card has. A link that stays up harms no memory, and the next stop tries
+    /// again.
     pub(super) fn stop_link(&mut self, port: u8) -> Result {
-        if self.port(port)?.is_link_started {
-            self.run(command::CLOSE_IB.on(port.into()))?;
+        self.port(port)?.awaits_link = false;
+        if self.port(port)?.is_link_started && self.run(command::CLOSE_IB.on(port.into())).is_ok() {
             self.port(port)?.is_link_started = false;
         }
-        Ok(())
+        self.ensure_running()
     }
 
     pub(crate) fn modify_capabilities(

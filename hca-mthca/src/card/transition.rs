@@ -24,25 +24,32 @@ impl Card<'_> {
         let (qp_type, recorded, port, qpn) = (qp.qp_type(), qp.state(), qp.port, qp.queues.qpn);
         let change = attributes.check(qp_type, recorded)?;
         self.check_values(&change)?;
-        match (recorded, change.to()) {
+        // A link is up only while its QP0 can receive.
+        let (is_smi, to) = (qp_type == QpType::Smi, change.to());
+        let starts_link = is_smi && to == QpState::Rtr;
+        match (recorded, to) {
             (QpState::Reset, QpState::Reset) => return Ok(()),
             (_, QpState::Reset) => {
                 self.run(command_for(&change, qpn))?;
                 self.discard_work(index)?;
             }
+            _ if starts_link && self.port(port)?.awaits_link => {}
             _ => {
                 self.write_context(index, &change)?;
                 self.run_with_inbox(command_for(&change, qpn))?;
             }
         }
-        remember(self.tables.qps.at(index)?, &change);
-        // A link is up only while its QP0 can receive. If the link's command fails, the QP cannot
-        // be moved back, so its record keeps the new state and a reset leads out.
-        match (qp_type, change.to()) {
-            (QpType::Smi, QpState::Rtr) => self.start_link(port),
-            (QpType::Smi, QpState::Reset | QpState::Error) => self.stop_link(port),
-            _ => Ok(()),
+        if starts_link {
+            // The QP cannot be moved back, so after a failure a repeat takes up the work here.
+            self.port(port)?.awaits_link = true;
+            self.start_link(port)?;
+            self.port(port)?.awaits_link = false;
         }
+        remember(self.tables.qps.at(index)?, &change);
+        if is_smi && matches!(to, QpState::Reset | QpState::Error) {
+            self.stop_link(port)?;
+        }
+        Ok(())
     }
 
     fn check_values(&self, change: &Transition<'_>) -> Result {

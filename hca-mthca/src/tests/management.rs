@@ -3,10 +3,11 @@
 use std::vec::Vec;
 
 use mad_core::driver::{
-    Completion, CompletionStatus, DeviceEvent, Driver, Incoming, Interface, MadOutcome, PortEvent,
-    SendRequest, WorkId,
+    Completion, CompletionStatus, DeviceEvent, Driver, DriverError, Incoming, Interface,
+    MadOutcome, PortEvent, SendRequest, WorkId,
 };
 use mad_core::qp::ToReset;
+use mad_core::qp::management::{InitToRtr, ResetToInit};
 use mad_core::wire::{
     Attribute, AttributeId, Capabilities, Class, DirectedPath, Gid, Lid, Mad, Method, PKey,
     PKeyTable, PortInfo,
@@ -177,6 +178,33 @@ fn a_reset_drops_only_that_qps_completions_and_takes_the_link_down() {
         [1, 2].map(|port| hca.poll_event(port)),
         [None, Some(DeviceEvent::Port(PortEvent::Active))]
     );
+}
+
+#[test]
+fn the_result_of_modify_qp_is_true_of_qp0_when_the_links_command_is_refused() {
+    const INIT_IB: u8 = 0x09;
+    const CLOSE_IB: u8 = 0x0a;
+    const INIT2RTR_QP: u8 = 0x1a;
+    let count =
+        |hca: &Hca, opcode| hca.platform().commands.iter().filter(|c| c.opcode == opcode).count();
+    let (init, rtr) = (ResetToInit::new(0, Interface::Smi.qkey()).into(), InitToRtr::new().into());
+    let reset = ToReset::new().into();
+    let mut hca = started();
+    hca.open_port(1, DEPTHS).unwrap();
+
+    // After a failure the caller may start afresh, or repeat the call.
+    for step in [&reset, &rtr] {
+        Driver::modify_qp(&mut hca, QP0, &init).unwrap();
+        mock(&mut hca).refusal = Some((INIT_IB, 1));
+        assert_eq!(Driver::modify_qp(&mut hca, QP0, &rtr), Err(DriverError::Command("INIT_IB", 1)));
+        Driver::modify_qp(&mut hca, QP0, step).unwrap();
+    }
+    assert_eq!([INIT2RTR_QP, INIT_IB].map(|opcode| count(&hca, opcode)), [2, 3]);
+
+    mock(&mut hca).refusal = Some((CLOSE_IB, 1));
+    assert_eq!(Driver::modify_qp(&mut hca, QP0, &reset), Ok(()));
+    hca.close_port(1);
+    assert_eq!(count(&hca, CLOSE_IB), 2);
 }
 
 #[test]
