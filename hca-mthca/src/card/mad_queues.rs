@@ -188,11 +188,12 @@ impl Card<'_> {
     fn deliver(&mut self, index: u32, finished: &Finished, batch: &mut Completions<'_>) -> Result {
         let (qp, id) = (self.tables.qps.get(index)?, finished.id());
         if let Some(error) = finished.cqe.error() {
-            batch.push(Completion::failed(
-                id,
-                error.status(),
-                error.get(ErrorCqe::VENDOR_CODE).into(),
-            ));
+            batch.push(match error.status() {
+                CompletionStatus::FLUSHED if finished.slot.is(Slot::DISPLACED) => {
+                    Completion::displaced(id)
+                }
+                status => Completion::failed(id, status, error.get(ErrorCqe::VENDOR_CODE).into()),
+            });
         } else if finished.cqe.is_send() {
             batch.push(Completion::sent(id));
         } else if let Some(into) = batch.push(Completion::received(id, finished.sender(qp))) {
@@ -202,14 +203,23 @@ impl Card<'_> {
     }
 
     /// The caller never hears of a trap's error, so it is the driver that must bring the QP out of
-    /// SQE. The caller's sends behind the trap end as flushed.
+    /// SQE. The caller's sends behind the trap end as displaced.
     #[cold]
     fn end_trap(&mut self, index: u32, finished: &Finished) -> Result {
         let qp = self.tables.qps.at(index)?;
         qp.traps = qp.traps.wrapping_sub(1);
         let has_failed =
             finished.cqe.error().is_some_and(|e| e.status() != CompletionStatus::FLUSHED);
-        if has_failed && self.modify(index, &management::SqeToRts::new().into()).is_err() {
+        if !has_failed {
+            return Ok(());
+        }
+        let ring = qp.queues.send;
+        if self.modify(index, &management::SqeToRts::new().into()).is_ok() {
+            for position in 0..ring.posted {
+                let slot = ring.slot(ring.after(ring.oldest, position));
+                self.tables.slots.at(slot)?.flags |= Slot::DISPLACED;
+            }
+        } else {
             self.tables.qps.at(index)?.events = u8::MAX;
         }
         self.ensure_running()

@@ -28,6 +28,8 @@ impl Slot {
     pub(crate) const OWN_DOORBELL: u8 = 1 << 1;
     /// The driver posted it for the firmware, so no caller hears of its end.
     pub(crate) const TRAP: u8 = 1 << 2;
+    /// It stood behind a trap that failed.
+    pub(crate) const DISPLACED: u8 = 1 << 3;
 
     pub(crate) fn is(&self, flag: u8) -> bool {
         self.flags & flag != 0

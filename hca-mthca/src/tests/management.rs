@@ -117,11 +117,20 @@ fn a_firmware_trap_goes_to_the_sm_and_its_failure_is_mended() {
     assert_eq!(send(&mut hca, QP0, 1..9, &Address::DIRECTED), 4);
     complete(&mut hca, 0x400, [0x0200_0001, 0, wqe, SEND_FAILED]);
     for id in 1..5 {
-        let flushed = Completion::failed(WorkId::new(id), CompletionStatus::FLUSHED, 0);
-        assert_eq!(poll_one(&mut hca).unwrap().unwrap().0, flushed);
+        assert_eq!(poll_one(&mut hca).unwrap().unwrap().0, Completion::displaced(WorkId::new(id)));
     }
     assert_eq!(poll_one(&mut hca), Ok(None));
     assert_eq!(hca.platform().commands.last().unwrap().opcode, 0x1d);
+
+    // The same slots, behind an error of the caller's.
+    assert_eq!(send(&mut hca, QP0, 1..5, &Address::DIRECTED), 4);
+    let wqe = last_wqe(&hca);
+    complete(&mut hca, 0x400, [0x0200_0004, 0, wqe, SEND_FAILED]);
+    poll_one(&mut hca).unwrap();
+    for id in 2..5 {
+        let flushed = Completion::failed(WorkId::new(id), CompletionStatus::FLUSHED, 0);
+        assert_eq!(poll_one(&mut hca).unwrap().unwrap().0, flushed);
+    }
 }
 
 #[test]

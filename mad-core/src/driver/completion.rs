@@ -72,6 +72,7 @@ impl ReceiveInfo {
 pub struct Completion {
     id: WorkId,
     status: CompletionStatus,
+    is_displaced: bool,
     vendor_code: u32,
     receive: Option<ReceiveInfo>,
 }
@@ -89,7 +90,18 @@ impl Completion {
 
     /// A send or a receive that failed or was flushed.
     pub const fn failed(id: WorkId, status: CompletionStatus, vendor_code: u32) -> Self {
-        Self { id, status, vendor_code, receive: None }
+        Self { id, status, is_displaced: false, vendor_code, receive: None }
+    }
+
+    /// A send that was flushed by the error of one of the driver's own, such as a forwarded trap.
+    /// The driver has brought the QP out of SQE, and the port posts the send again at no cost.
+    pub const fn displaced(id: WorkId) -> Self {
+        Self { is_displaced: true, ..Self::failed(id, CompletionStatus::FLUSHED, 0) }
+    }
+
+    /// Whether it is a [displaced](Self::displaced) send.
+    pub const fn is_displaced(&self) -> bool {
+        self.is_displaced
     }
 
     /// The id with which it was posted.

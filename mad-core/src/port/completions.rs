@@ -71,7 +71,10 @@ impl Dispatcher<'_> {
                 Ok(())
             }
             CompletionStatus::FLUSHED if progress.contains(Progress::SETTLED) => Ok(()),
-            CompletionStatus::FLUSHED => return self.complete_flushed(index, interface, progress),
+            CompletionStatus::FLUSHED => {
+                let is_marked = progress.contains(Progress::MARKED) || completion.is_displaced();
+                return self.complete_flushed(index, interface, is_marked);
+            }
             status => {
                 self.count(Counter::SendErrors);
                 self.begin_resume(interface);
@@ -83,9 +86,9 @@ impl Dispatcher<'_> {
     }
 
     /// A flush is reposted if a recovery has marked it, or is about to. It never starts one.
-    fn complete_flushed(&mut self, index: u32, interface: Interface, progress: Progress) {
+    fn complete_flushed(&mut self, index: u32, interface: Interface, is_marked: bool) {
         let is_reprieved = match self.state.queue(interface).health {
-            Health::Ready => progress.contains(Progress::MARKED),
+            Health::Ready => is_marked,
             Health::Resuming { .. } => true,
             _ => false,
         };

@@ -104,6 +104,17 @@ fn a_fresh_error_marks_the_queue_again() {
 }
 
 #[test]
+fn sends_that_the_drivers_own_error_displaced_are_posted_again() {
+    let (mut rig, agent) = three_posted(to_peer());
+    while let Some(sent) = rig.mock.qp(Gsi).sends.pop_front() {
+        rig.mock.push(Gsi, true, Completion::displaced(sent.id));
+    }
+    rig.run();
+    assert_eq!(rig.ends(agent), [(0, Ok(())), (1, Ok(())), (2, Ok(()))]);
+    assert_eq!((rig.wire(), rig.port.counter(Counter::SqeRecoveries)), (vec![0, 1, 2], 0));
+}
+
+#[test]
 fn a_refused_repost_ends_as_flushed() {
     let (mut rig, agent) = three_posted(to_peer());
     rig.mock.send_error(Gsi);
