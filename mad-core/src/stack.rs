@@ -29,20 +29,24 @@ impl<S: Storage> StackPort<S> {
 
     fn open(&mut self, now: Instant, driver: &mut dyn Driver) -> Result<(), Error> {
         let Some(storage) = self.idle_storage.take() else { return Ok(()) };
-        let port = match Port::open(now, driver, self.config, storage) {
-            Ok(port) => self.port.insert(port),
+        match Port::open(now, driver, self.config, storage) {
+            Ok(port) => self.port = Some(port),
             Err(refusal) => {
                 self.idle_storage = Some(refusal.storage);
                 return Err(refusal.error);
             }
-        };
-        if driver.management().is_some() {
-            self.sma = match Sma::attach(port) {
-                Err(Error::Registration(RegistrationError::NoSmi)) => None,
-                other => Some(other?),
-            };
-            self.pma = Some(Pma::attach(port)?);
         }
+        if driver.management().is_some() { self.attach_agents() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn attach_agents(&mut self) -> Result<(), Error> {
+        let Some(port) = &mut self.port else { return Ok(()) };
+        self.sma = match Sma::attach(port) {
+            Err(Error::Registration(RegistrationError::NoSmi)) => None,
+            other => Some(other?),
+        };
+        self.pma = Some(Pma::attach(port)?);
         Ok(())
     }
 

@@ -4,11 +4,13 @@
 mod lab;
 
 mod agents;
+mod cm;
 mod conformance;
 mod data;
 mod discovery;
 mod faults;
 mod long_messages;
+mod sa;
 mod storm;
 mod subnet;
 mod tavor;

@@ -137,7 +137,7 @@ impl Connection {
     /// ours tells of a migration that no data has shown yet, or, if it comes by the path that it
     /// proposes, that the current one is dead and there is no time to arm.
     fn load_for_peer(&mut self, input: &Input<'_>, proposed: &Path) -> (bool, bool) {
-        let carried = |path: &Path| path.carried(input.port, &input.source);
+        let carried = |path: &Path| input.came_along(path);
         let is_elsewhere = !carried(&self.path);
         let is_rescue = is_elsewhere && carried(proposed);
         let taken = if is_rescue { Some(*proposed) } else { self.alternate.filter(carried) };

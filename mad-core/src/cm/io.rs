@@ -102,11 +102,7 @@ impl Engine<'_> {
             Event::Received(received) => match received.context() {
                 Some(context) => _ = self.take_sa_answer(context, received.mad(), driver),
                 None => {
-                    let input = Input {
-                        port: port.number(),
-                        source: received.source(),
-                        mad: received.mad(),
-                    };
+                    let input = Input::new(port.number(), &port.attributes(), received);
                     if let Err(refusal) = self.receive(&input, driver) {
                         refuse(port, &input, refusal);
                     }

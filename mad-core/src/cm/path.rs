@@ -99,14 +99,6 @@ impl Path {
         self.timeout = ack_timeout(peer_ack_delay, self.record.packet_life());
     }
 
-    /// Whether a message that came to this port from this source took this path.
-    pub(super) fn carried(&self, port: u8, source: &Address) -> bool {
-        let (own, taken) = (self.route(), source.route());
-        let own_bits_differ =
-            (own.path_bits() ^ taken.path_bits()).trailing_zeros() < self.lmc.into();
-        self.port == port && own.lid() == taken.lid() && !own_bits_differ
-    }
-
     pub(super) fn has_same_gids(&self, other: &Self) -> bool {
         let gids = |path: &Self| (path.record.source_gid(), path.record.destination_gid());
         gids(self) == gids(other)

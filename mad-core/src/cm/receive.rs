@@ -2,23 +2,44 @@
 
 use super::engine::Engine;
 use super::index::Key;
+use super::path::Path;
 use super::{CmEventKind, Connection, ConnectionState as State};
-use crate::Address;
-use crate::driver::Driver;
+use crate::driver::{Driver, PortAttributes};
 use crate::wire::cm::{
     Apr, AprStatus, Drep, Dreq, Lap, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
     SidrStatus, Subject,
 };
-use crate::wire::{AttributeId, Mad};
+use crate::wire::{AttributeId, Lid, Mad};
+use crate::{Address, Received};
 
 /// A message, and where it came from.
 pub(super) struct Input<'a> {
     pub port: u8,
+    /// The one of that port's LIDs to which it was sent.
+    pub lid: Lid,
     pub source: Address,
     pub mad: &'a Mad,
 }
 
-impl Input<'_> {
+impl<'a> Input<'a> {
+    pub(super) fn new(number: u8, port: &PortAttributes, received: &'a Received) -> Self {
+        let source = received.source();
+        let low_bits =
+            u16::from(source.route().path_bits()) & !u16::MAX.unbounded_shl(port.lmc().into());
+        Self {
+            port: number,
+            lid: Lid::new(port.lid().to_u16() | low_bits),
+            source,
+            mad: received.mad(),
+        }
+    }
+
+    pub(super) fn came_along(&self, path: &Path) -> bool {
+        let record = &path.record;
+        (self.port, self.lid, self.source.lid())
+            == (path.port, record.source_lid(), record.destination_lid())
+    }
+
     /// The sender's and the receiver's ids, with which every message starts that has both.
     fn ids(&self) -> (u32, u32) {
         let start = Rtu(self.mad);

@@ -212,8 +212,7 @@ impl Engine<'_> {
         driver: &mut dyn Driver,
     ) -> Result<Path, Refusal> {
         let mut theirs = if is_alternate { req.alternate() } else { req.primary() };
-        let own_lid = self.state.share(input.port).map(|share| share.attributes.lid());
-        fill_in_router(&mut theirs, input, own_lid.unwrap_or_default());
+        fill_in_router(&mut theirs, input);
         let mut record = PathRecord::ZERO;
         reverse(&theirs, record.set_service(req.service()).set_pkey(req.pkey()).set_mtu(req.mtu()));
         Path::resolve(&record, self.state, driver).map_err(|error| {
@@ -262,13 +261,13 @@ impl Engine<'_> {
 }
 
 /// A peer in another subnet does not know the LIDs in ours, so they are the packet's own.
-fn fill_in_router(path: &mut ReqPath, input: &Input<'_>, own_lid: Lid) {
+fn fill_in_router(path: &mut ReqPath, input: &Input<'_>) {
     let taken = input.source.route();
     if !path.is_subnet_local() && path.local_lid() == Lid::PERMISSIVE {
         path.set_local_lid(taken.lid()).set_service_level(taken.service_level());
     }
     if !path.is_subnet_local() && path.remote_lid() == Lid::PERMISSIVE {
-        path.set_remote_lid(Lid::new(own_lid.to_u16() | u16::from(taken.path_bits())));
+        path.set_remote_lid(input.lid);
     }
 }
 

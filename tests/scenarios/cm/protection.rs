@@ -1,0 +1,164 @@
+//! Connections that keep themselves protected.
+
+use mad_core::cm::CmEventKind as Kind;
+use mad_core::qp::MigrationState::{Armed, Migrated, Rearm};
+
+use super::*;
+
+on_both_drivers!(
+    it_survives_one_failure_after_another,
+    a_new_lid_on_the_alternate_is_loaded_at_either_end,
+    a_new_lid_on_the_current_path_migrates_and_is_then_loaded,
+    single_ports_survive_a_new_lid_at_either_end,
+    an_idle_connection_moves_before_it_was_ever_armed,
+    while_all_is_well_it_only_asks_at_its_interval,
+    a_silent_sa_changes_nothing,
+    paths_that_differ_only_by_the_lmc_are_kept,
+);
+
+impl Rig {
+    fn protected(&mut self) -> Link {
+        let (primary, spare) = (self.primary, self.spare);
+        let link = self.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
+        assert!(self.carries(link.a, link.p, 1));
+        link
+    }
+
+    #[track_caller]
+    fn expect_at_both(&mut self, link: Link, kind: Kind) {
+        [link.a, link.p].iter().for_each(|end| _ = self.expect(end.host, kind));
+    }
+
+    fn questions(&self) -> usize {
+        let is_question =
+            |mad: Mad| (mad.class(), mad.method()) == (Class::SUBNET_ADMINISTRATION, Method::GET);
+        self.packets
+            .borrow()
+            .iter()
+            .filter(|(.., packet)| packet.mad().is_some_and(is_question))
+            .count()
+    }
+}
+
+fn it_survives_one_failure_after_another(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.protected();
+    for (round, victim) in (0..).zip([p.host, second(a.host), a.host, second(p.host)]) {
+        let other = 3 - victim.number();
+        rig.fabric.link_down(victim);
+        assert!(rig.carries(a, p, 2 * round + 2), "round {round}");
+        rig.expect_at_both(link, Kind::Migrated);
+        assert_eq!(rig.kinds_after(a.host, ms(3000)), [], "there is no path to load yet");
+        assert_eq!(rig.migration(link), [(Migrated, other); 2]);
+
+        let restored = rig.fabric.now();
+        rig.fabric.link_up(victim);
+        rig.expect_at_both(link, Kind::AlternateLoaded);
+        let limit = if victim.node() == a.host.node() { 200 } else { 4000 };
+        assert!(millis_between(restored, rig.fabric.now()) < limit);
+        assert!(rig.carries(a, p, 2 * round + 3));
+        assert_eq!(rig.migration(link), [(Armed, other); 2]);
+    }
+    rig.cm(a.host).disconnect(link.a_id).unwrap();
+    rig.assert_nothing_leaks();
+}
+
+fn a_new_lid_on_the_alternate_is_loaded_at_either_end(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.protected();
+    for (lid, moved, peer) in [(100, a, p), (101, p, a)] {
+        rig.fabric.change_lid(second(moved.host), Lid::new(lid)).unwrap();
+        rig.expect_at_both(link, Kind::AlternateLoaded);
+        assert_eq!(rig.status(peer).alternate_path().unwrap().route().lid(), Lid::new(lid));
+    }
+    assert!(rig.carries(a, p, 2));
+    rig.fabric.link_down(p.host);
+    assert!(rig.carries(a, p, 3));
+}
+
+fn a_new_lid_on_the_current_path_migrates_and_is_then_loaded(driver: DriverKind) {
+    for is_local in [true, false] {
+        let mut rig = Rig::new(driver);
+        let link @ Link { a, p, .. } = rig.protected();
+        let (moved, peer) = if is_local { (a, p) } else { (p, a) };
+        rig.fabric.change_lid(moved.host, Lid::new(100)).unwrap();
+        rig.expect_at_both(link, Kind::Migrated);
+        rig.expect_at_both(link, Kind::AlternateLoaded);
+        assert!(rig.carries(p, a, 2));
+        assert_eq!(rig.migration(link), [(Armed, 2); 2]);
+        assert_eq!(rig.status(peer).alternate_path().unwrap().route().lid(), Lid::new(100));
+    }
+}
+
+fn single_ports_survive_a_new_lid_at_either_end(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let primary = rig.primary;
+    let link @ Link { a, p, .. } =
+        rig.managed(&Request::new(SERVICE, &primary).protected_every(ms(100)));
+    for (byte, moved, peer) in [(100, a, p), (101, p, a)] {
+        rig.fabric.change_lid(moved.host, Lid::new(byte.into())).unwrap();
+        assert!(rig.carries(a, p, byte));
+        rig.expect_at_both(link, Kind::Migrated);
+        assert_eq!(rig.status(peer).route().lid(), Lid::new(byte.into()));
+    }
+    assert_eq!(rig.kinds_after(a.host, ms(1000)), []);
+}
+
+fn an_idle_connection_moves_before_it_was_ever_armed(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let link = rig.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
+    assert_eq!(rig.migration(link), [(Rearm, 1); 2]);
+    rig.fabric.link_down(link.p.host);
+    rig.fabric.run_for(ms(10));
+    // Even the first APR is lost.
+    rig.lose(second(link.p.host), AttributeId::CM_APR, 1);
+    rig.cm(link.a.host).check_paths();
+    rig.expect_at_both(link, Kind::Migrated);
+    assert_eq!(rig.migration(link), [(Migrated, 2); 2]);
+    assert!(rig.carries(link.p, link.a, 1));
+    assert_eq!(rig.kinds_after(link.p.host, ms(1000)), []);
+}
+
+fn while_all_is_well_it_only_asks_at_its_interval(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link = rig.protected();
+    assert_eq!(rig.kinds_after(link.a.host, ms(35_000)), []);
+    assert_eq!((rig.questions(), rig.sent(AttributeId::CM_LAP).len()), (6, 0));
+    rig.cm(link.a.host).destroy(link.a_id).unwrap();
+    rig.assert_nothing_leaks();
+    assert_eq!(rig.questions(), 6);
+}
+
+fn a_silent_sa_changes_nothing(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link = rig.protected();
+    let manager = rig.fabric.find("manager").unwrap();
+    rig.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
+    assert_eq!(rig.kinds_after(link.a.host, ms(60_000)), []);
+    assert_eq!(rig.migration(link), [(Armed, 1); 2]);
+    rig.fabric.link_down(link.a.host);
+    assert!(rig.carries(link.a, link.p, 2));
+}
+
+fn paths_that_differ_only_by_the_lmc_are_kept(driver: DriverKind) {
+    let text = FABRIC.replace("[1] \"left\"[1]", "[1] \"left\"[1] # lid 16 lmc 1");
+    let text = text.replace("[1] \"left\"[2]", "[1] \"left\"[2] # lid 32 lmc 1");
+    let mut fabric = Fabric::new(text.parse::<Topology>().unwrap(), 1).with_driver(driver);
+    fabric.bring_up().unwrap();
+    let mut rig = Rig::on(fabric, 4);
+    let base = rig.primary;
+    assert_eq!((base.source_lid(), base.destination_lid()), (Lid::new(16), Lid::new(32)));
+    let other = *base.clone().set_source_lid(Lid::new(17)).set_destination_lid(Lid::new(33));
+    let link = rig.managed(&Request::new(SERVICE, &other).alternate(&base).protected());
+    assert!(rig.carries(link.a, link.p, 1));
+    assert_eq!(rig.kinds_after(link.a.host, ms(25_000)), []);
+    assert_eq!(rig.status(link.a).route().path_bits(), 1);
+
+    rig.migrate(link.a.host, link.a_id).unwrap();
+    rig.expect_at_both(link, Kind::Migrated);
+    rig.expect_at_both(link, Kind::AlternateLoaded);
+    assert_eq!(rig.connection(link.a.host, link.a_id).alternate_path(), Some(&other));
+    assert!(rig.carries(link.p, link.a, 2));
+    assert_eq!(rig.status(link.p).route().lid(), Lid::new(16));
+}

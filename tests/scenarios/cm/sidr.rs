@@ -1,0 +1,40 @@
+//! Finding a UD service.
+
+use mad_core::cm::CmEventKind as Kind;
+use mad_core::wire::cm::SidrStatus;
+
+use super::*;
+
+on_both_drivers!(a_service_is_found_refused_or_given_up_on);
+
+fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (path, active, passive) = (rig.spare, rig.active, rig.passive);
+    let ask = |rig: &mut Rig, service| {
+        let (cm, driver) = rig.fabric.cm(active);
+        cm.send_sidr_req(driver, &Request::new(service, &path).max_retries(2)).unwrap()
+    };
+
+    let id = ask(&mut rig, SERVICE);
+    let asked = rig.expect(passive, Kind::SidrRequest).id();
+    assert_eq!(rig.connection(passive, asked).port(), 2);
+    assert_eq!(rig.kinds_after(passive, ms(5000)), [], "its repeat is no news");
+    assert_eq!(rig.sent(AttributeId::CM_SIDR_REQ).len(), 2);
+    let answer = Ok((Qpn::new(0x42), QKey::new(0x1111)));
+    rig.cm(passive).send_sidr_rep(asked, answer, &[]).unwrap();
+    let event = rig.expect(active, Kind::SidrReply(answer));
+    assert_eq!((event.id(), event.is_last()), (id, true));
+
+    ask(&mut rig, ServiceId::new(1));
+    rig.expect(active, Kind::SidrReply(Err(SidrStatus::UNSUPPORTED)));
+
+    ask(&mut rig, SERVICE);
+    let asked = rig.expect(passive, Kind::SidrRequest).id();
+    rig.cm(passive).destroy(asked).unwrap();
+    rig.expect(active, Kind::SidrReply(Err(SidrStatus::REJECTED)));
+
+    rig.lose(second(active), AttributeId::CM_SIDR_REQ, 3);
+    ask(&mut rig, SERVICE);
+    assert!(rig.expect(active, Kind::TimedOut).is_last());
+    rig.assert_nothing_leaks();
+}

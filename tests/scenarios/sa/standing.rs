@@ -1,0 +1,208 @@
+//! Memberships, services and subscriptions.
+
+use mad_core::sa::SaEventKind::{Failed, InForce, Withdrawn};
+use mad_core::{Errno, SendOptions};
+
+use super::*;
+
+on_both_drivers!(
+    members_share_a_join_and_leave_only_what_nobody_needs,
+    a_second_member_is_checked_against_the_groups_record,
+    a_join_that_is_cancelled_under_way_is_undone,
+    a_refused_join_lets_the_next_member_ask,
+    changes_to_the_port_end_the_memberships_that_they_touch,
+    a_service_is_renewed_and_follows_the_sm,
+    notices_are_acknowledged_and_told_once_each,
+);
+
+const GROUP: Gid = Gid::new(0xff12_401b_ffff_0000, Guid::new(1));
+const FULL: JoinState = JoinState::FULL_MEMBER;
+
+fn group(pkey: u16) -> Query<McMemberRecord> {
+    Query::group(GROUP).keys(PKey::new(pkey), QKey::new(0x77)).mtu(Mtu::BYTES_1024)
+}
+
+fn summary(asked: &Asked) -> (Method, u8) {
+    (asked.mad.method(), asked.mad.attribute::<McMemberRecord>().join_state().bits())
+}
+
+fn members_share_a_join_and_leave_only_what_nobody_needs(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    assert_eq!(desk.sa().join(1, &group(0xffff), JoinState::NONE), Err(SaError::NoJoinState));
+    let [first, second] = [FULL; 2].map(|state| desk.sa().join(1, &group(0xffff), state).unwrap());
+    let asked = desk.only_request();
+    let mut record = asked.mad.attribute::<McMemberRecord>();
+    assert_eq!(
+        (summary(&asked), Some(record.port_gid())),
+        ((Method::SET, 1), desk.fabric.gid(desk.client, 0))
+    );
+    desk.send(
+        asked.mad.response(Status::OK).set_attribute(record.set_lid(Lid::new(0xc001))),
+        asked.from,
+    );
+    for id in [first, second] {
+        let event = desk.next();
+        assert_eq!((event.request(), event.kind(), event.record()), (id, InForce, Some(record)));
+    }
+
+    let third = desk.sa().join(1, &Query::group(GROUP), FULL | JoinState::NON_MEMBER).unwrap();
+    assert_eq!(summary(&desk.grant()), (Method::SET, 3));
+    assert_eq!(desk.events_in(1), [(third, InForce)]);
+
+    desk.sa().cancel(first).unwrap();
+    assert_eq!((desk.events_in(1), desk.requests_in(1).len()), (vec![(first, Withdrawn)], 0));
+    desk.sa().cancel(third).unwrap();
+    desk.sa().cancel(second).unwrap();
+    for (id, state) in [(third, 2), (second, 1)] {
+        let asked = desk.grant();
+        assert_eq!((summary(&asked), asked.mask()), ((Method::DELETE, state), 0x1_0003));
+        assert_eq!(desk.next().request(), id);
+    }
+    assert_eq!((desk.requests_in(5000).len(), desk.sa().open_requests()), (0, 0));
+}
+
+fn a_second_member_is_checked_against_the_groups_record(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    desk.sa().join(1, &group(0xffff), FULL).unwrap();
+    let asked = desk.only_request();
+    let mut record = *asked.mad.attribute::<McMemberRecord>().set_rate(3);
+    desk.send(asked.mad.response(Status::OK).set_attribute(&record), asked.from);
+    desk.next();
+    // Rate 5 is 5 Gb/s, and so slower than rate 3.
+    let mut by_rate = |selector| Query::new(*record.set_rate(5).set_rate_selector(selector), 0x300);
+    for (query, kind) in [
+        (Query::group(GROUP), InForce),
+        (Query::group(GROUP).keys(PKey::DEFAULT, QKey::new(0x78)), Failed(SaFailure::Conflict)),
+        (Query::group(GROUP).mtu(Mtu::BYTES_2048), Failed(SaFailure::Conflict)),
+        (by_rate(Selector::GREATER_THAN), InForce),
+        (by_rate(Selector::LESS_THAN), Failed(SaFailure::Conflict)),
+    ] {
+        let id = desk.sa().join(1, &query, FULL).unwrap();
+        assert_eq!(desk.events_in(1), [(id, kind)]);
+    }
+    assert_eq!((desk.requests_in(1).len(), SaFailure::Conflict.errno()), (0, Errno::EINVAL));
+}
+
+fn a_join_that_is_cancelled_under_way_is_undone(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let id = desk.sa().join(1, &group(0xffff), FULL).unwrap();
+    let join = desk.only_request();
+    desk.sa().cancel(id).unwrap();
+    desk.answer(&join, Status::OK);
+    assert_eq!(desk.events_in(1), []);
+    assert_eq!(summary(&desk.grant()), (Method::DELETE, 1));
+    assert_eq!(desk.events_in(5000), [(id, Withdrawn)]);
+
+    let id = desk.sa().join(1, &group(0xffff), FULL).unwrap();
+    desk.sa().cancel(id).unwrap();
+    assert_eq!((desk.events_in(5000), desk.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
+}
+
+fn a_refused_join_lets_the_next_member_ask(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let ids =
+        [Query::group(GROUP), group(0xffff)].map(|query| desk.sa().join(1, &query, FULL).unwrap());
+    let asked = desk.only_request();
+    desk.answer(&asked, Status::SA_INSUFFICIENT_COMPONENTS);
+    desk.grant();
+    let refused = Failed(SaFailure::Refused(Status::SA_INSUFFICIENT_COMPONENTS));
+    assert_eq!(desk.events_in(1), [(ids[0], refused), (ids[1], InForce)]);
+}
+
+fn changes_to_the_port_end_the_memberships_that_they_touch(driver: DriverKind) {
+    let changes: [(fn(&mut Desk), bool); 7] = [
+        (|desk| desk.fabric.link_down(desk.client), true),
+        (|desk| desk.change_port(|info| info.set_lid(Lid::new(77))), true),
+        (|desk| desk.change_port(|info| info.set_client_reregister(true)), true),
+        (|desk| desk.set_pkeys(&[0xffff, 0x8006, 0x8005]), true),
+        (|desk| desk.set_pkeys(&[0xffff]), true),
+        (|desk| desk.set_pkeys(&[0xffff, 0x8005, 0x8006]), false),
+        (|desk| desk.move_manager_to(1), false),
+    ];
+    for (index, (change, is_ended)) in changes.into_iter().enumerate() {
+        let mut desk = Desk::new(driver);
+        desk.set_pkeys(&[0xffff, 0x8005]);
+        let ids = [FULL; 2].map(|state| desk.sa().join(1, &group(0x8005), state).unwrap());
+        desk.grant();
+        assert_eq!(desk.events_in(1).len(), 2);
+        change(&mut desk);
+        let ended = ids.map(|id| (id, Failed(SaFailure::Reset)));
+        assert_eq!(desk.events_in(1), if is_ended { &ended[..] } else { &[] }, "change {index}");
+    }
+    assert_eq!(SaFailure::Reset.errno(), Errno::ENETRESET);
+}
+
+fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let id =
+        desk.sa().register(1, ServiceRecord::new(ServiceId::new(5), "echo").set_lease(60)).unwrap();
+    let record = desk.grant().mad.attribute::<ServiceRecord>();
+    assert_eq!(
+        (record.name(), Some(record.gid())),
+        (&b"echo"[..], desk.fabric.gid(desk.client, 0))
+    );
+    assert_eq!(desk.events_in(29_999), [(id, InForce)]);
+    assert!(desk.requests_in(0).is_empty());
+    desk.fabric.run_for(ms(1));
+    desk.grant();
+    assert_eq!(desk.events_in(1), [], "a renewal is no news");
+
+    // The new SM takes far longer to start than a request's retries last.
+    desk.move_manager_to(1);
+    assert!(desk.requests_in(6000).len() > 11);
+    let asked = desk.requests_in(300).remove(0);
+    desk.answer(&asked, Status::OK);
+    assert_eq!((desk.events_in(1), asked.mad.attribute()), (vec![(id, InForce)], record));
+
+    desk.sa().cancel(id).unwrap();
+    let asked = desk.grant();
+    assert_eq!((asked.mad.method(), asked.mask()), (Method::DELETE, 0b111));
+    assert_eq!((desk.events_in(100_000), desk.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
+}
+
+fn notices_are_acknowledged_and_told_once_each(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let ids = [TrapNumber::PORT_IN_SERVICE, TrapNumber::ANY].map(|number| {
+        let id = desk.sa().subscribe(1, number).unwrap();
+        assert_eq!(desk.sa().subscribe(1, number), Err(SaError::AlreadySubscribed));
+        let info = desk.grant().mad.attribute::<InformInfo>();
+        assert_eq!(
+            (info.trap_number(), info.subscribes(), desk.next().kind()),
+            (number, true, InForce)
+        );
+        id
+    });
+
+    let options =
+        SendOptions::to(Address::gsi(desk.fabric.lid(desk.client))).timeout(ms(10)).retries(3);
+    desk.fabric.inject(desk.client, hca_sim::Fault::Drop, hca_sim::Aim::after(2));
+    for (number, guid) in [(64, 1), (65, 2), (64, 3)] {
+        let mut notice =
+            *Notice::default().set_generic(true).set_trap_number(TrapNumber::new(number));
+        notice.details_mut()[6..22].copy_from_slice(&Gid::new(0, Guid::new(guid)).octets());
+        let mut report =
+            Mad::new(Class::SUBNET_ADMINISTRATION, 2, Method::REPORT, AttributeId::NOTICE);
+        report.as_bytes_mut()[56..120].copy_from_slice(notice.as_bytes());
+        desk.send(&report, options);
+    }
+    for (id, guid) in [(ids[0], 1), (ids[1], 2), (ids[0], 3)] {
+        let event = desk.next();
+        assert_eq!(
+            (event.request(), event.notice().unwrap().gid()),
+            (id, Some(Gid::new(0, Guid::new(guid))))
+        );
+    }
+    assert_eq!(desk.events_in(1000), []);
+    let responses = desk.requests_in(0);
+    assert_eq!(
+        responses.iter().map(|asked| asked.mad.method()).collect::<Vec<_>>(),
+        [Method::REPORT_RESPONSE; 3]
+    );
+
+    desk.sa().cancel(ids[1]).unwrap();
+    assert!(!desk.grant().mad.attribute::<InformInfo>().subscribes());
+    assert_eq!(desk.events_in(1), [(ids[1], Withdrawn)]);
+    desk.change_port(|info| info.set_client_reregister(true));
+    desk.grant();
+    assert_eq!(desk.events_in(1), [(ids[0], InForce)]);
+}
