@@ -146,7 +146,15 @@ impl<S: Storage> Port<S> {
     /// Agents that are still registered are unregistered, and `on_event` gets what they had not
     /// yet heard, so every send still ends exactly once. Unpolled receives are dropped, and of a
     /// long message only the first segment can still be read.
+    #[inline(always)]
     pub fn close(mut self, driver: &mut dyn Driver, mut on_event: impl FnMut(AgentId, Event)) -> S {
+        self.shut_down(driver, &mut on_event);
+        self.storage
+    }
+
+    /// Apart from `close`, so that the caller's frame holds the port once and no event.
+    #[inline(never)]
+    fn shut_down(&mut self, driver: &mut dyn Driver, on_event: &mut dyn FnMut(AgentId, Event)) {
         if self.state.device == Device::Open {
             driver.close_port(self.number());
         }
@@ -160,7 +168,6 @@ impl<S: Storage> Port<S> {
                 None => index = index.wrapping_add(1),
             }
         }
-        self.storage
     }
 
     fn agent_at(&self, index: u32) -> Option<AgentId> {
