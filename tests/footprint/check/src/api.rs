@@ -16,7 +16,8 @@ use crate::image::target_dir;
 const CRATES: [&str; 2] = ["mad_core", "hca_mthca"];
 const IMAGE_SOURCE: &str = "tests/footprint/image/src";
 
-/// The traits whose implementations are linked too. The rest are derived or format text.
+/// The traits whose implementations are linked too. The rest are derived. So is most of `Debug`,
+/// for which `core` keeps an assertion.
 const TRAITS: [(&str, &str); 5] = [
     ("Add", "core::ops::Add"),
     ("Attribute", "mad_core::wire::Attribute"),
@@ -45,7 +46,7 @@ pub(crate) fn list() -> Result<Api> {
         found.add_crate(name, &serde_json::from_slice(&json)?);
     }
     ensure!(
-        found.plain.contains("mad_core::wire::Mad::tid") && found.generic.contains("Port::poll"),
+        found.plain.contains("<mad_core::wire::Mad>::tid") && found.generic.contains("Port::poll"),
         "rustdoc's JSON has changed its format"
     );
     require_named(&found.generic)?;
@@ -103,7 +104,7 @@ impl Functions {
         let needs_types = is_generic(block) && !is_view;
         let owner = match &block["trait"] {
             Value::Null if is_view => format!("{path}::<&mut mad_core::wire::Mad>"),
-            Value::Null => path.into(),
+            Value::Null => format!("<{path}{}>", docs.arguments(&block["for"]["resolved_path"])),
             _ if is_generic(block) => return,
             name => match docs.type_path(&block["for"]).zip(docs.trait_path(name)) {
                 Some((path, name)) => format!("<{path} as {name}>"),
@@ -162,12 +163,15 @@ impl<'a> Docs<'a> {
 
     fn trait_path(&self, name: &Value) -> Option<String> {
         let (_, path) = TRAITS.iter().find(|(short, _)| name["path"] == *short)?;
-        Some(match list_of(&name["args"]["angle_bracketed"]["args"]).next() {
-            Some(given) => {
-                format!("{path}<{}>", self.type_path(&given["type"]).unwrap_or("_".into()))
-            }
-            None => (*path).into(),
-        })
+        Some(format!("{path}{}", self.arguments(name)))
+    }
+
+    /// The type that follows a path in angle brackets, if one does.
+    fn arguments(&self, path: &Value) -> String {
+        let given =
+            list_of(&path["args"]["angle_bracketed"]["args"]).find_map(|one| one.get("type"));
+        let name = |given| self.type_path(given).unwrap_or("_".into());
+        given.map(|given| format!("<{}>", name(given))).unwrap_or_default()
     }
 }
 

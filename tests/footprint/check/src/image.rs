@@ -21,6 +21,7 @@ pub(crate) const SMALLEST: Build = Build { target: "thumbv7em-none-eabihf", opt_
 pub(crate) enum Contents<'a> {
     Dispatcher,
     WithRmpp,
+    WithConnections,
     Everything,
     WholeApi(&'a Api),
     PlantedPanic,
@@ -52,6 +53,7 @@ impl Build {
         match contents {
             Contents::Dispatcher => &mut cargo,
             Contents::WithRmpp => cargo.arg("--features=rmpp"),
+            Contents::WithConnections => cargo.arg("--features=connections"),
             Contents::Everything => cargo.arg("--features=everything"),
             Contents::WholeApi(api) => {
                 cargo.arg("--features=whole-api").env("WHOLE_API", &api.file)

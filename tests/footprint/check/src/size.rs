@@ -43,6 +43,7 @@ pub(crate) fn report() -> Result<()> {
     let api = api::list()?;
     let (dispatcher, small_port) = measure(Contents::Dispatcher)?;
     let (with_rmpp, _) = measure(Contents::WithRmpp)?;
+    let (with_connections, _) = measure(Contents::WithConnections)?;
     let (everything, _) = measure(Contents::Everything)?;
     measure(Contents::WholeApi(&api))?;
 
@@ -50,8 +51,9 @@ pub(crate) fn report() -> Result<()> {
     frames.sort_by(|a, b| b.cmp(a));
     let figures = [
         Figure::new("Code: dispatcher, SMA and PMA", dispatcher, Some(24 * KIB)).held_to(32 * KIB),
-        Figure::new("Code: the same with RMPP", with_rmpp, None),
-        Figure::new("Code: everything", everything, Some(96 * KIB)),
+        Figure::new("Code: and RMPP", with_rmpp, None),
+        Figure::new("Code: and the SA client, CM and Stack", with_connections, None),
+        Figure::new("Code: and the driver", everything, Some(96 * KIB)).held_to(132 * KIB),
         Figure::new("Memory: a small port with SMA and PMA", small_port, Some(8 * KIB)),
         Figure::new("Stack: the largest frame", frames.first().context("no frames")?.0, Some(KIB))
             .held_to(1400),

@@ -13,9 +13,10 @@ macro_rules! reach {
 
 #[cfg(target_os = "none")]
 mod bare;
+mod connections;
 mod dispatcher;
 mod driver;
-mod services;
+mod sharing;
 mod small_parts;
 
 fn main() {
@@ -23,8 +24,11 @@ fn main() {
     if cfg!(feature = "rmpp") {
         dispatcher::reach_rmpp();
     }
+    if cfg!(feature = "connections") {
+        connections::reach();
+        sharing::reach();
+    }
     if cfg!(feature = "everything") {
-        services::reach();
         driver::reach();
     }
     if cfg!(feature = "whole-api") {

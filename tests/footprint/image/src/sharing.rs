@@ -1,13 +1,17 @@
-//! What stands on the dispatcher, and the ways to share it.
+//! The ways to hold ports and to share them.
 
 use core::hint::black_box;
 
+use mad_core::cm::Cm;
+use mad_core::sa::SaClient;
 use mad_core::{AgentId, CriticalSection, Error, Event, Handler, SendId, SendOptions};
 
+use crate::connections::{CmSlots, SaSlots};
 use crate::dispatcher::{Bytes, Port};
 
 type StackPort = mad_core::StackPort<Bytes>;
-type Stack = mad_core::Stack<Bytes, &'static mut [StackPort]>;
+type Stack = mad_core::Stack<Bytes, Ports, SaSlots, CmSlots>;
+type Ports = &'static mut [StackPort];
 type Mailbox = mad_core::Mailbox<Masked, 2>;
 type Shared = mad_core::Shared<u32, Masked>;
 
@@ -22,7 +26,9 @@ impl CriticalSection for Masked {
 pub(crate) fn reach() {
     reach![
         StackPort::new,
-        Stack::new,
+        assemble,
+        Stack::sa,
+        Stack::cm,
         Stack::open,
         Stack::close as fn(_, _, fn(u8, AgentId, Event)),
         Stack::poll,
@@ -39,4 +45,9 @@ pub(crate) fn reach() {
         Shared::try_with as fn(_, fn(&mut u32)) -> _,
         Shared::into_inner,
     ];
+}
+
+fn assemble(ports: Ports, sa: SaClient<SaSlots>, cm: Cm<CmSlots>) -> Stack {
+    use mad_core::Stack;
+    Stack::with_cm(Stack::with_sa(Stack::new(ports), sa), cm)
 }

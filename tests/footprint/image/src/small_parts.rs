@@ -1,11 +1,12 @@
 //! The generic accessors and builders, which a real program has only inlined.
 
 use mad_core::verbs::{Payload, SendWork};
-use mad_core::wire::{Lid, Mad, Method, NodeDescription, PortInfo};
+use mad_core::wire::{Lid, Mad, Method, NodeDescription, PathRecord, PortInfo};
 use mad_core::{Address, Registration, Route};
 
 use crate::dispatcher::Bytes;
 
+type Query = mad_core::sa::Query<PathRecord>;
 type StorageError = mad_core::StorageError<Bytes>;
 
 pub(crate) fn reach() {
@@ -20,5 +21,10 @@ pub(crate) fn reach() {
         NodeDescription::new as fn(Bytes) -> _,
         SendWork::send as fn(_, Payload<'static>) -> _,
         SendWork::write as fn(_, Payload<'static>, _) -> _,
+        Query::new,
+        Query::all,
+        Query::timeout,
+        Query::retries,
+        Query::retry_on_send_error,
     ];
 }

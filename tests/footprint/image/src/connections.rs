@@ -1,0 +1,68 @@
+//! The SA client and the connection manager.
+
+use core::hint::black_box;
+
+use mad_core::cm::CmSlot;
+use mad_core::sa::{SaEvent, SaSlot};
+use mad_core::wire::PathRecord;
+
+use crate::dispatcher::{Bytes, Port};
+
+pub(crate) type SaSlots = &'static mut [SaSlot];
+pub(crate) type CmSlots = &'static mut [CmSlot];
+type SaClient = mad_core::sa::SaClient<SaSlots>;
+type Cm = mad_core::cm::Cm<CmSlots>;
+
+pub(crate) fn reach() {
+    reach![
+        SaClient::new,
+        SaClient::capacity,
+        SaClient::open_requests,
+        SaClient::attach::<Bytes>,
+        SaClient::poll::<Bytes>,
+        SaClient::next_deadline,
+        SaClient::next_event,
+        SaClient::get::<PathRecord>,
+        SaClient::get_table::<PathRecord>,
+        SaClient::join,
+        SaClient::register,
+        SaClient::subscribe,
+        SaClient::cancel,
+        SaEvent::record::<PathRecord>,
+        read_table,
+        Cm::new,
+        Cm::capacity,
+        Cm::slots_in_use,
+        Cm::attach::<Bytes>,
+        Cm::poll::<Bytes>,
+        Cm::next_deadline,
+        Cm::next_event,
+        Cm::connection,
+        Cm::listen,
+        Cm::connect,
+        Cm::accept,
+        Cm::reject,
+        Cm::disconnect,
+        Cm::destroy,
+        Cm::migrate,
+        Cm::check_paths,
+        Cm::send_req,
+        Cm::send_mra,
+        Cm::send_rep,
+        Cm::send_rtu,
+        Cm::send_dreq,
+        Cm::send_drep,
+        Cm::send_lap,
+        Cm::send_apr,
+        Cm::send_sidr_req,
+        Cm::send_sidr_rep,
+        Cm::notify_established,
+        Cm::notify_migrated,
+    ];
+}
+
+fn read_table(event: &SaEvent, port: &mut Port) {
+    if let Ok(records) = SaEvent::table::<PathRecord, _>(event, port) {
+        records.for_each(|record| _ = black_box(record));
+    }
+}
