@@ -42,7 +42,7 @@ impl Linux {
             Self { lab: lab.clone(), node, console: lab.start_guest(node, ddr, &arguments) };
         linux.with_cables_out(|linux| linux.console.read_until("guest# "));
         // No prompts, no echo and no editing of lines.
-        let serve = format!("while read -r line; do eval \"$line\" </dev/null; echo {END}$?; done");
+        let serve = format!("while read -r line; do eval \"$line\"; echo {END}$?; done");
         linux.console.send(&format!("stty -echo; echo pla''in; {serve}"));
         linux.console.read_until("plain\n");
         linux

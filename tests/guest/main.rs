@@ -1,9 +1,12 @@
 //! Linux's unmodified InfiniBand stack on the card model. Boots are slow, so each serves many checks.
 
+mod administration;
+mod connections;
 mod data;
 mod driver;
 mod linux;
 mod management;
+mod ours;
 
 use std::process::Command;
 
@@ -12,7 +15,9 @@ use stack_tests::rig::{Lab, Process};
 
 use crate::linux::Linux;
 
-/// `alpha` and `delta` stay ours.
+/// The first has the simulated HCA, and the second our driver on the card model.
+const OURS: [&str; 2] = ["alpha", "delta"];
+
 const FABRIC: &str = r#"
 Hca 1 "alpha"
 [1] "edge"[1]
@@ -31,7 +36,6 @@ Hca 2 "delta"
 Switch 8 "edge"
 "#;
 
-/// `alpha` has the simulated HCA, and `delta` our driver on the card model.
 fn lab() -> Lab {
     let fabric = Fabric::new(FABRIC.parse().unwrap(), 1);
     let delta = fabric.find("delta").unwrap().node();
@@ -67,6 +71,21 @@ fn two_guests_under_opensm_on_our_stack() {
     data::pingpongs_pass(&mut bravo, &mut charlie);
     bravo.shut_down(&[]);
     charlie.shut_down(&[]);
+}
+
+#[test]
+fn our_sa_client_and_cm_under_opensm_in_a_guest() {
+    let lab = lab();
+    let mut linux = Linux::boot(&lab, "bravo", Ddr::Visible, "");
+    administration::opensm_in_the_guest_brings_the_subnet_up(&lab, &mut linux);
+    for node in OURS {
+        administration::our_client_reads_a_table_and_a_path(&lab, &linux, node);
+        connections::we_connect_and_disconnect(&lab, &mut linux, node);
+        connections::linux_connects_and_disconnects(&lab, &mut linux, node);
+        connections::each_rejects_the_other(&lab, &mut linux, node);
+    }
+    connections::linux_parses_our_lap(&lab, &mut linux, "delta");
+    linux.shut_down(&[connections::LAP_COMPLAINT]);
 }
 
 #[test]

@@ -7,13 +7,11 @@ use hca_sim::{Aim, Fault};
 use mad_core::wire::{Class, Qpn};
 use stack_tests::rig::Lab;
 
-use crate::field;
 use crate::linux::Linux;
+use crate::{OURS, field};
 
 /// An emulated guest on a loaded machine is slow to answer.
 const SLOW: &str = "-t 20000";
-/// Our simulated HCA, and our driver on the card model.
-const OURS: [&str; 2] = ["alpha", "delta"];
 
 pub(crate) fn exchanges_smps(lab: &Lab, linux: &mut Linux) {
     // The firmware does not know this name, so only Linux can answer with it.
