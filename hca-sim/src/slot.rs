@@ -12,6 +12,28 @@ use crate::tavor::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
 ///
 /// An access takes effect at once. The packets and completions that follow from it come as the
 /// fabric's time passes. No access panics, whatever its address or value.
+///
+/// ```
+/// use hca_sim::{Bus, Ddr, Fabric, topology::Topology};
+///
+/// struct NoMemory;
+///
+/// impl Bus for NoMemory {
+///     fn read(&mut self, _: u64, _: &mut [u8]) -> bool { false }
+///     fn write(&mut self, _: u64, _: &[u8]) -> bool { false }
+/// }
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1);
+/// let host = fabric.find("host2")?;
+/// fabric.plug_card(host, Ddr::Visible, NoMemory)?;
+///
+/// let card = fabric.card_mut(host).unwrap();
+/// assert_eq!(card.config_read(0, 4), 0x5a44_15b3);
+/// card.config_write(0x10, 4, 0xd000_0000);
+/// card.mmio_read(0xd008_0680, &mut [0; 4]);
+/// assert_eq!(card.breaches()[0].name(), "memory-space-disabled");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct PciCard {
     card: Card,
     bus: Box<dyn Bus>,

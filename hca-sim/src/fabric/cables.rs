@@ -175,3 +175,25 @@ impl Fabric {
         self.set_plugged(port, true);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mad_core::Route;
+    use mad_core::wire::{Bth, Lid};
+
+    use super::*;
+    use crate::topology::Topology;
+
+    #[test]
+    fn a_cable_discards_what_its_queue_cannot_hold() {
+        let mut fabric = Fabric::new(Topology::fat_tree(2).unwrap(), 1);
+        let (port, lid) = (fabric.first_host(), Lid::new(1));
+        let packet = Packet::assemble(lid, &Route::to(lid), Bth::default(), &[&[0; 4096]]);
+        let fitting = (64 << 20) / packet.as_bytes().len() as u64;
+        (0..fitting + 1000).for_each(|_| fabric.put_on_cable(port, packet.clone(), Duration::ZERO));
+        let counters = fabric.chip_with(port).port(port.number()).counters;
+        let discards = counters[PortCounter::TransmitDiscards as usize];
+        // Each packet's time on the wire is rounded up.
+        assert!((999..1100).contains(&discards), "{discards}");
+    }
+}
