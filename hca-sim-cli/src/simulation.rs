@@ -90,6 +90,8 @@ impl Options {
 /// A fabric as the options describe it.
 pub(crate) struct Simulation<'a> {
     pub(crate) fabric: Fabric,
+    /// Statistics besides the fabric's own.
+    pub(crate) counts: Vec<(&'static str, u64)>,
     options: &'a Options,
     stats: Option<File>,
     progress: ProgressBar,
@@ -133,7 +135,7 @@ impl<'a> Simulation<'a> {
                 }
             });
         }
-        Ok(Self { fabric, options, stats, progress: ProgressBar::hidden() })
+        Ok(Self { fabric, counts: Vec::new(), options, stats, progress: ProgressBar::hidden() })
     }
 
     /// Counts packets on standard error, if that is a terminal with nothing else on it.
@@ -160,7 +162,9 @@ impl<'a> Simulation<'a> {
         let captured =
             self.fabric.finish_capture().with_context(|| cannot_write(&self.options.pcap));
         if let Some(mut file) = self.stats {
-            let json = serde_json::to_string_pretty(&self.fabric.statistics())?;
+            let mut statistics = self.fabric.statistics();
+            statistics.extend(self.counts);
+            let json = serde_json::to_string_pretty(&statistics)?;
             writeln!(file, "{json}").with_context(|| cannot_write(&self.options.stats))?;
         }
         captured

@@ -1,6 +1,7 @@
 //! `hca-sim demo`: short stories, told from what the packets and the counters show.
 
 mod bring_up;
+mod failover;
 mod sqe_recovery;
 
 use std::fmt::Display;
@@ -49,20 +50,32 @@ pub(crate) enum Scenario {
     BringUp,
     /// A send fails in the hardware, and the sends behind it still arrive
     SqeRecovery,
+    /// A connection loses one link and then the other, and every message arrives
+    Failover,
 }
 
 /// What happened, and when.
 #[derive(Default)]
-struct Timeline(Vec<(Instant, String)>);
+struct Timeline {
+    lines: Vec<(Instant, String)>,
+    /// What the scenario adds to the statistics.
+    counts: Vec<(&'static str, u64)>,
+}
 
 impl Timeline {
     fn note(&mut self, time: Instant, what: impl Display) {
-        self.0.push((time, what.to_string()));
+        self.lines.push((time, what.to_string()));
+    }
+
+    fn count(&mut self, name: &'static str, value: u64) {
+        self.counts.push((name, value));
     }
 
     fn write(mut self, output: &mut dyn Write) -> std::io::Result<()> {
-        self.0.sort_by_key(|(time, _)| *time);
-        self.0.iter().try_for_each(|(time, what)| writeln!(output, "{}  {what}", timestamp(*time)))
+        self.lines.sort_by_key(|(time, _)| *time);
+        self.lines
+            .iter()
+            .try_for_each(|(time, what)| writeln!(output, "{}  {what}", timestamp(*time)))
     }
 }
 
@@ -71,6 +84,7 @@ impl Scenario {
         match self {
             Self::BringUp => bring_up::play(fabric, timeline),
             Self::SqeRecovery => sqe_recovery::play(fabric, timeline),
+            Self::Failover => failover::play(fabric, timeline),
         }
     }
 }
@@ -83,6 +97,7 @@ pub(crate) fn run(scenario: Option<Scenario>, options: &Options) -> Result<()> {
     let played = scenarios.iter().enumerate().try_for_each(|(index, scenario)| {
         let mut timeline = Timeline::default();
         let result = scenario.play(&mut simulation.fabric, &mut timeline);
+        simulation.counts.append(&mut timeline.counts);
         let value = scenario.to_possible_value().unwrap_or_default();
         crate::print(|output| {
             let gap = if index == 0 { "" } else { "\n" };

@@ -50,6 +50,37 @@ fn the_demo_tells_each_story_on_each_driver() {
 }
 
 #[test]
+fn the_failover_demo_migrates_twice_and_loses_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let stats = folder.path().join("stats.json");
+    for driver in ["sim", "mthca"] {
+        let demo =
+            run(&["demo", "failover", "--driver", driver, "--stats", stats.to_str().unwrap()], "");
+        assert_eq!((demo.code, demo.err.as_str()), (Some(0), ""));
+        let mut rest = demo.out.as_str();
+        for words in [
+            "bravo sends REQ by port 2",
+            "alpha's QP, on port 2, is ARMED",
+            "is pulled",
+            "no ACK to 7 retries",
+            "alpha's QP, on port 1, is MIGRATED",
+            "put back",
+            "bravo sends LAP by port 1",
+            "alpha's QP, on port 1, is ARMED",
+            "is pulled",
+            "alpha's QP, on port 2, is MIGRATED",
+            "bravo sends DREQ by port 2",
+            "once each and in order",
+        ] {
+            rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", demo.out)).1;
+        }
+        let counts: serde_json::Value = serde_json::from_slice(&fs::read(&stats).unwrap()).unwrap();
+        assert!(counts["messages_sent"].as_u64() > Some(200));
+        assert_eq!(counts["messages_sent"], counts["messages_received"]);
+    }
+}
+
+#[test]
 fn the_demo_gets_through_faults_and_counts_them() {
     let folder = tempfile::tempdir().unwrap();
     let stats = folder.path().join("stats.json");

@@ -197,16 +197,16 @@ fn private_data_has_each_messages_limit(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (path, spare, (a, p)) = (rig.primary, rig.spare, rig.ends(QpType::Rc));
     let bytes: Vec<u8> = (1..=255).collect();
+    type Send<'a> = &'a mut dyn FnMut(&mut Rig, &[u8]) -> Result<(), CmError>;
     // One byte too many is refused, the limit itself is then sent, and it arrives whole.
-    let mut check =
-        |limit: usize, to, kind, send: &mut dyn FnMut(&mut Rig, &[u8]) -> Result<(), CmError>| {
-            assert_eq!(send(&mut rig, &bytes[..=limit]), Err(CmError::PrivateDataTooLong(limit)));
-            assert_eq!(rig.kinds_after(to, ms(1)), []);
-            send(&mut rig, &bytes[..limit]).unwrap();
-            let event = rig.expect(to, kind);
-            assert_eq!(event.private_data(), &bytes[..limit], "{kind}");
-            event.id()
-        };
+    let mut check = |limit: usize, to, kind, send: Send<'_>| {
+        assert_eq!(send(&mut rig, &bytes[..=limit]), Err(CmError::PrivateDataTooLong(limit)));
+        assert_eq!(rig.kinds_after(to, ms(1)), []);
+        send(&mut rig, &bytes[..limit]).unwrap();
+        let event = rig.expect(to, kind);
+        assert_eq!(event.private_data(), &bytes[..limit], "{kind}");
+        event.id()
+    };
     fn with<'a>(path: &'a PathRecord, data: &'a [u8]) -> Request<'a> {
         Request::new(SERVICE, path).parameters(Parameters::new().private_data(data))
     }

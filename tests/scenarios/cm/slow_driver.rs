@@ -124,8 +124,10 @@ impl Verbs for Awkward {
     }
 }
 
+type Ports = [StackPort<Vec<u8>>; 1];
+
 struct Host {
-    stack: Stack<Vec<u8>, [StackPort<Vec<u8>>; 1], [SaSlot; 1], [CmSlot; 3]>,
+    stack: Stack<Vec<u8>, Ports, [SaSlot; 1], [CmSlot; 3]>,
     driver: Awkward,
     now: Instant,
     path: PathRecord,

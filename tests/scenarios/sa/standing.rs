@@ -110,7 +110,8 @@ fn a_refused_join_lets_the_next_member_ask(driver: DriverKind) {
 }
 
 fn changes_to_the_port_end_the_memberships_that_they_touch(driver: DriverKind) {
-    let changes: [(fn(&mut Desk), bool); 7] = [
+    type Change = fn(&mut Desk);
+    let changes: [(Change, bool); 7] = [
         (|desk| desk.fabric.link_down(desk.client), true),
         (|desk| desk.change_port(|info| info.set_lid(Lid::new(77))), true),
         (|desk| desk.change_port(|info| info.set_client_reregister(true)), true),

@@ -1,0 +1,227 @@
+//! A connection loses one link and then the other, and every message arrives.
+
+mod stream;
+mod wire;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use hca_sim::topology::PortId;
+use hca_sim::{Fabric, Packet};
+use mad_core::Instant;
+use mad_core::cm::{CmEventKind, Parameters, Request};
+use mad_core::qp::{MigrationState, Psn};
+use mad_core::wire::{PathRecord, PortState, ServiceId};
+
+use self::stream::{End, Stream};
+use self::wire::Observer;
+use super::Timeline;
+
+const SERVICE: ServiceId = ServiceId::new(0xfa11);
+const NAMES: [&str; 2] = ["bravo", "alpha"];
+/// The first that each side expects. The stream's wraps during the run.
+const PSNS: [u32; 2] = [0x1234, 0xff_ffc0];
+/// One message is sent in each.
+const TICK: Duration = Duration::from_millis(1);
+const PATIENCE: Duration = Duration::from_secs(120);
+/// The messages between one act and the next.
+const INTERLUDE: u64 = 50;
+
+type Packets = Rc<RefCell<Vec<(Instant, PortId, Packet)>>>;
+
+struct Story<'a> {
+    fabric: &'a mut Fabric,
+    timeline: &'a mut Timeline,
+    /// The active end, then the passive.
+    ends: [End; 2],
+    stream: Stream,
+    is_streaming: bool,
+    packets: Packets,
+    observer: Observer,
+    /// Each QP's state of migration and port, as last told.
+    states: [Option<(MigrationState, u8)>; 2],
+    heard: [Vec<CmEventKind>; 2],
+}
+
+pub(super) fn play(fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
+    fabric.run_for(Duration::from_millis(1));
+    fabric.bring_up().context("the subnet did not come up")?;
+    let active = End::new(fabric, fabric.find(NAMES[0])?)?;
+    let mut passive = End::new(fabric, fabric.find(NAMES[1])?)?;
+    if passive.qp.number() == active.qp.number() {
+        passive = passive.renumbered(fabric)?;
+    }
+    let packets = Packets::default();
+    let sink = Rc::downgrade(&packets);
+    fabric.on_packet(move |time, from, packet| {
+        if let Some(packets) = sink.upgrade() {
+            packets.borrow_mut().push((time, from, packet.clone()));
+        }
+    });
+    let mut story = Story {
+        fabric,
+        timeline,
+        ends: [active, passive],
+        stream: Stream::default(),
+        is_streaming: false,
+        packets,
+        observer: Observer::new(passive.qp.number()),
+        states: [None; 2],
+        heard: Default::default(),
+    };
+    let told = story.tell();
+    let Stream { sent, received, .. } = story.stream;
+    timeline.count("messages_sent", sent);
+    timeline.count("messages_received", received);
+    told
+}
+
+impl Story<'_> {
+    fn port(&self, side: usize, number: u8) -> PortId {
+        PortId::new(self.ends[side].host.node(), number)
+    }
+
+    fn note(&mut self, what: impl std::fmt::Display) {
+        self.timeline.note(self.fabric.now(), what);
+    }
+
+    fn path(&mut self, number: u8) -> Result<PathRecord> {
+        let (from, to) = (self.port(0, number), self.port(1, number));
+        self.fabric.path(from, to).context("the SA gave no path")
+    }
+
+    fn tell(&mut self) -> Result<()> {
+        let [active, passive] = self.ends;
+        // The subnet manager is on alpha's port 1, so that is the one cable that stays in.
+        let (primary, spare) = (self.path(2)?, self.path(1)?);
+        self.note(
+            "bravo asks the SA for two paths to alpha: between their ports 2, and their ports 1",
+        );
+        let listener = self.fabric.cm(passive.host).0.listen(SERVICE)?;
+        let request = Request::new(SERVICE, &primary)
+            .alternate(&spare)
+            .protected()
+            .response_timeout(14)
+            .parameters(Parameters::new().receive_psn(Psn::new(PSNS[0])));
+        let (cm, driver) = self.fabric.cm(active.host);
+        let connection = cm.connect(driver, active.qp, &request)?;
+        self.until("the connection", |story| story.both_heard(CmEventKind::Established))?;
+        self.note("bravo starts to stream numbered messages of 5,000 bytes");
+        self.is_streaming = true;
+
+        let far = self.port(1, 2);
+        self.fail(far, "the cable of alpha's port 2 is pulled; bravo sees only silence")?;
+        self.fabric.link_up(far);
+        self.note("the cable is put back; bravo keeps asking the SA until there is a path again");
+        self.until("the port", |story| story.fabric.port_info(far).state() == PortState::ACTIVE)?;
+        let near = self.port(0, 1);
+        self.fail(near, "the cable of bravo's port 1 is pulled; bravo sees its port go down")?;
+
+        self.is_streaming = false;
+        self.until("the last message", |story| story.stream.is_drained())?;
+        self.fabric.cm(active.host).0.disconnect(connection)?;
+        self.until("the end", |story| story.both_heard(CmEventKind::TimewaitEnded))?;
+        self.fabric.cm(passive.host).0.destroy(listener)?;
+        self.fabric.link_up(near);
+        let sent = self.stream.sent;
+        self.note(format_args!("all {sent} messages have arrived, once each and in order"));
+        Ok(())
+    }
+
+    /// Waits until both QPs are armed, pulls a cable of their path, and streams on by the other.
+    fn fail(&mut self, port: PortId, words: &str) -> Result<()> {
+        let is_armed = |state| matches!(state, Some((MigrationState::Armed, _)));
+        self.until("both QPs to be armed", |story| story.states.into_iter().all(is_armed))?;
+        self.stream_for_a_while()?;
+        self.fabric.link_down(port);
+        let received = self.stream.received;
+        self.note(format_args!("after {received} messages {words}"));
+        self.stream_for_a_while()
+    }
+
+    fn stream_for_a_while(&mut self) -> Result<()> {
+        let goal = self.stream.sent + INTERLUDE;
+        self.until("more messages", |story| story.stream.received >= goal)
+    }
+
+    fn both_heard(&self, kind: CmEventKind) -> bool {
+        self.heard.iter().all(|heard| heard.contains(&kind))
+    }
+
+    fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let start = self.fabric.now();
+        while !is_done(self) {
+            ensure!(self.fabric.now().since(start) < PATIENCE, "gave up waiting for {what}");
+            self.tick()?;
+        }
+        Ok(())
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let [from, to] = self.ends;
+        if self.is_streaming {
+            self.stream.send(self.fabric, &from, &to)?;
+        }
+        // Looking after everything that happens gives each line its own time.
+        let end = self.fabric.now() + TICK;
+        while self.fabric.now() < end {
+            let next = self.fabric.next_deadline().map_or(end, |next| next.min(end));
+            self.fabric.run_for(next.since(self.fabric.now()));
+            self.read_packets();
+            (0..2).try_for_each(|side| self.look_at(side))?;
+            self.fabric.run_for(Duration::ZERO);
+        }
+        self.stream.collect(self.fabric, &from, &to)
+    }
+
+    fn read_packets(&mut self) {
+        for (time, from, packet) in self.packets.take() {
+            let side = self.ends.iter().position(|end| end.host.node() == from.node());
+            if let Some((side, words)) =
+                side.and_then(|side| Some((side, self.observer.describe(from, &packet)?)))
+            {
+                self.timeline.note(time, format_args!("{} {words}", NAMES[side]));
+            }
+        }
+    }
+
+    /// Plays one side's user, and tells what has become of its QP.
+    fn look_at(&mut self, side: usize) -> Result<()> {
+        let (End { host, qp, .. }, name) = (self.ends[side], NAMES[side]);
+        while let Some(event) = self.fabric.cm(host).0.next_event() {
+            match event.kind() {
+                CmEventKind::Request => {
+                    let (cm, driver) = self.fabric.cm(host);
+                    cm.accept(
+                        driver,
+                        event.id(),
+                        qp,
+                        &Parameters::new().receive_psn(Psn::new(PSNS[side])),
+                    )?;
+                }
+                kind @ (CmEventKind::Rejected(_) | CmEventKind::Failed(_)) => {
+                    bail!("{name}: {kind}")
+                }
+                kind @ (CmEventKind::TimedOut | CmEventKind::AlternateTimedOut) => {
+                    self.note(format_args!("{name}: {kind}"))
+                }
+                kind => self.heard[side].push(kind),
+            }
+        }
+        if self.heard[side].contains(&CmEventKind::Established) {
+            let status = self.fabric.verbs(host).query_qp(qp)?;
+            let (state, port) = (status.migration_state(), status.port());
+            if self.states[side].replace((state, port)) != Some((state, port)) {
+                let words = match state {
+                    MigrationState::Rearm => "REARM: it has an alternate path",
+                    MigrationState::Armed => "ARMED: it knows that its peer has one too",
+                    _ => "MIGRATED: it has moved, and has no alternate now",
+                };
+                self.note(format_args!("{name}'s QP, on port {port}, is {words}"));
+            }
+        }
+        Ok(())
+    }
+}
