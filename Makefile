@@ -2,7 +2,7 @@
 
 CARGO ?= cargo
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
-PACKAGES := binutils gcc infiniband-diags libibumad-dev opensm shellcheck tshark valgrind
+PACKAGES := binutils gcc infiniband-diags libibumad-dev linux-source-6.12 opensm shellcheck tshark valgrind
 
 # Fails with what to do unless each named program is on the path.
 require = @for tool in $(1); do PATH="$$PATH:/usr/sbin" command -v $$tool >/dev/null || \
@@ -32,7 +32,7 @@ interop:
 	$(call require,tshark opensm ibnetdiscover)
 	$(CARGO) build --locked --release -p hca-sim-cli
 	$(INTEROP) --test interop
-	$(INTEROP) --test tools -- --test-threads=1
+	$(INTEROP) --test tools --test sa-client -- --test-threads=1
 ifdef SAMPLES
 	SAMPLES=$(abspath $(SAMPLES)) $(INTEROP) --test samples
 	SAMPLES=$(abspath $(SAMPLES)) $(INTEROP) --test tools-samples -- --test-threads=1

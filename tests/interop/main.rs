@@ -1,4 +1,6 @@
-//! tshark reads what the simulator writes.
+//! tshark reads what the simulator writes, and Linux's header has our CM messages' fields.
+
+mod cm_layout;
 
 use std::fs::{self, File};
 use std::time::Duration;

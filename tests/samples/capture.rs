@@ -4,7 +4,7 @@ use hca_sim::Packet;
 use mad_core::wire::*;
 use stack_tests::{packets_in, tshark_fields};
 
-fn real_packets() -> (String, Vec<Packet>) {
+pub(crate) fn real_packets() -> (String, Vec<Packet>) {
     let path = crate::sample("captures/infiniband.pcap");
     let packets = packets_in(&std::fs::read(&path).unwrap());
     assert_eq!(packets.len(), 43);
@@ -22,7 +22,7 @@ fn both_crcs_match_and_one_flipped_bit_does_not() {
 }
 
 /// A value as tshark prints it: decimal, hexadecimal, or an IPv6 address.
-fn number(text: &str) -> u128 {
+pub(crate) fn number(text: &str) -> u128 {
     match text.strip_prefix("0x") {
         Some(digits) => u128::from_str_radix(digits, 16).unwrap(),
         None if text.contains(':') => text.parse::<std::net::Ipv6Addr>().unwrap().into(),
@@ -30,7 +30,7 @@ fn number(text: &str) -> u128 {
     }
 }
 
-fn gid(gid: Gid) -> u128 {
+pub(crate) fn gid(gid: Gid) -> u128 {
     u128::from_be_bytes(gid.octets())
 }
 

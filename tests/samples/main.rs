@@ -1,6 +1,7 @@
 //! Real clusters' dumps and real cards' packets, from the folder that `SAMPLES` names.
 
 mod capture;
+mod connections;
 mod dumps;
 
 use std::path::PathBuf;

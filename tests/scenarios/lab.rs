@@ -11,23 +11,6 @@ use mad_core::*;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-/// Makes two tests of each function, one for each driver.
-macro_rules! on_both_drivers {
-    ($($scenario:ident),* $(,)?) => {$(
-        mod $scenario {
-            #[test]
-            fn sim() {
-                super::$scenario(hca_sim::DriverKind::Sim);
-            }
-
-            #[test]
-            fn mthca() {
-                super::$scenario(hca_sim::DriverKind::Mthca);
-            }
-        }
-    )*};
-}
-
 /// A class that no firmware takes and no limit holds back.
 pub(crate) const ECHO: Class = Class::new(0x0b);
 

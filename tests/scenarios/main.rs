@@ -1,7 +1,7 @@
 //! The whole stack on simulated fabrics. Each scenario runs unchanged on every driver.
 
 #[macro_use]
-mod lab;
+extern crate stack_tests;
 
 mod agents;
 mod cm;
@@ -9,7 +9,9 @@ mod conformance;
 mod data;
 mod discovery;
 mod faults;
+mod lab;
 mod long_messages;
+mod manual;
 mod sa;
 mod storm;
 mod subnet;

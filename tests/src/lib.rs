@@ -6,6 +6,24 @@ pub mod rig;
 use std::ffi::OsStr;
 use std::process::Command;
 
+/// Makes two tests of each function, one for each driver.
+#[macro_export]
+macro_rules! on_both_drivers {
+    ($($scenario:ident),* $(,)?) => {$(
+        mod $scenario {
+            #[test]
+            fn sim() {
+                super::$scenario(hca_sim::DriverKind::Sim);
+            }
+
+            #[test]
+            fn mthca() {
+                super::$scenario(hca_sim::DriverKind::Mthca);
+            }
+        }
+    )*};
+}
+
 /// Runs a program that must succeed, and gives what it printed.
 ///
 /// # Panics

@@ -25,7 +25,7 @@ fn offset_of(number: u64) -> usize {
 }
 
 fn text_of(number: u64) -> Vec<u8> {
-    number.to_be_bytes().repeat(MESSAGE_LEN / 8)
+    format!("message {number:11}.").repeat(MESSAGE_LEN / 20).into()
 }
 
 impl End {
