@@ -250,7 +250,7 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
         call(cm, driver);
     };
     with_cm(client, &|cm: &mut mad_core::cm::Cm<_>, driver| {
-        _ = cm.connect(driver, ours, &request).unwrap()
+        cm.connect(driver, ours, &request).unwrap();
     });
     let asked = expect(peer, CmEventKind::Request);
     with_cm(peer, &|cm, driver| cm.accept(driver, asked, theirs, &Parameters::new()).unwrap());

@@ -205,7 +205,7 @@ impl Story<'_> {
                     bail!("{name}: {kind}")
                 }
                 kind @ (CmEventKind::TimedOut | CmEventKind::AlternateTimedOut) => {
-                    self.note(format_args!("{name}: {kind}"))
+                    self.note(format_args!("{name}: {kind}"));
                 }
                 kind => self.heard[side].push(kind),
             }
