@@ -67,6 +67,12 @@ impl SendOptions {
         self
     }
 
+    /// [`Self::timeout`] without the 64-bit division that making a `Duration` takes.
+    pub(crate) const fn timeout_nanos(mut self, nanos: u64) -> Self {
+        self.timeout = nanos;
+        self
+    }
+
     /// Sends the same bytes again, up to this many times, when the timeout passes.
     #[must_use]
     pub const fn retries(mut self, retries: u16) -> Self {

@@ -1,7 +1,5 @@
 //! The client on a port: transmissions, answers, reports and changes of subnet manager.
 
-use core::time::Duration;
-
 use super::client::Client;
 use super::event::notice_in;
 use super::query::SERVICE_IDENTITY;
@@ -252,7 +250,7 @@ impl Client<'_> {
         };
         let slot = self.slots.at(index)?;
         let options = SendOptions::to(address)
-            .timeout(Duration::from_nanos(slot.timeout()))
+            .timeout_nanos(slot.timeout())
             .tid(TidPolicy::KeepLowHalf)
             .context(context_of(index, slot.tid));
         match port.send(agent, slot.request.set_tid(slot.tid.into()), options) {
