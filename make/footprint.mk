@@ -1,4 +1,4 @@
-# The two no_std crates on other CPUs: their tests, their freedom from panics, and their size.
+# The two no_std crates on other CPUs: their tests, their freedom from panics, and their costs.
 
 PACKAGES += gcc-powerpc-linux-gnu libc6-dev-powerpc-cross qemu-user
 
@@ -6,7 +6,7 @@ NO_STD_CRATES := -p mad-core -p hca-mthca
 BARE_TARGETS := x86_64-unknown-none aarch64-unknown-none riscv64gc-unknown-none-elf \
 	thumbv7em-none-eabihf
 
-.PHONY: test-cross test-no-panic size lint-footprint
+.PHONY: test-cross test-no-panic size bench-mmio lint-footprint
 
 # The test that is skipped runs the compiler, and none of our code. `make test` has it.
 test-cross:
@@ -23,6 +23,10 @@ test-no-panic:
 
 size:
 	$(CARGO) run --locked -p footprint -- size
+
+bench: bench-mmio
+bench-mmio:
+	$(CARGO) bench --locked -p stack-tests --bench mmio
 
 lint: lint-footprint
 lint-footprint:

@@ -164,7 +164,8 @@ impl PortConfig {
         /// The sizes of the tables.
         limits, with_limits: Limits;
         /// The depths to ask of the driver; [`QueueDepths::DEFAULT`] at first. The driver keeps a
-        /// buffer of about 300 bytes for each entry of both QPs.
+        /// buffer of about 300 bytes for each entry of both QPs. A receive queue is filled again
+        /// when it is more than a thirty-second short.
         depths, with_depths: QueueDepths;
         /// Varies the agents' ids, the TIDs and the hash; 0 at first. Give a random number if you
         /// have one, so that an answer from before a reboot matches nothing.

@@ -149,12 +149,14 @@ impl State {
         self.opened.switch_ports().map_or(Station::adapter(self.config.number()), Station::switch)
     }
 
+    /// A deep queue may fall short by a thirty-second, so that one doorbell serves many (policy).
     #[inline]
     pub(super) fn lacks_receives(&self, interface: Interface) -> bool {
-        (self.queue(interface).receives_posted as usize) < self.opened.depths().receive()
+        let depth = self.opened.depths().receive();
+        (self.queue(interface).receives_posted as usize) < depth.wrapping_sub(depth / 32)
     }
 
-    /// When receives are next to be posted, if any are missing. Receiving goes on in SQE.
+    /// When receives are next to be posted, if too many are missing. Receiving goes on in SQE.
     #[inline]
     pub(super) fn replenish_due(&self, interface: Interface) -> Option<Instant> {
         let queue = self.queue(interface);

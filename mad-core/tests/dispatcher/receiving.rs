@@ -1,4 +1,4 @@
-use mad_core::driver::{DriverError, MadOutcome};
+use mad_core::driver::{DriverError, MadOutcome, QueueDepths};
 use mad_core::wire::*;
 use mad_core::*;
 
@@ -161,7 +161,8 @@ fn a_stalled_agent_loses_only_its_own_mads_and_every_receive_is_replaced() {
         rig.arrive(get().set_modifier(number));
         rig.arrive(get().set_base_version(9));
         rig.arrive(&mad(VENDOR, Method::SET));
-        assert_eq!((rig.received(lively).len(), rig.mock.qp(Gsi).receives.len()), (1, 512));
+        assert_eq!(rig.received(lively).len(), 1);
+        assert!(rig.mock.qp(Gsi).receives.len() >= 496);
     }
     assert_eq!([stalled, lively].map(|agent| rig.port.dropped_requests(agent)), [Ok(1990), Ok(0)]);
 
@@ -187,11 +188,24 @@ fn agents_cannot_use_up_the_room_for_replies_nor_replies_theirs() {
 }
 
 #[test]
+fn receives_are_replaced_when_more_than_a_thirty_second_are_missing() {
+    for (depth, slack) in [(512, 16), (32, 1), (31, 0), (1, 0)] {
+        let config = PortConfig::new(1, Limits::DEFAULT).with_depths(QueueDepths::new(4, depth));
+        let mut rig = Rig::with(Mock::default(), config);
+        for missing in (1..=slack).chain([0]) {
+            rig.arrive(&mad(VENDOR, Method::SEND));
+            assert_eq!(rig.mock.qp(Gsi).receives.len(), usize::from(depth - missing));
+            assert_eq!(rig.port.next_deadline(), None);
+        }
+    }
+}
+
+#[test]
 fn refused_receives_are_posted_again_later() {
     let mut rig = Rig::new();
     rig.mock.recv_script.extend([Some(BROKEN), Some(DriverError::Again)]);
-    rig.arrive(&mad(VENDOR, Method::SEND));
-    assert_eq!(rig.mock.qp(Gsi).receives.len(), 511);
+    (0..17).for_each(|_| rig.arrive(&mad(VENDOR, Method::SEND)));
+    assert_eq!(rig.mock.qp(Gsi).receives.len(), 495);
     rig.run_for(ms(2));
     assert_eq!(rig.mock.qp(Gsi).receives.len(), 512);
 }
