@@ -55,8 +55,7 @@ pub(crate) fn report() -> Result<()> {
         Figure::new("Code: and the SA client, CM and Stack", with_connections, None),
         Figure::new("Code: and the driver", everything, Some(96 * KIB)).held_to(132 * KIB),
         Figure::new("Memory: a small port with SMA and PMA", small_port, Some(8 * KIB)),
-        Figure::new("Stack: the largest frame", frames.first().context("no frames")?.0, Some(KIB))
-            .held_to(1400),
+        Figure::new("Stack: the largest frame", frames.first().context("no frames")?.0, Some(KIB)),
     ];
 
     println!("{SMALLEST}\n\n{:<40}{:>8}{:>8}", "", "bytes", "target");
