@@ -127,7 +127,7 @@ impl Path {
     }
 }
 
-pub(super) fn is_same_port(a: Lid, b: Lid, lmc: u8) -> bool {
+fn is_same_port(a: Lid, b: Lid, lmc: u8) -> bool {
     (a.to_u16() ^ b.to_u16()).unbounded_shr(lmc.into()) == 0
 }
 

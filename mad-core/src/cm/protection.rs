@@ -13,7 +13,7 @@ use core::time::Duration;
 
 use super::connection::{LapState, Progress};
 use super::engine::Engine;
-use super::path::{Path, is_same_port};
+use super::path::Path;
 use super::queue_pair::Steps;
 use super::{CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, PortAttributes};
@@ -128,10 +128,7 @@ impl Engine<'_> {
 fn refresh(old: &Path, fresh: &PathRecord) -> Option<PathRecord> {
     // The SA gives base LIDs. Where the LMC gives a choice, the user's stands.
     let low_bits = !u16::MAX.unbounded_shl(old.lmc.into());
-    let like = |old_lid: Lid, lid: Lid| match is_same_port(old_lid, lid, old.lmc) {
-        true => old_lid,
-        false => Lid::new(lid.to_u16() & !low_bits | old_lid.to_u16() & low_bits),
-    };
+    let like = |old: Lid, lid: Lid| Lid::new(lid.to_u16() & !low_bits | old.to_u16() & low_bits);
     let mut record = *fresh;
     record
         .set_source_lid(like(old.record.source_lid(), fresh.source_lid()))

@@ -18,6 +18,7 @@ on_both_drivers!(
     a_refused_or_unanswered_lap_changes_nothing,
     an_unusable_lap_gets_a_refusing_apr,
     a_late_lap_or_apr_does_not_undo_a_newer_one,
+    a_peer_may_give_two_laps_one_tid,
     a_dead_link_migrates_both_ends_and_later_messages_follow,
     a_qp_migrates_on_request_once_it_is_armed,
     a_migration_counts_while_a_lap_is_open,
@@ -264,6 +265,19 @@ fn a_late_lap_or_apr_does_not_undo_a_newer_one(driver: DriverKind) {
     assert_eq!(at_peer.destination_lid(), crossed.source_lid());
 }
 
+fn a_peer_may_give_two_laps_one_tid(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let Link { a, p, a_id, .. } = rig.established(&Request::new(SERVICE, &primary));
+    rig.send_lap(a.host, a_id, &spare).unwrap();
+    let id = rig.expect(p.host, Kind::AlternateProposed).id();
+    rig.cm(p.host).send_apr(id, AprStatus::LOADED, &[]).unwrap();
+    let mut lap = rig.last(AttributeId::CM_LAP);
+    Lap::of(&mut lap).unwrap().set_service_level(5);
+    rig.forge(p.host, &lap);
+    rig.expect(p.host, Kind::AlternateProposed);
+}
+
 fn a_dead_link_migrates_both_ends_and_later_messages_follow(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link @ Link { a, p, a_id, .. } = rig.armed();
@@ -353,7 +367,7 @@ fn a_qp_that_is_not_armed_fails_with_its_path(driver: DriverKind) {
     rig.fabric.link_down(p.host);
     rig.post(a, p, 1);
     assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
-    assert_eq!(rig.status(a).state(), QpState::Error);
+    assert_eq!((rig.status(a).state(), rig.status(a).port()), (QpState::Error, 1));
 }
 
 fn a_peer_on_another_path_than_the_alternate_is_not_followed(driver: DriverKind) {

@@ -12,6 +12,9 @@ on_both_drivers!(
     dreqs_that_cross_end_both_sides,
     destroying_tells_the_peer_as_the_state_requires,
     a_destroyed_connection_leaves_its_qp_alone_and_tells_nothing,
+    a_rej_of_an_earlier_req_ends_nothing,
+    a_dreq_is_answered_after_our_own_has_been,
+    destroyed_connections_end_though_nobody_takes_events,
     a_late_accept_is_told_that_the_peer_has_gone,
     events_that_are_not_taken_hold_the_cm_back_and_none_is_lost,
 );
@@ -145,6 +148,49 @@ fn a_destroyed_connection_leaves_its_qp_alone_and_tells_nothing(driver: DriverKi
     rig.cm(a.host).destroy(id).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(200_000)), []);
     assert_eq!((rig.status(a).state(), rig.cm(a.host).slots_in_use()), (QpState::Rts, 0));
+}
+
+fn a_rej_of_an_earlier_req_ends_nothing(driver: DriverKind) {
+    let mut rig = Rig::with(driver, 1, 2);
+    let (path, active) = (rig.primary, rig.active);
+    rig.cm(active).listen(SERVICE).unwrap();
+    let first = rig.requested(&Request::new(SERVICE, &path));
+    rig.cm(first.p.host).reject(first.p_id, RejectReason::CONSUMER, &[]).unwrap();
+    rig.expect(active, Kind::Rejected(RejectReason::CONSUMER));
+    let mut rej = rig.last(AttributeId::CM_REJ);
+
+    // The same slot, with another id.
+    let second = rig.requested(&Request::new(SERVICE, &path));
+    rig.forge(active, &rej);
+    assert_eq!(rig.kinds_after(active, ms(1)), []);
+    rig.send_rep(second.p, second.p_id, &Parameters::new()).unwrap();
+    rig.expect(active, Kind::Reply);
+    let rep = Rep::of(rig.last(AttributeId::CM_REP)).unwrap();
+    Rej::of(&mut rej).unwrap().set_local_id(rep.local_id()).set_remote_id(rep.remote_id());
+    rig.forge(active, &rej);
+    assert_eq!(rig.kinds_after(active, ms(1)), []);
+}
+
+fn a_dreq_is_answered_after_our_own_has_been(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let path = rig.primary;
+    let Link { a, p, a_id, p_id } = rig.managed(&Request::new(SERVICE, &path));
+    rig.fabric.inject(p.host, Fault::Delay(ms(5)), next_of(AttributeId::CM_DREQ));
+    rig.cm(p.host).disconnect(p_id).unwrap();
+    rig.fabric.run_for(ms(1));
+    rig.cm(a.host).disconnect(a_id).unwrap();
+    rig.fabric.run_for(ms(10));
+    let senders: Vec<_> = rig.sent(AttributeId::CM_DREP).iter().map(|(_, from, _)| *from).collect();
+    assert_eq!(senders, [p.host, a.host]);
+}
+
+fn destroyed_connections_end_though_nobody_takes_events(driver: DriverKind) {
+    let mut rig = Rig::with(driver, 1, 2);
+    let path = rig.primary;
+    let link = rig.managed(&Request::new(SERVICE, &path));
+    rig.cm(link.a.host).destroy(link.a_id).unwrap();
+    rig.fabric.run_for(ms(1000));
+    assert_eq!(rig.cm(link.a.host).slots_in_use(), 0);
 }
 
 fn a_late_accept_is_told_that_the_peer_has_gone(driver: DriverKind) {
