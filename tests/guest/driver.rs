@@ -54,8 +54,12 @@ pub(crate) fn has_probed(lab: &Lab, linux: &mut Linux, ddr: Ddr, interrupts: &st
 
 pub(crate) fn unloads_and_loads_again(lab: &Lab, linux: &mut Linux) {
     let uses_msix = linux.run("cat /sys/module/ib_mthca/parameters/msi_x");
-    assert_eq!(linux.run("rmmod ib_mthca && ls /sys/class/infiniband"), "");
-    linux.ports().into_iter().for_each(|port| lab.await_state(port, PortState::DOWN));
+    linux.with_cables_out(|linux| linux.run("rmmod ib_mthca"));
+    // With the cables in for longer than a link takes to train, the closed ports stay down.
+    assert_eq!(linux.run("sleep 2; ls /sys/class/infiniband"), "");
+    for port in linux.ports() {
+        assert_eq!(lab.fabric().port_info(port).state(), PortState::DOWN);
+    }
     linux.with_cables_out(|linux| {
         linux.run(&format!("modprobe ib_mthca msi_x={}", uses_msix.trim()))
     });

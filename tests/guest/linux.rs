@@ -31,9 +31,7 @@ pub(crate) struct Linux {
 }
 
 impl Linux {
-    /// Boots with the card's cables out, and puts them in once the driver is loaded. Linux logs an
-    /// error for an SMP that comes while it opens a port, which on a loaded machine takes longer
-    /// than a link takes to train.
+    /// Boots as far as a shell, with the driver loaded.
     pub(crate) fn boot(lab: &Lab, node: &'static str, ddr: Ddr, options: &str) -> Self {
         let (kernel, initramfs) = (format!("{}/kernel", *IMAGE), format!("{}/initramfs", *IMAGE));
         let options = format!("{OPTIONS} {options}");
@@ -54,6 +52,8 @@ impl Linux {
         (1..=count).map(|number| PortId::new(node, number)).collect()
     }
 
+    /// For loading and unloading the driver. Linux logs an error for an SMP that comes while it opens
+    /// or closes a port, and on a loaded machine those moments are long.
     pub(crate) fn with_cables_out<T>(&mut self, work: impl FnOnce(&mut Self) -> T) {
         self.ports().into_iter().for_each(|port| self.lab.fabric().link_down(port));
         work(self);

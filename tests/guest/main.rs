@@ -56,6 +56,8 @@ fn two_guests_under_opensm_on_our_stack() {
     let _opensm = lab.start_opensm("alpha");
     let mut bravo = Linux::boot(&lab, "bravo", Ddr::Visible, "");
     let mut charlie = Linux::boot(&lab, "charlie", Ddr::Hidden, "ib_mthca.msi_x=0");
+    // The SA's tables must not change while they are compared.
+    charlie.await_active();
     for (linux, ddr, interrupts) in
         [(&mut bravo, Ddr::Visible, "PCI-MSIX"), (&mut charlie, Ddr::Hidden, "IO-APIC")]
     {
