@@ -1,0 +1,151 @@
+//! The card, the stack on its ports, and the services. All their memory is sized here.
+
+use core::fmt;
+
+use embed_services::{EchoServer, Ping, write_port_counters};
+use hca_mthca::{Mthca, PAGE_LEN, Platform, Profile};
+use mad_core::cm::{Cm, CmSlot};
+use mad_core::driver::QueueDepths;
+use mad_core::sa::{SaClient, SaSlot};
+use mad_core::verbs::Verbs;
+use mad_core::wire::PortState;
+use mad_core::{Error, Instant, Limits, PortConfig, Stack, StackPort};
+
+use crate::caller::Caller;
+use crate::say;
+
+const PORTS: usize = 2;
+const DEPTHS: QueueDepths = QueueDepths::new(8, 16);
+const LIMITS: Limits = Limits::SMALL.with_sends(8).with_receives(16);
+/// Room for one connection, whose endpoint is like one of a server's.
+const PROFILE: Profile = Profile::new(DEPTHS)
+    .with_pds(1)
+    .with_regions(1)
+    .with_region_pages(EchoServer::REGION_LEN.div_ceil(PAGE_LEN) as u32)
+    .with_cqs(1)
+    .with_qps(1)
+    .with_work_requests(EchoServer::WORK_REQUESTS as u32)
+    .with_queue_pages(2);
+
+/// The bytes of the driver's tables and the ports'.
+pub const MEMORY_LEN: usize = PROFILE.arena_len() + PORTS * LIMITS.arena_len();
+pub const DMA_PAGES: usize = 32;
+/// The most of each kind of work in one poll.
+const BUDGET: usize = 16;
+
+type Arena = &'static mut [u8];
+pub type NodeStack = Stack<Arena, Ports, [SaSlot; 1], [CmSlot; 2]>;
+
+/// As many as the card has.
+pub struct Ports([StackPort<Arena>; PORTS], usize);
+
+impl AsRef<[StackPort<Arena>]> for Ports {
+    fn as_ref(&self) -> &[StackPort<Arena>] {
+        &self.0[..self.1]
+    }
+}
+
+impl AsMut<[StackPort<Arena>]> for Ports {
+    fn as_mut(&mut self) -> &mut [StackPort<Arena>] {
+        &mut self.0[..self.1]
+    }
+}
+
+pub struct Node<P: Platform> {
+    card: Mthca<P, Arena>,
+    stack: NodeStack,
+    /// For each open port, with the state that was last reported.
+    pings: [Option<(Ping, PortState)>; PORTS],
+    caller: Option<Caller>,
+}
+
+impl<P: Platform> Node<P> {
+    /// `memory` has [`MEMORY_LEN`] bytes.
+    pub fn start(
+        platform: P,
+        memory: Arena,
+        caller: Option<Caller>,
+        now: impl Fn() -> Instant,
+    ) -> Result<Self, Error> {
+        let (tables, arenas) = memory.split_at_mut(PROFILE.arena_len());
+        // SAFETY: a slice keeps its bytes.
+        let card = unsafe { Mthca::start(platform, PROFILE, tables) }.map_err(|e| e.error())?;
+        say(format_args!("card {} is up", card.node_guid()));
+
+        // The board has no random numbers, but no two boots take the same nanoseconds.
+        let seed = now().as_nanos();
+        let (first, second) = arenas.split_at_mut(LIMITS.arena_len());
+        let ports = [(1, first), (2, second)].map(|(number, arena)| {
+            StackPort::new(
+                PortConfig::new(number, LIMITS).with_depths(DEPTHS).with_seed(seed),
+                arena,
+            )
+        });
+        let stack = Stack::new(Ports(ports, PORTS.min(card.limits().port_count().into())))
+            .with_sa(SaClient::new([SaSlot::EMPTY; _]))
+            .with_cm(Cm::new([CmSlot::EMPTY; _], seed));
+        let mut node = Self { card, stack, pings: Default::default(), caller };
+        node.open(now())?;
+        Ok(node)
+    }
+
+    fn open(&mut self, now: Instant) -> Result<(), Error> {
+        self.stack.open(now, &mut self.card)?;
+        for (number, place) in (1..).zip(&mut self.pings) {
+            let Some(port) = self.stack.port(number) else { break };
+            *place = Some((Ping::attach(port, "bare-metal")?, PortState::DOWN));
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, now: Instant) {
+        if let Some(caller) = &mut self.caller {
+            caller.hang_up(&mut self.stack, &mut self.card);
+        }
+        // The CM hands its DREQ to the port in one poll, and the port posts it in the next.
+        for _ in 0..3 {
+            self.stack.poll(now, &mut self.card, BUDGET);
+        }
+        self.stack.close(&mut self.card, |_, _, _| {});
+    }
+
+    /// Does what there is to do, and says whether to poll again at once.
+    pub fn poll(&mut self, now: Instant) -> Result<bool, Error> {
+        // Idle polls look at the card's health by themselves.
+        if let Some(fault) = self.card.fault() {
+            say(format_args!("restarting the card: {fault}"));
+            self.close(now);
+            self.card.restart()?;
+            self.open(now)?;
+        }
+        let work = self.stack.poll(now, &mut self.card, BUDGET);
+        for (number, (ping, reported)) in (1..).zip(self.pings.iter_mut().flatten()) {
+            let Some(port) = self.stack.port(number) else { break };
+            ping.poll(port);
+            let (state, lid) = (port.attributes().state(), port.attributes().lid());
+            if core::mem::replace(reported, state) != state {
+                say(format_args!("port {number} is {state}, with LID {lid}"));
+            }
+        }
+        if let Some(caller) = &mut self.caller {
+            caller.poll(now, &mut self.stack, &mut self.card);
+        }
+        Ok(work != 0 || self.stack.next_deadline().is_some_and(|deadline| deadline <= now))
+    }
+
+    pub fn platform(&self) -> &P {
+        self.card.platform()
+    }
+
+    pub fn write_counters(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        self.stack.ports().try_for_each(|port| write_port_counters(out, port))?;
+        writeln!(out, "echo.messages {}", self.caller.as_ref().map_or(0, Caller::echoed))
+    }
+
+    /// Tells the peer, and stops the card. It does no DMA after this.
+    pub fn stop(mut self, now: Instant) -> Result<P, Error> {
+        self.close(now);
+        let (platform, _, result) = self.card.shutdown();
+        Ok(result.map(|()| platform)?)
+    }
+}
