@@ -1,0 +1,3 @@
+//! Cargo builds dependencies only for a package that has a library.
+
+#![no_std]
