@@ -116,11 +116,17 @@ impl Lab {
     /// `opensm.log`.
     #[track_caller]
     pub fn start_opensm(&self, node: &str) -> Process {
+        self.start_opensm_with(node, "")
+    }
+
+    /// [`start_opensm`](Self::start_opensm), with more lines for its configuration.
+    #[track_caller]
+    pub fn start_opensm_with(&self, node: &str, more: &str) -> Process {
         // It sweeps each second, since it stops heeding a switch after ten traps. And it would drop a
         // guest that is slow to answer.
         let settings = "force_log_flush TRUE\nsweep_interval 1\ntransaction_timeout 3000\n\
                         partition_config_file partitions\n";
-        fs::write(self.path("opensm.conf"), settings).unwrap();
+        fs::write(self.path("opensm.conf"), [settings, more].concat()).unwrap();
         let mut opensm = self.start(node, "opensm -F opensm.conf -f opensm.log --erase_log_file");
         self.wait_for("OpenSM to bring the subnet up", || {
             opensm.assert_running();
