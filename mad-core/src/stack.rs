@@ -170,8 +170,8 @@ where
     /// Closes every port, the last first. `on_event` is as in [`Port::close`], with the port's
     /// number.
     ///
-    /// The SA client's requests end. The CM's listeners and connections stay, with their timers
-    /// stopped and their peers not told: for that, destroy them and poll first.
+    /// The SA client's requests and the CM's connections end, as [`SaClient::detach`] and
+    /// [`Cm::detach`] say.
     pub fn close(&mut self, driver: &mut dyn Driver, mut on_event: impl FnMut(u8, AgentId, Event)) {
         for entry in self.ports.as_mut().iter_mut().rev() {
             let number = entry.config.number();

@@ -15,6 +15,10 @@ use crate::wire::{AttributeId, Mad, PathRecord};
 /// A LAP whose TID is below the last one's by less than this is a late one (policy).
 const LATE_WINDOW: u64 = 1 << 16;
 
+/// Starts the private data of a rescue: a LAP whose path both sides are to use at once, as there
+/// is no working one on which to arm. An APR that starts with it too says that the passive side has.
+pub(super) const RESCUE: &[u8] = b"MOVE NOW";
+
 impl Engine<'_> {
     #[inline(never)]
     pub(super) fn send_lap(
@@ -86,11 +90,27 @@ impl Engine<'_> {
         if connection.qp.is_none() {
             return Ok(Some(CmEventKind::AlternateProposed));
         }
-        let (has_migrated, is_loaded) = connection.load_for_peer(input, &path);
-        if has_migrated {
-            self.raise(index, CmEventKind::Migrated, None);
+        if lap.private_data().starts_with(RESCUE) {
+            connection.write_apr(AprStatus::LOADED, RESCUE);
+            return Ok(connection.switch_to(&path));
         }
-        Ok(is_loaded.then_some(CmEventKind::AlternateLoaded))
+        // A LAP travels on the path that the active side uses, which no data may have shown yet.
+        let other = connection
+            .alternate
+            .filter(|other| input.came_along(other) && !input.came_along(&connection.path));
+        if other.is_some() && !connection.is_alternate_loaded {
+            // It is late, or only we have migrated. Loading would disarm a peer that must follow.
+            connection.write_apr(AprStatus::REJECTED, &[]);
+            return Ok(None);
+        }
+        let migration = other.and_then(|other| connection.switch_to(&other));
+        connection.write_apr(AprStatus::LOADED, &[]);
+        connection.adopt_proposal();
+        connection.plan(Steps::REARM);
+        if let Some(kind) = migration {
+            self.raise(index, kind, None);
+        }
+        Ok(Some(CmEventKind::AlternateLoaded))
     }
 }
 
@@ -131,42 +151,24 @@ impl Connection {
         (1..LATE_WINDOW).contains(&behind)
     }
 
-    /// Accepts a LAP for a managed QP. It says whether the QP migrates, and whether it is rearmed.
-    ///
-    /// A LAP travels on the path that the active side uses. So one that comes by another path than
-    /// ours tells of a migration that no data has shown yet, or, if it comes by the path that it
-    /// proposes, that the current one is dead and there is no time to arm.
-    fn load_for_peer(&mut self, input: &Input<'_>, proposed: &Path) -> (bool, bool) {
-        let carried = |path: &Path| input.came_along(path);
-        let is_elsewhere = !carried(&self.path);
-        let is_rescue = is_elsewhere && carried(proposed);
-        let taken = if is_rescue { Some(*proposed) } else { self.alternate.filter(carried) };
-        let taken = taken.filter(|_| is_elsewhere);
-        if let Some(path) = &taken {
-            self.switch_to(path);
-        }
-        self.write_apr(AprStatus::LOADED, &[]);
-        if !is_rescue {
-            self.adopt_proposal();
-            self.plan(Steps::REARM);
-        }
-        (taken.is_some(), !is_rescue)
-    }
-
     pub(super) fn adopt_proposal(&mut self) {
         if self.proposal.is_some() {
             (self.alternate, self.is_alternate_loaded) = (self.proposal, true);
         }
     }
 
-    /// Has a managed QP move to a path at once, whatever its state of migration.
-    fn switch_to(&mut self, path: &Path) {
-        if !path.has_same_gids(&self.path) {
+    /// Has a managed QP move to a path at once, whatever its state of migration, and drop its
+    /// alternate. That is an event unless it was on the path already.
+    fn switch_to(&mut self, path: &Path) -> Option<CmEventKind> {
+        let is_new = !path.has_same_lids(&self.path);
+        let is_alternate = self.alternate.is_some_and(|other| other.has_same_lids(path));
+        if !path.has_same_gids(&self.path) || (is_new && is_alternate) {
             self.alternate = Some(self.path);
         }
         (self.path, self.is_alternate_loaded) = (*path, false);
         self.plan(Steps::ARM | Steps::MIGRATE);
-        self.check_paths_soon();
+        self.start_checking_afresh();
+        is_new.then_some(CmEventKind::Migrated)
     }
 
     pub(super) fn write_apr(&mut self, status: AprStatus, data: &[u8]) {
@@ -191,24 +193,34 @@ impl Connection {
         Ok(())
     }
 
-    /// Ends our LAP, and says whether it was a rescue.
-    pub(super) fn close_lap(&mut self) -> bool {
+    pub(super) fn close_lap(&mut self) {
         self.stop_waiting();
         self.lap = LapState::Idle;
-        self.protection.end_rescue()
+        self.protection.abandon_check();
     }
 
     pub(super) fn take_apr(&mut self, tid: u64, apr: &Apr<&Mad>) -> Option<CmEventKind> {
         if self.lap != LapState::Sent || tid != self.own_tid() {
             return None;
         }
-        let is_rescue = self.close_lap();
-        if apr.status() != AprStatus::LOADED {
-            return Some(CmEventKind::AlternateRefused(apr.status()));
+        self.close_lap();
+        let (status, path) = (apr.status(), self.proposal?);
+        let is_rescue = self.qp.is_some() && Lap(&self.request).private_data().starts_with(RESCUE);
+        let doubt = &mut self.protection.is_in_doubt;
+        match status {
+            AprStatus::LOADED | AprStatus::IS_CURRENT => *doubt &= !is_rescue,
+            _ => *doubt |= status == AprStatus::REJECTED,
         }
-        if is_rescue {
-            self.switch_to(&self.proposal?);
-            return Some(CmEventKind::Migrated);
+        if status != AprStatus::LOADED {
+            return Some(CmEventKind::AlternateRefused(status));
+        }
+        if is_rescue && apr.private_data().starts_with(RESCUE) {
+            return self.switch_to(&path);
+        }
+        if is_rescue && path.has_same_gids(&self.path) {
+            // A peer that knows no rescue has put this in place of its alternate.
+            self.is_alternate_loaded = false;
+            return None;
         }
         self.adopt_proposal();
         self.plan(Steps::REARM);
@@ -218,10 +230,16 @@ impl Connection {
     /// Makes the alternate path current, and keeps the old one's ports as the place to look for
     /// the next.
     pub(super) fn note_migration(&mut self) -> Result<(), CmError> {
+        self.require(
+            matches!(self.state, State::RepSent | State::Established),
+            "only a connection can migrate",
+        )?;
         let is_loaded = core::mem::take(&mut self.is_alternate_loaded);
         let alternate = self.alternate.as_mut().filter(|_| is_loaded);
         core::mem::swap(&mut self.path, alternate.ok_or(CmError::NoAlternatePath)?);
-        self.check_paths_soon();
+        // The peer may have loaded the open LAP's path in place of the one that we now use.
+        self.protection.is_in_doubt |= self.lap == LapState::Sent;
+        self.start_checking_afresh();
         Ok(())
     }
 }

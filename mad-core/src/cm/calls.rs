@@ -10,14 +10,23 @@ use crate::wire::{PathRecord, QKey, Qpn, ServiceId};
 
 /// Both levels.
 impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
-    /// Takes the REQs and SIDR_REQs for a service, on every port, until it is
+    /// Takes the REQs for a service, on every port, until it is
     /// [destroyed](Self::destroy). Each comes as an event with a new id.
     ///
     /// # Errors
     ///
     /// [`CmError::ServiceTaken`] or [`CmError::Full`].
     pub fn listen(&mut self, service: ServiceId) -> Result<CmId, CmError> {
-        self.engine().listen(service)
+        self.engine().listen(service, false)
+    }
+
+    /// [`listen`](Self::listen) for SIDR_REQs.
+    ///
+    /// # Errors
+    ///
+    /// As that.
+    pub fn listen_sidr(&mut self, service: ServiceId) -> Result<CmId, CmError> {
+        self.engine().listen(service, true)
     }
 
     /// Asks for more time to answer a REQ, a REP or a LAP: 4.096 µs times two to the power
@@ -30,19 +39,20 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
         self.engine().change(id, |connection| connection.send_mra(service_timeout, data))
     }
 
-    /// Rejects a connection that is not yet established, and ends its id as
+    /// Rejects a peer's REQ or REP, until the connection is established, and ends its id as
     /// [`destroy`](Self::destroy) does. A user's own reason is [`RejectReason::CONSUMER`].
     ///
     /// # Errors
     ///
-    /// It is established, or the data is longer than 148 bytes.
+    /// There is none to reject, or the data is longer than 148 bytes.
     pub fn reject(&mut self, id: CmId, reason: RejectReason, data: &[u8]) -> Result<(), CmError> {
         self.engine().change(id, |connection| connection.reject(reason, data))
     }
 
     /// Proposes an alternate path, on the active side of an established connection. The answer is
-    /// [`AlternateLoaded`](super::CmEventKind::AlternateLoaded), or a refusal or a timeout, which
-    /// leave all as it was. A managed QP is rearmed at both ends.
+    /// [`AlternateLoaded`](super::CmEventKind::AlternateLoaded), and a managed QP is then rearmed at
+    /// both ends. A refusal changes nothing. After a timeout the peer may or may not have loaded
+    /// the path, so send another.
     ///
     /// # Errors
     ///
@@ -224,9 +234,12 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
     ///
     /// # Errors
     ///
-    /// [`CmError::NoAlternatePath`].
+    /// [`CmError::NoAlternatePath`] or [`CmError::Managed`].
     pub fn notify_migrated(&mut self, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.note_migration())
+        self.engine().change(id, |connection| match connection.qp {
+            Some(_) => Err(CmError::Managed),
+            None => connection.note_migration(),
+        })
     }
 
     /// Asks which UD queue pair gives the request's service. Of the request it uses the path, the

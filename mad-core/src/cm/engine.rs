@@ -6,6 +6,7 @@ use super::table::{Place, Table};
 use super::{CmError, CmEvent, CmEventKind, CmId, Connection, ConnectionState};
 use crate::driver::PortAttributes;
 use crate::hash::scramble;
+use crate::qp::QpType;
 use crate::slots::{Hooks, PORTS, Queue, Timers};
 use crate::time::earliest;
 use crate::wire::{Mad, PortState, ServiceId};
@@ -23,6 +24,9 @@ pub(super) struct Share {
     /// to each other would both wait for REPs that are queued behind those REQs.
     pub replies: Queue,
     pub requests: Queue,
+    /// Those for the SA wait apart, so that one that is silent holds up no peer.
+    pub questions: Queue,
+    pub free_questions: u32,
     pub open_requests: u32,
     pub request_limit: u32,
     /// How many more of the port's sends it may take.
@@ -34,10 +38,15 @@ pub(super) struct Share {
 }
 
 impl Share {
+    pub(super) fn credit(&mut self, is_question: bool) -> &mut u32 {
+        if is_question { &mut self.free_questions } else { &mut self.free_sends }
+    }
+
     /// The slot whose message is to go next.
     pub(super) fn next_sender(&self) -> Option<u32> {
         let request = self.requests.first().filter(|_| self.open_requests < self.request_limit);
-        self.replies.first().or(request).filter(|_| self.free_sends != 0)
+        let message = self.replies.first().or(request).filter(|_| self.free_sends != 0);
+        message.or(self.questions.first().filter(|_| self.free_questions != 0))
     }
 }
 
@@ -56,7 +65,8 @@ pub(super) struct State {
     pub ports: [Share; PORTS],
     pub timers: Timers,
     pub steps: Queue,
-    /// The driver has answered "again", and is asked again then.
+    /// The driver has answered "again" so often in a row, and is asked again then.
+    pub stalls: u16,
     pub stalled_until: Instant,
     pub in_use: u32,
     free: Queue,
@@ -73,6 +83,8 @@ impl State {
                 attributes: PortAttributes::new(PortState::DOWN),
                 replies: Queue::EMPTY,
                 requests: Queue::EMPTY,
+                questions: Queue::EMPTY,
+                free_questions: 0,
                 open_requests: 0,
                 request_limit: 0,
                 free_sends: 0,
@@ -81,6 +93,7 @@ impl State {
             }; PORTS],
             timers: Timers::EMPTY,
             steps: Queue::EMPTY,
+            stalls: 0,
             stalled_until: Instant::ZERO,
             in_use: 0,
             free: Queue::EMPTY,
@@ -122,6 +135,7 @@ impl State {
             Place::Steps => Some(&mut self.steps),
             Place::Replies(port) => Some(&mut self.ports.get_mut(usize::from(port))?.replies),
             Place::Requests(port) => Some(&mut self.ports.get_mut(usize::from(port))?.requests),
+            Place::Questions(port) => Some(&mut self.share(port)?.questions),
         }
     }
 
@@ -142,7 +156,8 @@ impl Engine<'_> {
             if let Some(slot) = self.slots.at(index) {
                 (slot.hooks, slot.place, slot.charged_to) = (Hooks::NONE, Place::Free, None);
                 slot.entries = Entries::NONE;
-                slot.generation = slot.generation.wrapping_add(1);
+                // Seeded, so that the ids of one CM mean nothing to another.
+                slot.generation = slot.generation.wrapping_add((self.state.seed >> 32) as u32);
             }
             self.state.free.push(&mut self.slots, index);
         }
@@ -183,12 +198,13 @@ impl Engine<'_> {
         filled.map(|()| id)
     }
 
-    pub(super) fn listen(&mut self, service: ServiceId) -> Result<CmId, CmError> {
-        if self.find(Key::Listener(service)).is_some() {
+    pub(super) fn listen(&mut self, service: ServiceId, is_sidr: bool) -> Result<CmId, CmError> {
+        if self.find(Key::Listener(service, is_sidr)).is_some() {
             return Err(CmError::ServiceTaken);
         }
         self.create(|listener| {
             (listener.state, listener.service) = (ConnectionState::Listening, service);
+            listener.terms.qp_type = if is_sidr { QpType::Ud } else { QpType::Rc };
             Ok(())
         })
     }
@@ -243,7 +259,9 @@ impl Engine<'_> {
         } else if connection.owes_reply {
             Place::Replies(connection.reply_port)
         } else if connection.progress == Progress::Queued {
-            Place::Requests(connection.request_path().port)
+            let queue =
+                if connection.protection.is_asking() { Place::Questions } else { Place::Requests };
+            queue(connection.request_path().port)
         } else if connection.is_orphan && connection.state == ConnectionState::Idle {
             self.state.in_use = self.state.in_use.wrapping_sub(1);
             Place::Free

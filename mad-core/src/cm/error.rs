@@ -29,6 +29,8 @@ pub enum CmError {
     },
     /// The call is for a managed connection.
     NotManaged,
+    /// The call is for a connection whose QP the user moves.
+    Managed,
     /// Only the active side may send a LAP.
     PassiveSide,
     /// The last LAP has not been answered.
@@ -96,6 +98,7 @@ impl fmt::Display for CmError {
             }
             Self::WrongState { state, need } => return write!(f, "{need}, and this is {state}"),
             Self::NotManaged => "this call is for a connection made with connect or accept",
+            Self::Managed => "the CM moves this connection's QP, and needs no telling",
             Self::PassiveSide => {
                 "only the active side, which sent the REQ, may send a LAP; this is the passive side"
             }
@@ -107,7 +110,7 @@ impl fmt::Display for CmError {
             Self::AlreadyEstablished => "the connection is already established",
             Self::Path(error) => return write!(f, "the path {error}"),
             Self::AlternatePath(error) => return write!(f, "the alternate path {error}"),
-            Self::QpInUse => "the QP is in use; end its connection, or take it to RESET",
+            Self::QpInUse => "the QP is in use; wait for its connection's last event or destroy that, or take it to RESET",
             Self::WrongQpType(qp_type) => {
                 return write!(f, "the QP is {qp_type}; both ends must be RC, or both UC");
             }

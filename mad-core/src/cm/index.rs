@@ -5,6 +5,7 @@
 use super::engine::Engine;
 use super::{Connection, ConnectionState as State};
 use crate::hash::scramble;
+use crate::qp::QpType;
 use crate::slots::NIL;
 use crate::wire::{Guid, Lid, Qpn, ServiceId};
 
@@ -12,7 +13,8 @@ const KEYS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Key {
-    Listener(ServiceId),
+    /// With whether it is for SIDR.
+    Listener(ServiceId, bool),
     /// A peer's node, and its name for a connection.
     RemoteId(Guid, u32),
     RemoteQp(Guid, Qpn),
@@ -24,7 +26,7 @@ pub(super) enum Key {
 impl Key {
     fn hash(self, seed: u64) -> u32 {
         let (wide, narrow) = match self {
-            Self::Listener(service) => (service.get(), 0),
+            Self::Listener(service, is_sidr) => (service.get(), is_sidr.into()),
             Self::RemoteId(node, id) => (node.get(), id),
             Self::RemoteQp(node, qpn) => (!node.get(), qpn.get()),
             Self::LocalQp(qpn) => (0, qpn.get()),
@@ -51,17 +53,19 @@ impl Entries {
 
 impl Connection {
     /// The peer's id is kept through TIMEWAIT, so that a late repeat of its REQ is not taken as
-    /// new. The QPs are not, as each side may use its own again.
+    /// new. A managed QP is too, as its last event is still to give it back.
     fn keys(&self) -> [Option<Key>; KEYS as usize] {
         let (node, terms) = (self.remote_node, &self.terms);
         let remote_id = terms.remote_qpn.map(|_| Key::RemoteId(node, self.remote_id));
         match self.state {
             State::Idle | State::SidrReqSent => [None; _],
-            State::Listening => [Some(Key::Listener(self.service)), None, None],
+            State::Listening => {
+                [Some(Key::Listener(self.service, terms.qp_type == QpType::Ud)), None, None]
+            }
             State::SidrReqReceived => {
                 [Some(Key::Sidr(self.reply_to.lid(), self.remote_id)), None, None]
             }
-            State::Timewait => [remote_id, None, None],
+            State::Timewait => [remote_id, None, self.qp.map(|qp| Key::LocalQp(qp.number()))],
             _ => [
                 remote_id,
                 terms.remote_qpn.map(|qpn| Key::RemoteQp(node, qpn)),

@@ -34,15 +34,33 @@ impl Engine<'_> {
         share.attributes = port.attributes();
         share.free_sends = (limits.sends() / 2).max(1) as u32;
         share.request_limit = share.free_sends.min((port.receive_depth() / 4).max(1) as u32);
+        share.free_questions = (limits.sends() / 8).max(1) as u32;
         // The flag is a courtesy: no CM looks at it before it sends.
         let _ = driver.modify_capabilities(number, ADVERTISED, Capabilities::NONE);
         Ok(())
     }
 
-    pub(super) fn detach(&mut self, port: u8, driver: &mut dyn Driver) {
-        if self.state.share(port).and_then(|share| share.agent.take()).is_some() {
-            let _ = driver.modify_capabilities(port, Capabilities::NONE, ADVERTISED);
+    pub(super) fn detach(&mut self, port: u8, driver: &mut dyn Driver) -> Option<()> {
+        self.state.share(port)?.agent.take()?;
+        let _ = driver.modify_capabilities(port, Capabilities::NONE, ADVERTISED);
+        for index in 0..self.slots.len() {
+            let connection = self.slots.connection(index)?;
+            let paths = [
+                Some(&connection.path),
+                connection.alternate.as_ref(),
+                connection.proposal.as_ref(),
+            ];
+            let is_on_port = paths.into_iter().flatten().any(|path| path.port == port)
+                || connection.reply_port == port;
+            if is_on_port && connection.state != State::Listening {
+                connection.become_idle();
+                connection.let_go();
+                connection.stop_waiting();
+                connection.owes_reply = false;
+                self.sync(index);
+            }
         }
+        Some(())
     }
 
     pub(super) fn poll<S: Storage>(
@@ -108,10 +126,10 @@ impl Engine<'_> {
                     }
                 }
             },
-            // A question to the SA has a context, and is not counted.
-            Event::SendDone(done) if done.context() == 0 => {
-                let share = self.state.share(port.number())?;
-                share.free_sends = share.free_sends.wrapping_add(1);
+            Event::SendDone(done) => {
+                // Only a question to the SA has a context.
+                let free = self.state.share(port.number())?.credit(done.context() != 0);
+                *free = free.wrapping_add(1);
             }
             Event::Port(_) => self.check_all_paths(),
             _ => {}
@@ -157,11 +175,13 @@ impl Engine<'_> {
                 share.blocked_until = now.plus_nanos(BLOCKED_NANOS);
                 return None;
             }
-            Ok(_) if !is_question => share.free_sends = share.free_sends.wrapping_sub(1),
-            _ => {}
+            Ok(_) => *share.credit(is_question) = share.credit(is_question).wrapping_sub(1),
+            Err(_) => {}
         }
         if is_reply {
             connection.owes_reply = false;
+        } else if is_question {
+            connection.progress = Progress::Sent;
         } else {
             (connection.progress, slot.charged_to) = (Progress::Sent, Some(number));
             share.open_requests = share.open_requests.wrapping_add(1);
@@ -219,6 +239,7 @@ impl Connection {
             }
             (State::Established, _) => {
                 self.close_lap();
+                self.protection.is_in_doubt = true;
                 Some(CmEventKind::AlternateTimedOut)
             }
             (State::DreqSent, _) => {

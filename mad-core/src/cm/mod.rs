@@ -124,7 +124,10 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
         self.state.ports.get(usize::from(port))?.agent
     }
 
-    pub(crate) fn detach(&mut self, port: u8, driver: &mut dyn Driver) {
+    /// Forgets a port that is being closed, and every connection that has a path through it. Their
+    /// ids end with no event and their peers are not told: for that, destroy them and poll first.
+    /// Listeners stay.
+    pub fn detach(&mut self, port: u8, driver: &mut dyn Driver) {
         self.engine().detach(port, driver);
     }
 

@@ -140,7 +140,8 @@ impl<'a> Request<'a> {
 
     /// Has a managed connection keep a working path and a working alternate, between the pairs of
     /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes,
-    /// and every 10 s, which is how it learns of a change at the peer.
+    /// and every 10 s, which is how it learns of a change at the peer. A peer that declines the
+    /// alternate path turns this off.
     pub const fn protected(self) -> Self {
         self.protected_every(Duration::from_secs(10))
     }

@@ -6,18 +6,22 @@
 //! |---|---|---|
 //! | As it was | Loaded and as it was, or not to be had | None |
 //! | As it was | New, or with other LIDs | A LAP |
-//! | Gone, or with other LIDs | Loaded, as it was, and the QP is armed | Migrate |
+//! | Gone, or with other LIDs | Loaded, as it was, and an RC QP is armed | Migrate |
 //! | Gone, or with other LIDs | Otherwise | A rescue: a LAP sent along a working path, to which both sides move at once |
+//!
+//! After a LAP that was not answered, nobody knows which paths the peer has. So checks end with a
+//! rescue, to the current path if that is well, until one is answered.
 
 use core::time::Duration;
 
+use super::alternate::RESCUE;
 use super::connection::{LapState, Progress};
 use super::engine::Engine;
 use super::path::Path;
 use super::queue_pair::Steps;
 use super::{CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, PortAttributes};
-use crate::qp::MigrationState;
+use crate::qp::{MigrationState, QpType};
 use crate::sa::{self, Query};
 use crate::wire::{Lid, Mad, Method, PathRecord, PortState, Status};
 use crate::{Instant, SendOptions};
@@ -65,11 +69,19 @@ pub(super) struct Protection {
     is_due: bool,
     /// The port of the open question is down, which answers it.
     is_port_down: bool,
+    /// The peer may be on another path, or have another alternate.
+    pub is_in_doubt: bool,
 }
 
 impl Protection {
-    pub(super) const OFF: Self =
-        Self { interval: 0, checks: 0, phase: Phase::Resting, is_due: false, is_port_down: false };
+    pub(super) const OFF: Self = Self {
+        interval: 0,
+        checks: 0,
+        phase: Phase::Resting,
+        is_due: false,
+        is_port_down: false,
+        is_in_doubt: false,
+    };
 
     pub(super) fn stop(&mut self) {
         *self = Self::OFF;
@@ -82,10 +94,6 @@ impl Protection {
     pub(super) fn abandon_check(&mut self) {
         self.is_due |= self.is_asking();
         self.phase = Phase::Resting;
-    }
-
-    pub(super) fn end_rescue(&mut self) -> bool {
-        core::mem::replace(&mut self.phase, Phase::Resting) == Phase::Rescuing
     }
 }
 
@@ -140,22 +148,35 @@ fn refresh(old: &Path, fresh: &PathRecord) -> Option<PathRecord> {
 }
 
 impl Connection {
-    /// Brings the next check forward to now, and says whether there is one.
-    pub(super) fn check_paths_soon(&mut self) -> bool {
+    /// Has the next check start as soon as an open one is over, and says whether there is one.
+    fn check_paths_soon(&mut self) -> bool {
         if self.protection.interval == 0 {
             return false;
         }
         (self.protection.is_due, self.protection.checks) = (true, 0);
-        if self.state == State::Established && self.lap == LapState::Idle {
-            self.protection.abandon_check();
+        if self.is_between_laps() && !self.protection.is_asking() {
             self.stop_waiting();
         }
         true
     }
 
+    /// The same when the paths have changed places, which leaves an open question no meaning.
+    pub(super) fn start_checking_afresh(&mut self) {
+        if self.is_between_laps() {
+            self.protection.abandon_check();
+        }
+        self.check_paths_soon();
+    }
+
+    fn is_between_laps(&self) -> bool {
+        self.state == State::Established && self.lap == LapState::Idle
+    }
+
     pub(super) fn next_check(&self, now: Instant) -> Option<Instant> {
         let Protection { interval, checks, is_due, .. } = self.protection;
-        let pause = match (is_due, self.alternate.is_some() && !self.is_alternate_loaded) {
+        let is_exposed =
+            self.protection.is_in_doubt || self.alternate.is_some() && !self.is_alternate_loaded;
+        let pause = match (is_due, is_exposed) {
             (true, _) => 0,
             (false, true) => (FIRST_PAUSE_NANOS << checks.saturating_sub(1).min(20)).min(interval),
             (false, false) => interval,
@@ -253,10 +274,17 @@ impl Connection {
             _ => None,
         };
         let is_ready = other.zip(self.loaded_alternate()).is_some_and(|(a, b)| a.has_same_lids(b));
+        // A UC peer that only sends has no retries by which to find the new path.
+        let peer_will_follow = self.terms.qp_type == QpType::Rc && !self.protection.is_in_doubt;
+        let is_rescue = fate != Fate::Alive || self.protection.is_in_doubt;
         let path = match (fate, other) {
+            (Fate::Alive, _) if is_rescue => self.path,
             (Fate::Alive, Some(path)) if !is_ready => *path,
             (Fate::Alive, _) | (Fate::Gone, None) => return None,
-            _ if is_ready && self.migration_state(driver) == Ok(MigrationState::Armed) => {
+            _ if is_ready
+                && peer_will_follow
+                && self.migration_state(driver) == Ok(MigrationState::Armed) =>
+            {
                 self.note_migration().ok()?;
                 self.plan(Steps::MIGRATE);
                 return Some(CmEventKind::Migrated);
@@ -264,9 +292,9 @@ impl Connection {
             (_, Some(path)) => *path,
             (Fate::Moved, None) => self.proposal?,
         };
-        self.propose(&path, &[]);
+        self.propose(&path, if is_rescue { RESCUE } else { &[] });
         self.retries_left = self.retries_left.min(RETRIES);
-        if fate != Fate::Alive {
+        if is_rescue {
             self.protection.phase = Phase::Rescuing;
         }
         None

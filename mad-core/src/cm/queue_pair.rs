@@ -14,6 +14,8 @@ use crate::wire::cm::{AprStatus, RejectReason, Subject};
 
 /// The pause before a command that answered "again" is repeated (policy).
 const STALL_NANOS: u64 = 1_000_000;
+/// All else waits for it, so after ten seconds it counts as failed, as the port's commands do.
+const MAX_STALLS: u16 = 10_000;
 
 /// What is still to be done to a QP, lowest bit first.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -139,7 +141,7 @@ impl Connection {
         }
         match (step, self.state, self.is_active) {
             (Steps::REARM, ..) => {
-                self.is_alternate_loaded = false;
+                (self.is_alternate_loaded, self.protection.is_in_doubt) = (false, true);
                 if !self.is_active {
                     self.write_apr(AprStatus::REJECTED, &[]);
                 }
@@ -162,10 +164,14 @@ impl Engine<'_> {
         let Some(connection) = self.slots.connection(index) else { return false };
         let step = connection.steps.first();
         let result = connection.take_step(step, driver);
-        if result == Err(DriverError::Again) {
-            self.state.stalled_until = self.state.now.plus_nanos(STALL_NANOS);
+        if result == Err(DriverError::Again) && self.state.stalls < MAX_STALLS {
+            if self.state.stalled_until <= self.state.now {
+                self.state.stalls = self.state.stalls.wrapping_add(1);
+                self.state.stalled_until = self.state.now.plus_nanos(STALL_NANOS);
+            }
             return false;
         }
+        self.state.stalls = 0;
         connection.steps.0 &= !step.0;
         let failure = result.err().and_then(|error| connection.recover(step, error));
         let is_done = connection.steps.is_empty();

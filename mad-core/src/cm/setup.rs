@@ -179,7 +179,7 @@ impl Engine<'_> {
         if self.end_stale(req.node_guid(), req.qpn()) {
             return Err(Refusal::Rej(RejectReason::STALE_CONNECTION));
         }
-        self.find(Key::Listener(req.service()))
+        self.find(Key::Listener(req.service(), false))
             .ok_or(Refusal::Rej(RejectReason::INVALID_SERVICE))?;
         let qp_type = match (req.transport(), req.extended_transport()) {
             (Transport::RC, 0) => QpType::Rc,
@@ -300,6 +300,13 @@ impl Connection {
         self.their_tid = self.next_tid();
 
         let (terms, is_reliable) = (&self.terms, self.terms.qp_type == QpType::Rc);
+        let for_req = |path: &Path| {
+            let mut path = path.on_the_wire(terms.own_ack_delay);
+            if !path.is_subnet_local() {
+                path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
+            }
+            path
+        };
         let mut req = Req::write(&mut self.request, self.their_tid);
         req.set_local_id(self.local_id)
             .set_service(self.service)
@@ -316,10 +323,10 @@ impl Connection {
             .set_pkey(self.path.record.pkey())
             .set_mtu(self.path.record.mtu())
             .set_max_retries(self.max_retries)
-            .set_primary(self.path.on_the_wire(terms.own_ack_delay))
+            .set_primary(for_req(&self.path))
             .set_private_data(request.parameters.private_data);
         if let Some(alternate) = &self.proposal {
-            req.set_alternate(alternate.on_the_wire(terms.own_ack_delay));
+            req.set_alternate(for_req(alternate));
         }
         self.begin_request();
     }
@@ -369,7 +376,7 @@ impl Connection {
         terms.remote_qpn = Some(rep.qpn());
         terms.send_psn = Psn::new(rep.starting_psn());
         terms.responder_resources = rep.initiator_depth();
-        terms.initiator_depth = rep.responder_resources();
+        terms.initiator_depth = terms.initiator_depth.min(rep.responder_resources());
         terms.rnr_retry_count = RnrRetryCount::new(rep.rnr_retry_count());
         terms.peer_ack_delay = rep.ack_delay();
         self.path.allow_for(rep.ack_delay());

@@ -44,7 +44,8 @@ impl Engine<'_> {
         if self.find(Key::Sidr(input.source.lid(), req.request_id())).is_some() {
             return Ok(());
         }
-        self.find(Key::Listener(req.service())).ok_or(Refusal::SidrRep(SidrStatus::UNSUPPORTED))?;
+        self.find(Key::Listener(req.service(), true))
+            .ok_or(Refusal::SidrRep(SidrStatus::UNSUPPORTED))?;
         let created = self.create(|asked| {
             (asked.state, asked.service) = (State::SidrReqReceived, req.service());
             (asked.remote_id, asked.path.port) = (req.request_id(), input.port);

@@ -15,6 +15,7 @@ pub(super) enum Place {
     Steps,
     Replies(u8),
     Requests(u8),
+    Questions(u8),
 }
 
 /// The memory for one listener or connection of a [`Cm`](super::Cm), and for one waiting event:

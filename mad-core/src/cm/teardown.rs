@@ -58,7 +58,11 @@ impl Connection {
     pub(super) fn destroy(&mut self) {
         // Each of these holds in the state for which it is chosen.
         let _ = match self.state {
-            State::ReqSent => self.reject(RejectReason::TIMEOUT, &[]),
+            State::ReqSent => {
+                self.write_rej(Subject::OTHER, RejectReason::TIMEOUT, &[]);
+                self.become_idle();
+                Ok(())
+            }
             State::ReqReceived | State::RepSent | State::RepReceived => {
                 self.reject(RejectReason::CONSUMER, &[])
             }
@@ -75,19 +79,21 @@ impl Connection {
     }
 
     pub(super) fn reject(&mut self, reason: RejectReason, data: &[u8]) -> Result<(), CmError> {
+        let is_rep_unsent = self.owes_reply && self.retries_left == self.max_retries;
         let subject = match self.state {
+            State::RepSent if is_rep_unsent => Subject::REQ,
             State::ReqReceived => Subject::REQ,
             State::RepReceived => Subject::REP,
-            State::ReqSent | State::RepSent => Subject::OTHER,
+            State::RepSent => Subject::OTHER,
             _ => {
-                return self.require(false, "only a connection that is being made can be rejected");
+                return self.require(false, "only a peer's unconfirmed REQ or REP can be rejected");
             }
         };
         check_len(data, Rej::PRIVATE_DATA_LEN)?;
         self.write_rej(subject, reason, data);
-        match self.state {
+        match subject {
             // The peer may have sent data already.
-            State::RepSent => self.enter_timewait(),
+            Subject::OTHER => self.enter_timewait(),
             _ => self.become_idle(),
         }
         self.let_go();
@@ -101,7 +107,7 @@ impl Connection {
             .set_subject(subject)
             .set_reason(reason)
             .set_private_data(data);
-        if reason == RejectReason::TIMEOUT || self.state == State::ReqSent && self.remote_id == 0 {
+        if reason == RejectReason::TIMEOUT {
             rej.set_information_len(8).set_node_guid(self.own_node);
         }
         self.owes_reply = true;

@@ -5,7 +5,7 @@ use super::request::{Kind, Phase, SaSlot, Standing, Table};
 use super::{RequestId, SaError, SaEvent, SaEventKind, SaFailure};
 use crate::slots::{Hooks, PORTS, Queue, Timers};
 use crate::time::earliest;
-use crate::wire::{InformInfo, Mad, TrapNumber};
+use crate::wire::{Lid, Mad};
 use crate::{AgentId, Instant};
 
 /// The client's part of one port.
@@ -21,8 +21,10 @@ pub(super) struct Share {
     pub blocked_until: Instant,
     /// The port may have events that were left while a table or a notice was held.
     pub is_behind: bool,
-    /// The TID of the last report, which comes again if its answer is lost.
-    pub last_report: Option<u64>,
+    /// A request has stopped waiting for a send that still takes credit.
+    pub has_abandoned_send: bool,
+    /// The sender and the TID of the last report, which comes again if its answer is lost.
+    pub last_report: Option<(Lid, u64)>,
 }
 
 pub(super) struct State {
@@ -47,6 +49,7 @@ impl State {
             outbox: Queue::EMPTY,
             blocked_until: Instant::ZERO,
             is_behind: false,
+            has_abandoned_send: false,
             last_report: None,
         }; PORTS],
         timers: Timers::EMPTY,
@@ -61,7 +64,8 @@ impl State {
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         self.ports.iter().fold(self.timers.next_deadline(), |deadline, share| {
             let sending = share.outbox.first().filter(|_| share.credit != 0);
-            let reading = (share.is_behind && self.holder.is_none()).then_some(self.now);
+            let reading = (share.is_behind && self.holder.is_none() || share.has_abandoned_send)
+                .then_some(self.now);
             let due = earliest(reading, sending.map(|_| share.blocked_until.max(self.now)));
             earliest(deadline, due)
         })
@@ -104,13 +108,16 @@ impl Client<'_> {
             return Err(SaError::NoSubnetManager(port));
         }
         let index = self.state.free.first().ok_or(SaError::Full)?;
-        self.state.free.remove(&mut self.slots, index);
-        self.state.in_use = self.state.in_use.wrapping_add(1);
         let slot = self.slots.at(index).ok_or(SaError::Full)?;
         (slot.kind, slot.port, slot.manner, slot.standing) = (kind, port, manner, Standing::NEW);
         (slot.has_untold_confirmation, slot.has_untold_notice, slot.answer) = (false, false, None);
         write(&mut slot.request);
         let id = RequestId { index, generation: slot.generation };
+        if kind.is_standing() && self.is_overlapped(index, false) {
+            return Err(SaError::AlreadyHeld);
+        }
+        self.state.free.remove(&mut self.slots, index);
+        self.state.in_use = self.state.in_use.wrapping_add(1);
         self.begin(index);
         Ok(id)
     }
@@ -120,7 +127,9 @@ impl Client<'_> {
         let slot = self.slots.at(index)?;
         let (was_queued, port) = (slot.phase == Phase::Queued, usize::from(slot.port));
         slot.phase = phase;
-        let outbox = &mut self.state.ports.get_mut(port)?.outbox;
+        let share = self.state.ports.get_mut(port)?;
+        share.has_abandoned_send |= phase != Phase::Sent && slot.send.is_some();
+        let outbox = &mut share.outbox;
         match (was_queued, phase == Phase::Queued) {
             (false, true) => outbox.push(&mut self.slots, index),
             (true, false) => outbox.remove(&mut self.slots, index),
@@ -176,6 +185,7 @@ impl Client<'_> {
             self.fail(id.index, SaFailure::Cancelled);
         } else if slot.standing.may_be_held {
             slot.standing.is_withdrawing = true;
+            slot.standing.has_turn |= slot.kind != Kind::Membership;
             self.begin(id.index);
         } else {
             self.end(id.index, SaEventKind::Withdrawn);
@@ -183,14 +193,15 @@ impl Client<'_> {
         Ok(())
     }
 
-    pub(super) fn subscription(&self, port: u8, notice: TrapNumber) -> Option<u32> {
-        let position = self.slots.0.iter().position(|slot| {
-            slot.is_open()
-                && (slot.kind, slot.port) == (Kind::Subscription, port)
-                && !slot.standing.is_withdrawing
-                && slot.request.attribute::<InformInfo>().trap_number() == notice
-        });
-        position.map(|index| index as u32)
+    /// Whether another request for the same thing is open: being withdrawn, or not.
+    pub(super) fn is_overlapped(&self, index: u32, is_withdrawing: bool) -> bool {
+        let slots = &*self.slots.0;
+        slots.get(index as usize).is_some_and(|own| {
+            let mut others =
+                slots.iter().filter(|other| other.is_open() && !core::ptr::eq(*other, own));
+            others
+                .any(|other| other.standing.is_withdrawing == is_withdrawing && other.overlaps(own))
+        })
     }
 
     pub(super) fn next_event(&mut self) -> Option<SaEvent> {

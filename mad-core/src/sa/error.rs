@@ -20,8 +20,8 @@ pub enum SaError {
     NoRoomForTables,
     /// A join names no way of belonging.
     NoJoinState,
-    /// The port already has a subscription to that notice.
-    AlreadySubscribed,
+    /// The port already has that service, or a subscription that covers some of the same notices.
+    AlreadyHeld,
     /// The request has ended or been cancelled.
     Ended,
     /// The event is not a table of that kind of record.
@@ -37,7 +37,7 @@ impl SaError {
             Self::NotAttached(_) => Errno::ENODEV,
             Self::NoSubnetManager(_) => Errno::EAGAIN,
             Self::Full | Self::NoRoomForTables => Errno::ENOMEM,
-            Self::AlreadySubscribed => Errno::EBUSY,
+            Self::AlreadyHeld => Errno::EBUSY,
             Self::NoJoinState | Self::Ended | Self::NotThatTable | Self::TableGone => Errno::EINVAL,
         }
     }
@@ -63,7 +63,9 @@ impl fmt::Display for SaError {
             }
             Self::NoRoomForTables => "a table needs RMPP; raise the port's Limits::long_bytes",
             Self::NoJoinState => "a join needs a JoinState, such as FULL_MEMBER",
-            Self::AlreadySubscribed => "the port already has a subscription to that notice",
+            Self::AlreadyHeld => {
+                "the port already has that service, or a subscription to that notice"
+            }
             Self::Ended => "the request has already ended or been cancelled",
             Self::NotThatTable => "the event is not a table of that kind of record",
             Self::TableGone => {

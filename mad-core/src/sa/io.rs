@@ -7,7 +7,7 @@ use super::request::{Kind, Phase, SaSlot};
 use super::{SaEventKind, SaFailure, knows_manager, locate};
 use crate::driver::{Driver, DriverError, PortAttributes, PortEvent};
 use crate::wire::field::copy_prefix;
-use crate::wire::{AttributeId, Class, InformInfo, Mad, Method, ServiceRecord, Status, TrapNumber};
+use crate::wire::{AttributeId, Class, InformInfo, Mad, Method, ServiceRecord, Status};
 use crate::{
     Address, AgentId, Error, Event, Instant, Port, Received, Registration, SendDone, SendFailure,
     SendOptions, Storage, TidPolicy,
@@ -45,9 +45,10 @@ impl Client<'_> {
 
     pub(super) fn detach(&mut self, port: u8) -> Option<()> {
         let share = self.share(port)?;
-        (share.agent, share.is_behind) = (None, false);
+        (share.agent, share.is_behind, share.has_abandoned_send) = (None, false, false);
         for index in self.slots.indices() {
             let slot = self.slots.at(index)?;
+            slot.send.take_if(|(sent_by, _)| *sent_by == port);
             match slot.kind {
                 _ if !slot.is_open() || slot.port != port => {}
                 Kind::Membership => self.fail(index, SaFailure::Reset),
@@ -74,6 +75,7 @@ impl Client<'_> {
             self.enter(index, Phase::Queued);
             work = work.wrapping_add(1);
         }
+        self.cancel_abandoned_sends(port);
         while self.transmit_next(port, agent, driver).is_some() {
             work = work.wrapping_add(1);
         }
@@ -105,6 +107,18 @@ impl Client<'_> {
         Some(())
     }
 
+    fn cancel_abandoned_sends<S: Storage>(&mut self, port: &mut Port<S>) -> Option<()> {
+        let number = port.number();
+        core::mem::take(&mut self.share(number)?.has_abandoned_send).then_some(())?;
+        for slot in self.slots.0.iter_mut().filter(|slot| slot.phase != Phase::Sent) {
+            if let Some((_, send)) = slot.send.take_if(|(sent_by, _)| *sent_by == number) {
+                // It may have ended by itself.
+                let _ = port.cancel(send);
+            }
+        }
+        Some(())
+    }
+
     /// The request that is waiting for the send with this context.
     fn sender(&mut self, context: u64) -> Option<(u32, &mut SaSlot)> {
         let index = (context >> 32) as u32;
@@ -116,6 +130,7 @@ impl Client<'_> {
     fn take_answer(&mut self, answer: &Received, driver: &mut dyn Driver) -> Option<()> {
         let (index, slot) = self.sender(answer.context()?)?;
         let status = answer.mad().status();
+        slot.send = None;
         if status.get() & Status::BUSY.get() != 0 {
             let pause = slot.timeout().saturating_mul(1 << slot.retries_used.min(MAX_DOUBLINGS));
             // The port would take a second long answer with the same TID for a repeat.
@@ -165,6 +180,7 @@ impl Client<'_> {
         share.credit = share.credit.wrapping_add(1);
         let (index, slot) = self.sender(done.context())?;
         let timeout = slot.timeout();
+        slot.send = None;
         match done.result().err()? {
             SendFailure::TimedOut => self.retry(index, SaFailure::TimedOut, 0),
             failure @ SendFailure::ResponseTooLong => {
@@ -197,12 +213,18 @@ impl Client<'_> {
 
     fn take_report(&mut self, port: u8, report: &Received) -> Option<()> {
         let mad = Some(report.mad()).filter(|mad| mad.attribute_id() == AttributeId::NOTICE)?;
-        if self.share(port)?.last_report.replace(mad.tid()) == Some(mad.tid()) {
+        let name = (report.source().lid(), mad.tid());
+        if self.share(port)?.last_report.replace(name) == Some(name) {
             return None;
         }
         let number = notice_in(mad).filter(|notice| notice.is_generic())?.trap_number();
-        let index =
-            self.subscription(port, number).or_else(|| self.subscription(port, TrapNumber::ANY))?;
+        let is_subscriber = |slot: &SaSlot| {
+            slot.is_open()
+                && slot.port == port
+                && !slot.standing.is_withdrawing
+                && slot.covers(number)
+        };
+        let index = self.slots.0.iter().position(is_subscriber)? as u32;
         let slot = self.slots.at(index)?;
         (slot.answer, slot.has_untold_notice) = (Some(report.clone()), true);
         self.state.holder = Some(index);
@@ -212,18 +234,22 @@ impl Client<'_> {
 
     /// Tells a subnet manager that may be new what the old one held, or ends it.
     fn follow(&mut self, port: u8, change: PortEvent, driver: &mut dyn Driver) -> Option<()> {
+        self.share(port)?.last_report = None;
         for index in self.slots.indices() {
             let slot = self.slots.at(index)?;
             let standing = slot.standing;
-            if !slot.is_open() || slot.port != port || !standing.has_been_in_force {
+            if !slot.is_open()
+                || slot.port != port
+                || !slot.kind.is_standing()
+                || !standing.may_be_held
+            {
                 continue;
             }
             match (slot.kind, change) {
                 _ if standing.is_withdrawing => {}
-                (Kind::Membership, _) => {
-                    if slot.is_membership_ended_by(change, driver) {
-                        self.fail(index, SaFailure::Reset);
-                    }
+                (Kind::Membership, _) if !slot.is_membership_ended_by(change, driver) => {}
+                (Kind::Membership, _) if standing.has_been_in_force => {
+                    self.fail(index, SaFailure::Reset);
                 }
                 (_, PortEvent::Down | PortEvent::PKeyChanged) => {}
                 _ => {
@@ -254,8 +280,8 @@ impl Client<'_> {
             .tid(TidPolicy::KeepLowHalf)
             .context(context_of(index, slot.tid));
         match port.send(agent, slot.request.set_tid(slot.tid.into()), options) {
-            Ok(_) => {
-                slot.standing.may_be_held = true;
+            Ok(send) => {
+                (slot.send, slot.standing.may_be_held) = (Some((number, send)), true);
                 let share = self.share(number)?;
                 share.credit = share.credit.wrapping_sub(1);
                 self.enter(index, Phase::Sent)
@@ -285,6 +311,10 @@ impl Client<'_> {
             self.take_turn(index, driver)?;
         } else if slot.standing.is_withdrawing {
             slot.write_withdrawal();
+        } else if kind.is_standing() && self.is_overlapped(index, true) {
+            // A retry of that withdrawal would undo this.
+            self.enter(index, Phase::AwaitingTurn);
+            return None;
         }
         match located {
             Ok(Some(address)) => return Some(address),

@@ -94,7 +94,8 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
         self.state.ports.get(usize::from(port))?.agent
     }
 
-    pub(crate) fn detach(&mut self, port: u8) {
+    /// Forgets a port that is being closed. Each of its requests ends with a failure.
+    pub fn detach(&mut self, port: u8) {
         self.client().detach(port);
     }
 
@@ -161,7 +162,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     ///
     /// # Errors
     ///
-    /// As [`get`](Self::get).
+    /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
     pub fn register(&mut self, port: u8, service: &ServiceRecord) -> Result<RequestId, SaError> {
         self.submit(port, Kind::Registration, &Query::registering(service))
     }
@@ -171,11 +172,8 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     ///
     /// # Errors
     ///
-    /// As [`get`](Self::get), and [`SaError::AlreadySubscribed`].
+    /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
     pub fn subscribe(&mut self, port: u8, notice: TrapNumber) -> Result<RequestId, SaError> {
-        if self.client().subscription(port, notice).is_some() {
-            return Err(SaError::AlreadySubscribed);
-        }
         self.submit(port, Kind::Subscription, &Query::subscribing(notice))
     }
 
@@ -189,7 +187,8 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     }
 
     /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription
-    /// it tells the SA, and the last event is [`SaEventKind::Withdrawn`].
+    /// it tells the SA, and the last event is [`SaEventKind::Withdrawn`], or a failure if the SA
+    /// cannot be reached.
     ///
     /// # Errors
     ///

@@ -4,9 +4,9 @@ use core::fmt;
 
 use super::SaEventKind;
 use super::query::Manner;
-use crate::Received;
 use crate::slots::{Hooks, Slots};
-use crate::wire::{Mad, Method};
+use crate::wire::{Gid, InformInfo, Mad, Method, PKey, ServiceId, ServiceRecord, TrapNumber};
+use crate::{Received, SendId};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -41,7 +41,7 @@ pub(super) enum Phase {
     Sent,
     /// In force, or pausing before a retry. Its timer, if it runs, queues it again.
     Resting,
-    /// Another member of its group is talking to the SA.
+    /// Another member of its group is talking to the SA, or its like is being withdrawn.
     AwaitingTurn,
     /// This last event waits to be taken.
     Ended(SaEventKind),
@@ -58,6 +58,8 @@ pub struct SaSlot {
     pub(super) manner: Manner,
     /// The low half of its TID. Retries keep it, so that a slow answer still counts.
     pub(super) tid: u32,
+    /// Its last send and the port that has it, until that ends.
+    pub(super) send: Option<(u8, SendId)>,
     pub(super) retries_used: u16,
     pub(super) standing: Standing,
     /// Whether it is in the queue of requests with events.
@@ -104,6 +106,7 @@ impl SaSlot {
         port: 0,
         manner: Manner { retries: 0, ..Manner::DEFAULT },
         tid: 0,
+        send: None,
         retries_used: 0,
         standing: Standing::NEW,
         is_ready: false,
@@ -115,6 +118,28 @@ impl SaSlot {
 
     pub(super) fn is_open(&self) -> bool {
         !matches!(self.phase, Phase::Free | Phase::Ended(_))
+    }
+
+    pub(super) fn covers(&self, notice: TrapNumber) -> bool {
+        let own = self.request.attribute::<InformInfo>().trap_number();
+        self.kind == Kind::Subscription
+            && (own == notice || [own, notice].contains(&TrapNumber::ANY))
+    }
+
+    /// The SA's name for a service: its id, its P_Key, and its GID unless that is the port's own.
+    #[inline(never)]
+    fn service_name(&self) -> (ServiceId, PKey, Option<Gid>) {
+        let record: ServiceRecord = self.request.attribute();
+        (record.service(), record.pkey(), self.manner.own_gid_at.is_none().then(|| record.gid()))
+    }
+
+    /// Whether both are for one service or for the same notices, so that ending one ends both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        (self.kind, self.port) == (other.kind, other.port)
+            && match self.kind {
+                Kind::Registration => self.service_name() == other.service_name(),
+                _ => self.covers(other.request.attribute::<InformInfo>().trap_number()),
+            }
     }
 
     /// The wait for each answer, in nanoseconds. The default for a record is Linux's.

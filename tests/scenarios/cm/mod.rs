@@ -4,6 +4,7 @@
 mod faults;
 mod migration;
 mod protection;
+mod races;
 mod scale;
 mod setup;
 mod sidr;

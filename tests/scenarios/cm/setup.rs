@@ -25,6 +25,8 @@ on_both_drivers!(
     unsuitable_calls_say_why_and_change_nothing,
     a_qp_that_cannot_move_ends_the_connection_at_both_ends,
     a_req_from_behind_a_router_is_answered_through_it,
+    a_rep_cannot_raise_our_initiator_depth,
+    another_cms_id_is_stale,
 );
 
 fn a_managed_connection_carries_data_both_ways_and_its_qps_serve_again(driver: DriverKind) {
@@ -50,6 +52,7 @@ fn a_managed_connection_carries_data_both_ways_and_its_qps_serve_again(driver: D
                 assert!(!rig.expect(end.host, Kind::Disconnected).is_last());
                 assert_eq!(rig.status(end).state(), QpState::Error);
             }
+            assert_eq!(rig.connect(a, &request), Err(CmError::QpInUse));
             assert!([a, p].iter().all(|end| rig.expect(end.host, Kind::TimewaitEnded).is_last()));
             assert_eq!(rig.cm(a.host).disconnect(id), Err(CmError::Stale));
         }
@@ -196,6 +199,7 @@ fn a_path_from_the_sa_is_all_that_a_user_supplies(driver: DriverKind) {
 fn private_data_has_each_messages_limit(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (path, spare, (a, p)) = (rig.primary, rig.spare, rig.ends(QpType::Rc));
+    rig.cm(p.host).listen_sidr(SERVICE).unwrap();
     let bytes: Vec<u8> = (1..=255).collect();
     type Send<'a> = &'a mut dyn FnMut(&mut Rig, &[u8]) -> Result<(), CmError>;
     // One byte too many is refused, the limit itself is then sent, and it arrives whole.
@@ -472,6 +476,7 @@ fn unsuitable_calls_say_why_and_change_nothing(driver: DriverKind) {
         "only an established connection can disconnect, and this is REQ_SENT"
     );
     assert!(rig.connection(active, id).rtr_attributes().is_err());
+    assert!(rig.cm(active).reject(id, RejectReason::CONSUMER, &[]).is_err());
     let asked = rig.expect(p.host, Kind::Request).id();
     let unreliable = rig.end_of(p.host, QpType::Uc);
     assert_eq!(
@@ -522,4 +527,28 @@ fn a_req_from_behind_a_router_is_answered_through_it(driver: DriverKind) {
     let back = rig.connection(passive, id).path();
     assert_eq!((back.source_lid(), back.destination_lid()), lids);
     assert_eq!((back.destination_gid(), back.hop_limit()), (path.local_gid(), 4));
+}
+
+fn a_rep_cannot_raise_our_initiator_depth(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let path = rig.fabric.path(rig.active, rig.stranger.0).unwrap();
+    let end = rig.end_of(rig.active, QpType::Rc);
+    let request = Request::new(SERVICE, &path).parameters(Parameters::new().initiator_depth(1));
+    rig.connect(end, &request).unwrap();
+    let (req, mut rep) = (Req::of(rig.stranger_hears(ms(1))[0]).unwrap(), Mad::default());
+    Rep::write(&mut rep, 0)
+        .set_local_id(1)
+        .set_remote_id(req.local_id())
+        .set_qpn(Qpn::new(7))
+        .set_responder_resources(255);
+    rig.forge(rig.active, &rep);
+    rig.expect(rig.active, Kind::Established);
+    assert_eq!(rig.status(end).initiator_depth(), 1);
+}
+
+fn another_cms_id_is_stale(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    rig.cm(rig.active).listen(SERVICE).unwrap();
+    let foreign = rig.listener;
+    assert_eq!(rig.cm(rig.active).destroy(foreign), Err(CmError::Stale));
 }

@@ -15,11 +15,16 @@ fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
         cm.send_sidr_req(driver, &Request::new(service, &path).max_retries(2)).unwrap()
     };
 
+    // A listener for connections does not take them.
+    ask(&mut rig, SERVICE);
+    rig.expect(active, Kind::SidrReply(Err(SidrStatus::UNSUPPORTED)));
+    let listener = rig.cm(passive).listen_sidr(SERVICE).unwrap();
+
     let id = ask(&mut rig, SERVICE);
     let asked = rig.expect(passive, Kind::SidrRequest).id();
     assert_eq!(rig.connection(passive, asked).port(), 2);
     assert_eq!(rig.kinds_after(passive, ms(5000)), [], "its repeat is no news");
-    assert_eq!(rig.sent(AttributeId::CM_SIDR_REQ).len(), 2);
+    assert_eq!(rig.sent(AttributeId::CM_SIDR_REQ).len(), 3);
     let answer = Ok((Qpn::new(0x42), QKey::new(0x1111)));
     rig.cm(passive).send_sidr_rep(asked, answer, &[]).unwrap();
     let event = rig.expect(active, Kind::SidrReply(answer));
@@ -36,5 +41,6 @@ fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
     rig.lose(second(active), AttributeId::CM_SIDR_REQ, 3);
     ask(&mut rig, SERVICE);
     assert!(rig.expect(active, Kind::TimedOut).is_last());
+    rig.cm(passive).destroy(listener).unwrap();
     rig.assert_nothing_leaks();
 }

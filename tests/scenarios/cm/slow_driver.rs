@@ -15,6 +15,8 @@ on_both_drivers!(
     a_slow_command_is_repeated_unchanged_and_nothing_is_told_before_it_ends,
     a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection,
     a_stack_that_is_opened_again_keeps_its_listeners,
+    a_reset_device_gives_no_new_qp_to_an_old_connection,
+    a_command_that_never_ends_fails_its_connection,
 );
 
 const BROKEN: DriverError = DriverError::Device("it broke");
@@ -113,6 +115,9 @@ impl Verbs for Awkward {
             return Err(BROKEN);
         }
         if !attributes.mask().contains(AttributeMask::PORT) {
+            if self.delays == usize::MAX {
+                return Err(DriverError::Again);
+            }
             assert!(self.asked.iter().all(|asked| *asked == (qp, *attributes)));
             if self.asked.len() < self.delays {
                 self.asked.push((qp, *attributes));
@@ -236,4 +241,42 @@ fn a_stack_that_is_opened_again_keeps_its_listeners(kind: DriverKind) {
     host.driver.activate();
     host.stack.poll(host.now, &mut host.driver, 16);
     host.connected();
+}
+
+fn a_reset_device_gives_no_new_qp_to_an_old_connection(kind: DriverKind) {
+    let mut host = Host::new(kind, 0);
+    let (old, _) = host.connected();
+    host.stack.close(&mut host.driver, |_, _, _| {});
+    host.driver = {
+        let mut other = Host::new(kind, 0);
+        other.stack.close(&mut other.driver, |_, _, _| {});
+        other.driver
+    };
+    host.stack.open(host.now, &mut host.driver).unwrap();
+    host.driver.activate();
+    let fresh = host.qp();
+    let init =
+        QpAttributes::new().state(QpState::Init).port(1).pkey_index(0).access(Access::REMOTE_WRITE);
+    Verbs::modify_qp(&mut host.driver, fresh, &init).unwrap();
+    assert_eq!(host.stack.cm().disconnect(old), Err(CmError::Stale));
+    host.stack.poll(host.now, &mut host.driver, 16);
+    assert_eq!(host.driver.query_qp(fresh).unwrap().state(), QpState::Init);
+}
+
+fn a_command_that_never_ends_fails_its_connection(kind: DriverKind) {
+    let mut host = Host::new(kind, usize::MAX);
+    let qps = [host.qp(), host.qp()];
+    host.stack.cm().connect(&mut host.driver, qps[0], &Request::new(SERVICE, &host.path)).unwrap();
+    let id = host.next().0.id();
+    host.stack.cm().accept(&mut host.driver, id, qps[1], &Parameters::new()).unwrap();
+    let start = host.now;
+    let event = loop {
+        host.stack.poll(host.now, &mut host.driver, 16);
+        match host.stack.cm().next_event() {
+            Some(event) => break event,
+            None => host.now = host.stack.cm().next_deadline().unwrap(),
+        }
+    };
+    assert_eq!((event.id(), event.kind()), (id, Kind::Failed(DriverError::Again)));
+    assert_eq!(host.now.since(start).as_secs(), 20, "RTR, and then ERR");
 }

@@ -17,6 +17,7 @@ on_both_drivers!(
     only_a_few_queries_are_open_at_once,
     tables_are_read_one_after_another_and_a_long_one_is_refused,
     a_path_record_becomes_an_address,
+    cancelled_queries_hold_up_no_other,
 );
 
 fn query() -> Query<PathRecord> {
@@ -215,4 +216,15 @@ fn a_path_record_becomes_an_address(driver: DriverKind) {
     let found =
         [0x0005, 0x8006, 0x8007, 0x8000].map(|pkey| find_pkey(driver, 1, PKey::new(pkey)).ok());
     assert_eq!(found, [Some(3), Some(2), None, None]);
+}
+
+fn cancelled_queries_hold_up_no_other(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let slow = Query::path_to_lid(Lid::new(1)).timeout(ms(60_000));
+    let ids: Vec<_> = (0..64).map(|_| desk.sa().get(1, &slow).unwrap()).collect();
+    let sent = desk.requests_in(1).len();
+    ids.into_iter().for_each(|id| desk.sa().cancel(id).unwrap());
+    desk.events_in(1);
+    desk.sa().get(1, &Query::path_to_lid(Lid::new(2))).unwrap();
+    assert!(!desk.requests_in(30_000).is_empty(), "{sent} cancelled sends keep their credit");
 }

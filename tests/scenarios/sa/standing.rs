@@ -13,6 +13,11 @@ on_both_drivers!(
     changes_to_the_port_end_the_memberships_that_they_touch,
     a_service_is_renewed_and_follows_the_sm,
     notices_are_acknowledged_and_told_once_each,
+    a_retried_withdrawal_does_not_undo_a_newer_registration,
+    a_retried_withdrawal_does_not_undo_a_newer_subscription,
+    a_join_that_crosses_a_reregistration_is_not_left_in_force,
+    a_subscription_that_crosses_a_reregistration_is_made_again,
+    a_new_sm_may_use_the_old_ones_last_tid,
 );
 
 const GROUP: Gid = Gid::new(0xff12_401b_ffff_0000, Guid::new(1));
@@ -144,6 +149,8 @@ fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
     );
     assert_eq!(desk.events_in(29_999), [(id, InForce)]);
     assert!(desk.requests_in(0).is_empty());
+    let same = ServiceRecord::new(ServiceId::new(5), "again");
+    assert_eq!(desk.sa().register(1, &same), Err(SaError::AlreadyHeld));
     desk.fabric.run_for(ms(1));
     desk.grant();
     assert_eq!(desk.events_in(1), [], "a renewal is no news");
@@ -163,9 +170,11 @@ fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
 
 fn notices_are_acknowledged_and_told_once_each(driver: DriverKind) {
     let mut desk = Desk::new(driver);
-    let ids = [TrapNumber::PORT_IN_SERVICE, TrapNumber::ANY].map(|number| {
+    let ids = [TrapNumber::PORT_IN_SERVICE, TrapNumber::PORT_OUT_OF_SERVICE].map(|number| {
         let id = desk.sa().subscribe(1, number).unwrap();
-        assert_eq!(desk.sa().subscribe(1, number), Err(SaError::AlreadySubscribed));
+        for overlapping in [number, TrapNumber::ANY] {
+            assert_eq!(desk.sa().subscribe(1, overlapping), Err(SaError::AlreadyHeld));
+        }
         let info = desk.grant().mad.attribute::<InformInfo>();
         assert_eq!(
             (info.trap_number(), info.subscribes(), desk.next().kind()),
@@ -206,4 +215,87 @@ fn notices_are_acknowledged_and_told_once_each(driver: DriverKind) {
     desk.change_port(|info| info.set_client_reregister(true));
     desk.grant();
     assert_eq!(desk.events_in(1), [(ids[0], InForce)]);
+}
+
+impl Desk {
+    /// Grants all that comes for two seconds, and gives the last of it.
+    fn grant_all(&mut self) -> Option<Mad> {
+        let mut last = None;
+        for _ in 0..200 {
+            for asked in self.requests_in(10) {
+                self.answer(&asked, Status::OK);
+                last = Some(asked.mad);
+            }
+        }
+        last
+    }
+
+    fn report(&mut self, tid: u64, number: TrapNumber) {
+        let notice = *Notice::default().set_generic(true).set_trap_number(number);
+        let mut report =
+            Mad::new(Class::SUBNET_ADMINISTRATION, 2, Method::REPORT, AttributeId::NOTICE);
+        report.as_bytes_mut()[56..120].copy_from_slice(notice.as_bytes());
+        let options = SendOptions::to(Address::gsi(self.fabric.lid(self.client)));
+        self.send(report.set_tid(tid), options.tid(mad_core::TidPolicy::Keep));
+    }
+
+    fn subscribed(&mut self, number: TrapNumber) -> RequestId {
+        let id = self.sa().subscribe(1, number).unwrap();
+        self.grant();
+        assert_eq!(self.events_in(1), [(id, InForce)]);
+        id
+    }
+}
+
+fn a_retried_withdrawal_does_not_undo_a_newer_registration(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let service = ServiceRecord::new(ServiceId::new(1), "disk");
+    let old = desk.sa().register(1, &service).unwrap();
+    desk.grant();
+    desk.next();
+    desk.sa().cancel(old).unwrap();
+    let _lost = desk.only_request();
+    desk.sa().register(1, &service).unwrap();
+    assert_eq!(desk.grant_all().unwrap().method(), Method::SET, "{:?}", desk.events_in(1));
+}
+
+fn a_retried_withdrawal_does_not_undo_a_newer_subscription(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let old = desk.subscribed(TrapNumber::ANY);
+    desk.sa().cancel(old).unwrap();
+    let _lost = desk.only_request();
+    desk.sa().subscribe(1, TrapNumber::ANY).unwrap();
+    assert!(desk.grant_all().unwrap().attribute::<InformInfo>().subscribes());
+}
+
+fn a_join_that_crosses_a_reregistration_is_not_left_in_force(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let id = desk.sa().join(1, &group(0xffff), JoinState::FULL_MEMBER).unwrap();
+    let asked = desk.only_request();
+    desk.change_port(|info| info.set_client_reregister(true));
+    desk.answer(&asked, Status::OK);
+    let is_asked_again = desk.grant_all().is_some();
+    let events = desk.events_in(1);
+    assert!(is_asked_again || events.contains(&(id, Failed(SaFailure::Reset))), "{events:?}");
+}
+
+fn a_subscription_that_crosses_a_reregistration_is_made_again(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    desk.sa().subscribe(1, TrapNumber::ANY).unwrap();
+    let asked = desk.only_request();
+    desk.change_port(|info| info.set_client_reregister(true));
+    desk.answer(&asked, Status::OK);
+    assert!(desk.grant_all().is_some());
+}
+
+fn a_new_sm_may_use_the_old_ones_last_tid(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let id = desk.subscribed(TrapNumber::ANY);
+    desk.report(1, TrapNumber::PORT_IN_SERVICE);
+    desk.next();
+    desk.move_manager_to(1);
+    desk.grant_all();
+    desk.events_in(1);
+    desk.report(1, TrapNumber::new(65));
+    assert_eq!(desk.events_in(10), [(id, SaEventKind::Notice)]);
 }

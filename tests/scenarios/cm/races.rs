@@ -1,0 +1,139 @@
+//! Protection, when messages are lost or late at the worst moment.
+
+use mad_core::cm::CmEventKind as Kind;
+
+use super::*;
+
+on_both_drivers!(
+    a_lap_that_a_migration_overtakes_does_not_move_the_passive_side_back,
+    a_rescue_whose_aprs_are_lost_is_finished_later,
+    a_lap_whose_aprs_are_lost_leaves_one_alternate,
+    a_protected_uc_stream_from_the_passive_side_follows_a_migration,
+    a_passive_side_that_alone_has_migrated_is_brought_back,
+    a_peer_that_knows_no_rescue_is_not_left_behind,
+);
+
+impl Rig {
+    fn guarded(&mut self, qp_type: QpType) -> Link {
+        let (primary, spare) = (self.primary, self.spare);
+        self.managed_of(qp_type, &Request::new(SERVICE, &primary).alternate(&spare).protected())
+    }
+
+    fn ports_of(&mut self, link: Link) -> [u8; 2] {
+        self.migration(link).map(|(_, port)| port)
+    }
+
+    /// Protected connections, whose SA then falls silent.
+    fn crowd_without_an_sa(&mut self, count: usize) {
+        let primary = self.primary;
+        for _ in 0..count {
+            self.managed(&Request::new(SERVICE, &primary).protected_every(ms(1000)));
+        }
+        let manager = self.fabric.find("manager").unwrap();
+        self.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
+    }
+}
+
+fn a_lap_that_a_migration_overtakes_does_not_move_the_passive_side_back(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).alternate(&spare));
+    assert!(rig.carries(a, p, 1));
+    let third = rig.fabric.path(second(a.host), p.host).unwrap();
+    rig.fabric.inject(a.host, Fault::Delay(ms(5)), next_of(AttributeId::CM_LAP));
+    rig.send_lap(a.host, link.a_id, &third).unwrap();
+    rig.fabric.run_for(ms(1));
+    rig.migrate(a.host, link.a_id).unwrap();
+    assert!(rig.carries(a, p, 2));
+    assert_eq!(rig.ports_of(link), [2, 2]);
+    rig.fabric.run_for(ms(60_000));
+    assert_eq!((rig.ports_of(link), rig.carries(a, p, 3)), ([2, 2], true));
+}
+
+fn a_rescue_whose_aprs_are_lost_is_finished_later(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.guarded(QpType::Rc);
+    rig.fabric.link_down(p.host);
+    rig.fabric.run_for(ms(10));
+    rig.lose(second(p.host), AttributeId::CM_APR, 3);
+    rig.cm(a.host).check_paths();
+    rig.expect(p.host, Kind::Migrated);
+    rig.fabric.link_up(p.host);
+    rig.fabric.run_for(ms(120_000));
+    let ports = rig.ports_of(link);
+    assert!(rig.carries(a, p, 1), "the ends are on ports {ports:?}");
+}
+
+fn a_lap_whose_aprs_are_lost_leaves_one_alternate(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.guarded(QpType::Rc);
+    let third = rig.fabric.path(a.host, second(p.host)).unwrap();
+    rig.lose(p.host, AttributeId::CM_APR, 16);
+    rig.send_lap(a.host, link.a_id, &third).unwrap();
+    rig.expect(a.host, Kind::AlternateTimedOut);
+    rig.fabric.run_for(ms(60_000));
+    assert!(rig.carries(a, p, 1));
+    rig.fabric.link_down(p.host);
+    assert!(rig.carries(a, p, 2), "the failover fails");
+}
+
+fn a_protected_uc_stream_from_the_passive_side_follows_a_migration(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.guarded(QpType::Uc);
+    assert!(rig.carries(a, p, 1) && rig.carries(p, a, 2));
+    rig.fabric.link_down(a.host);
+    rig.expect(a.host, Kind::Migrated);
+    rig.fabric.run_for(ms(60_000));
+    assert_eq!((rig.ports_of(link), rig.carries(p, a, 3)), ([2, 2], true));
+}
+
+#[test]
+fn questions_to_a_silent_sa_leave_the_port_its_sends() {
+    let mut rig = Rig::new(DriverKind::Sim);
+    rig.crowd_without_an_sa(20);
+    let most = (0..100).map(|_| {
+        rig.cm(rig.active).check_paths();
+        rig.fabric.run_for(ms(5));
+        rig.fabric.port(rig.active).open_sends()
+    });
+    let (most, all) = (most.max().unwrap(), rig.fabric.port(rig.active).limits().sends());
+    assert!(most <= all / 2, "the CM holds {most} of {all} sends");
+}
+
+#[test]
+fn questions_to_a_silent_sa_do_not_hold_up_a_req() {
+    let mut rig = Rig::new(DriverKind::Sim);
+    rig.crowd_without_an_sa(250);
+    rig.fabric.run_for(ms(10_050));
+    let (end, primary, start) = (rig.end_of(rig.active, QpType::Rc), rig.primary, rig.fabric.now());
+    rig.connect(end, &Request::new(SERVICE, &primary)).unwrap();
+    rig.expect(rig.passive, Kind::Request);
+    let waited = millis_between(start, rig.fabric.now());
+    assert!(waited < 10, "the REQ waited {waited} ms");
+}
+
+fn a_passive_side_that_alone_has_migrated_is_brought_back(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.guarded(QpType::Rc);
+    assert!(rig.carries(a, p, 1));
+    rig.migrate(p.host, link.p_id).unwrap();
+    rig.fabric.change_lid(second(p.host), Lid::new(100)).unwrap();
+    rig.fabric.run_for(ms(30_000));
+    assert_eq!((rig.ports_of(link), rig.carries(a, p, 2)), ([1, 1], true));
+    rig.fabric.link_down(p.host);
+    assert!(rig.carries(a, p, 3));
+}
+
+fn a_peer_that_knows_no_rescue_is_not_left_behind(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare, (a, p)) = (rig.primary, rig.spare, rig.ends(QpType::Rc));
+    rig.connect(a, &Request::new(SERVICE, &primary).alternate(&spare).protected()).unwrap();
+    let id = rig.expect(p.host, Kind::Request).id();
+    rig.send_rep(p, id, &Parameters::new()).unwrap();
+    rig.expect(p.host, Kind::Established);
+    rig.fabric.link_down(a.host);
+    assert!(rig.expect(p.host, Kind::AlternateProposed).private_data().starts_with(b"MOVE NOW"));
+    rig.cm(p.host).send_apr(id, mad_core::wire::cm::AprStatus::LOADED, &[]).unwrap();
+    assert_eq!(rig.kinds_after(a.host, ms(10)), [Kind::Established, Kind::AlternateLoaded]);
+    assert_eq!(rig.status(a).port(), 1);
+}
