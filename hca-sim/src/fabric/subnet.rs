@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use mad_core::Event;
 use mad_core::wire::{Capabilities, Lid, NodeType};
 
 use super::{Fabric, Resident};
@@ -64,6 +65,24 @@ impl Fabric {
         self.touch(manager.borrow().home());
         self.run_until(SWEEP_LIMIT, |_| manager.borrow().outcome().is_some());
         manager.borrow().outcome().unwrap_or_else(|| Err(SubnetError::unfinished()))
+    }
+
+    /// Ends the built-in subnet manager, if it runs, and lets time pass until its sends have. The
+    /// subnet stays as it is, and [`bring_up_from`](Self::bring_up_from) can start a new one anywhere.
+    pub fn stop_manager(&mut self) {
+        let Some(manager) = self.manager.take() else { return };
+        let home = manager.borrow().home();
+        let agents = manager.borrow().leave(self.port(home));
+        let resident: Rc<RefCell<dyn Resident>> = manager;
+        self.touch(home).residents.retain(|(_, other)| !Rc::ptr_eq(other, &resident));
+        for agent in agents {
+            while self
+                .next_event(home, agent, SWEEP_LIMIT)
+                .is_some_and(|event| event != Event::Closed)
+            {}
+        }
+        // A driver that has failed advertises nothing anyway.
+        let _ = self.modify_capabilities(home, Capabilities::NONE, Capabilities::IS_SM);
     }
 
     /// Has the built-in subnet manager give an end port another base LID, and lets time pass until

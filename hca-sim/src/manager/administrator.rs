@@ -47,7 +47,7 @@ const NODE_COMPONENTS: [std::ops::Range<usize>; 13] = [
 ];
 
 pub(super) struct Administrator {
-    agent: AgentId,
+    pub(super) agent: AgentId,
     pub(super) directory: Option<Directory>,
 }
 

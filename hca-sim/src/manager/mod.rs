@@ -116,6 +116,13 @@ impl SubnetManager {
         self.home
     }
 
+    /// Unregisters its agents, and gives them for the caller to see closed.
+    pub(crate) fn leave(&self, port: &mut Port<Arena>) -> [AgentId; 3] {
+        let agents = [self.trap_agent, self.requests.agent, self.administrator.agent];
+        agents.iter().for_each(|&agent| _ = port.unregister(agent));
+        agents
+    }
+
     pub(crate) fn request_sweep(&mut self) {
         (self.next_sweep, self.outcome, self.is_sweep_requested) =
             (Some(Instant::ZERO), None, true);

@@ -1,0 +1,126 @@
+//! The fabric of a run, and its dice.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hca_sim::topology::{PortId, Topology};
+use hca_sim::{DriverKind, Fabric};
+use mad_core::Counter;
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+/// Four hosts with a port on each leaf, and two on which the subnet manager takes turns.
+const FABRIC: &str = r#"
+Hca 1 "manager1"
+[1] "leaf1"[5]
+Hca 1 "manager2"
+[1] "leaf2"[5]
+Hca 2 "host1"
+[1] "leaf1"[1]
+[2] "leaf2"[1]
+Hca 2 "host2"
+[1] "leaf1"[2]
+[2] "leaf2"[2]
+Hca 2 "host3"
+[1] "leaf2"[3]
+[2] "leaf1"[3]
+Hca 2 "host4"
+[1] "leaf2"[4]
+[2] "leaf1"[4]
+Switch 8 "leaf1"
+[7] "spine1"[1]
+[8] "spine2"[1]
+Switch 8 "leaf2"
+[7] "spine1"[2]
+[8] "spine2"[2]
+Switch 2 "spine1"
+Switch 2 "spine2"
+"#;
+
+pub(crate) fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub(crate) struct World {
+    pub(crate) fabric: Fabric,
+    /// Each host's first port.
+    pub(crate) hosts: [PortId; 4],
+    pub(crate) managers: [PortId; 2],
+    pub(crate) is_calm: bool,
+    dice: SplitMix64,
+    counts: BTreeMap<&'static str, u64>,
+    is_traced: bool,
+}
+
+impl World {
+    pub(crate) fn new(seed: u64, is_traced: bool) -> Self {
+        let driver = if seed % 2 == 0 { DriverKind::Sim } else { DriverKind::Mthca };
+        let mut fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), seed).with_driver(driver);
+        if is_traced {
+            fabric.on_packet(|time, from, packet| {
+                println!("{:>12} {from:?} {packet}", time.as_nanos())
+            });
+        }
+        fabric.bring_up().unwrap();
+        let hosts = ["host1", "host2", "host3", "host4"].map(|name| fabric.find(name).unwrap());
+        let managers = ["manager1", "manager2"].map(|name| fabric.find(name).unwrap());
+        let dice = SplitMix64::seed_from_u64(seed);
+        Self { fabric, hosts, managers, is_calm: false, dice, counts: BTreeMap::new(), is_traced }
+    }
+
+    pub(crate) fn below(&mut self, end: usize) -> usize {
+        (self.dice.next_u64() % end as u64) as usize
+    }
+
+    pub(crate) fn one_in(&mut self, chances: usize) -> bool {
+        self.below(chances) == 0
+    }
+
+    pub(crate) fn pick<T>(&mut self, mut items: impl ExactSizeIterator<Item = T>) -> Option<T> {
+        items.nth(self.below(items.len().max(1)))
+    }
+
+    /// Both ports of every host.
+    pub(crate) fn ports(&self) -> [PortId; 8] {
+        std::array::from_fn(|index| PortId::new(self.hosts[index / 2].node(), 1 + index as u8 % 2))
+    }
+
+    pub(crate) fn any_port(&mut self) -> PortId {
+        self.ports()[self.below(8)]
+    }
+
+    /// Every port that has a MAD layer.
+    pub(crate) fn end_ports(&self) -> Vec<PortId> {
+        let switches =
+            ["leaf1", "leaf2", "spine1", "spine2"].map(|name| self.fabric.find(name).unwrap());
+        [&self.ports()[..], &self.managers, &switches].concat()
+    }
+
+    /// Counts something that the run has seen, so that its report shows what it has covered.
+    pub(crate) fn count(&mut self, what: &'static str) {
+        *self.counts.entry(what).or_insert(0) += 1;
+    }
+
+    pub(crate) fn trace(&self, what: std::fmt::Arguments<'_>) {
+        if self.is_traced {
+            println!("{:>12} {what}", self.fabric.now().as_nanos());
+        }
+    }
+
+    pub(crate) fn counts(&self) -> BTreeMap<&'static str, u64> {
+        self.fabric.statistics().into_iter().chain(self.counts.clone()).collect()
+    }
+
+    pub(crate) fn assert_at_rest(&mut self) {
+        self.fabric.run_for(ms(60_000));
+        let total = |counter| self.fabric.total(counter);
+        assert_eq!(total(Counter::SendsAccepted), total(Counter::SendsEnded));
+        assert_eq!(total(Counter::StrayCompletions), 0);
+        for port in self.end_ports() {
+            let layer = self.fabric.port(port);
+            assert_eq!((layer.open_sends(), layer.next_deadline()), (0, None), "{port:?}");
+            let breaches = self.fabric.tavor(port).map(|card| card.breaches()).unwrap_or_default();
+            assert!(breaches.is_empty(), "{breaches:?}");
+        }
+    }
+}
