@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hca_sim::topology::PortId;
-use mad_core::sa::{Query, RequestId, SaError, SaEventKind};
+use mad_core::sa::{Query, SaError, SaEventKind, SaId};
 use mad_core::wire::{Gid, NodeRecord, PathRecord};
 
 use crate::world::World;
@@ -14,7 +14,7 @@ const NODE_RECORDS: usize = 14;
 #[derive(Default)]
 pub(crate) struct Queries {
     /// For each open request, the port to which it asks the path; `None` for the table of nodes.
-    open: BTreeMap<(usize, RequestId), Option<Gid>>,
+    open: BTreeMap<(usize, SaId), Option<Gid>>,
     are_certain: bool,
 }
 
@@ -85,6 +85,6 @@ impl Queries {
         world
             .hosts
             .into_iter()
-            .for_each(|host| assert_eq!(world.fabric.sa(host).open_requests(), 0));
+            .for_each(|host| assert_eq!(world.fabric.sa(host).slots_in_use(), 0));
     }
 }

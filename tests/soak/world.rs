@@ -54,11 +54,11 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(seed: u64, is_traced: bool) -> Self {
-        let driver = if seed % 2 == 0 { DriverKind::Sim } else { DriverKind::Mthca };
+        let driver = if seed.is_multiple_of(2) { DriverKind::Sim } else { DriverKind::Mthca };
         let mut fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), seed).with_driver(driver);
         if is_traced {
             fabric.on_packet(|time, from, packet| {
-                println!("{:>12} {from:?} {packet}", time.as_nanos())
+                println!("{:>12} {from:?} {packet}", time.as_nanos());
             });
         }
         fabric.bring_up().unwrap();

@@ -54,10 +54,7 @@ impl Site {
     }
 
     /// Makes a call as soon as the port knows its subnet manager.
-    fn ask(
-        &self,
-        call: impl Fn(&mut SaClient<Vec<SaSlot>>) -> Result<RequestId, SaError>,
-    ) -> RequestId {
+    fn ask(&self, call: impl Fn(&mut SaClient<Vec<SaSlot>>) -> Result<SaId, SaError>) -> SaId {
         self.lab.wait_for("the port", || match call(self.lab.fabric().sa(self.client)) {
             Err(SaError::NoSubnetManager(_)) => None,
             other => Some(other.unwrap()),
@@ -70,7 +67,7 @@ impl Site {
     }
 
     #[track_caller]
-    fn expect(&self, request: RequestId, kind: SaEventKind) -> SaEvent {
+    fn expect(&self, request: SaId, kind: SaEventKind) -> SaEvent {
         let event = self.next();
         assert_eq!((event.request(), event.kind()), (request, kind));
         event
@@ -91,7 +88,7 @@ impl Site {
         self.lab.run("peer", &format!("saquery -t 10000 --smkey 1 {arguments}"))
     }
 
-    fn join(&self) -> RequestId {
+    fn join(&self) -> SaId {
         let group = Query::group(GROUP).keys(PKey::DEFAULT, QKey::new(0x4242)).retries(100);
         self.ask(|sa| sa.join(1, &group, JoinState::FULL_MEMBER))
     }
@@ -100,14 +97,14 @@ impl Site {
         self.saquery(&format!("MCMR --mgid {GROUP}")).contains(&self.gid(self.client).to_string())
     }
 
-    fn register(&self) -> RequestId {
+    fn register(&self) -> SaId {
         let mut service = ServiceRecord::new(SERVICE, "our-echo");
         service.data_mut()[0] = 0x5a;
         self.ask(|sa| sa.register(1, &service))
     }
 
     /// Checks that pulling the peer's second cable is reported.
-    fn assert_subscribed(&self, subscription: RequestId) {
+    fn assert_subscribed(&self, subscription: SaId) {
         let port = PortId::new(self.peer.node(), 2);
         self.lab.await_state(port, PortState::ACTIVE);
         self.lab.fabric().link_down(port);

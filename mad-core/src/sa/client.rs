@@ -2,7 +2,7 @@
 
 use super::query::Manner;
 use super::request::{Kind, Phase, SaSlot, Standing, Table};
-use super::{RequestId, SaError, SaEvent, SaEventKind, SaFailure};
+use super::{SaError, SaEvent, SaEventKind, SaFailure, SaId};
 use crate::slots::{Hooks, PORTS, Queue, Timers};
 use crate::time::earliest;
 use crate::wire::{Lid, Mad};
@@ -98,7 +98,7 @@ impl Client<'_> {
         kind: Kind,
         manner: Manner,
         write: &dyn Fn(&mut Mad),
-    ) -> Result<RequestId, SaError> {
+    ) -> Result<SaId, SaError> {
         let share = self.share(port).filter(|share| share.agent.is_some());
         let share = share.ok_or(SaError::NotAttached(port))?;
         if kind == Kind::Table && !share.has_rmpp {
@@ -112,7 +112,7 @@ impl Client<'_> {
         (slot.kind, slot.port, slot.manner, slot.standing) = (kind, port, manner, Standing::NEW);
         (slot.has_untold_confirmation, slot.has_untold_notice, slot.answer) = (false, false, None);
         write(&mut slot.request);
-        let id = RequestId { index, generation: slot.generation };
+        let id = SaId { index, generation: slot.generation };
         if kind.is_standing() && self.is_overlapped(index, false) {
             return Err(SaError::AlreadyHeld);
         }
@@ -176,7 +176,7 @@ impl Client<'_> {
         }
     }
 
-    pub(super) fn cancel(&mut self, id: RequestId) -> Result<(), SaError> {
+    pub(super) fn cancel(&mut self, id: SaId) -> Result<(), SaError> {
         let is_live = |slot: &&mut SaSlot| {
             slot.generation == id.generation && slot.is_open() && !slot.standing.is_withdrawing
         };
@@ -207,7 +207,7 @@ impl Client<'_> {
     pub(super) fn next_event(&mut self) -> Option<SaEvent> {
         let index = self.state.ready.first()?;
         let slot = self.slots.at(index)?;
-        let (request, port) = (RequestId { index, generation: slot.generation }, slot.port);
+        let (request, port) = (SaId { index, generation: slot.generation }, slot.port);
         let kind = match slot.phase {
             _ if core::mem::take(&mut slot.has_untold_confirmation) => SaEventKind::InForce,
             _ if core::mem::take(&mut slot.has_untold_notice) => SaEventKind::Notice,

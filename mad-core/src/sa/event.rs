@@ -6,7 +6,7 @@ use crate::{Port, Received, Storage};
 
 /// Names an accepted request. After its last event it names nothing, for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId {
+pub struct SaId {
     pub(super) index: u32,
     pub(super) generation: u32,
 }
@@ -31,7 +31,7 @@ pub enum SaEventKind {
 /// One event of one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SaEvent {
-    pub(super) request: RequestId,
+    pub(super) request: SaId,
     pub(super) port: u8,
     pub(super) kind: SaEventKind,
     pub(super) received: Option<Received>,
@@ -39,7 +39,7 @@ pub struct SaEvent {
 
 impl SaEvent {
     /// The request.
-    pub const fn request(&self) -> RequestId {
+    pub const fn request(&self) -> SaId {
         self.request
     }
 

@@ -31,7 +31,7 @@ mod request;
 use core::fmt;
 
 pub use error::{SaError, SaFailure};
-pub use event::{RequestId, SaEvent, SaEventKind};
+pub use event::{SaEvent, SaEventKind, SaId};
 pub use query::Query;
 pub use request::SaSlot;
 
@@ -76,7 +76,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     }
 
     /// How many of them are in use.
-    pub fn open_requests(&self) -> usize {
+    pub fn slots_in_use(&self) -> usize {
         self.state.in_use as usize
     }
 
@@ -121,7 +121,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// Nothing is sent and no event follows. The same holds for each other request.
-    pub fn get<R: Attribute>(&mut self, port: u8, query: &Query<R>) -> Result<RequestId, SaError> {
+    pub fn get<R: Attribute>(&mut self, port: u8, query: &Query<R>) -> Result<SaId, SaError> {
         self.submit(port, Kind::Get, query)
     }
 
@@ -131,11 +131,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// As [`get`](Self::get), and [`SaError::NoRoomForTables`].
-    pub fn get_table<R: Attribute>(
-        &mut self,
-        port: u8,
-        query: &Query<R>,
-    ) -> Result<RequestId, SaError> {
+    pub fn get_table<R: Attribute>(&mut self, port: u8, query: &Query<R>) -> Result<SaId, SaError> {
         self.submit(port, Kind::Table, query)
     }
 
@@ -150,7 +146,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
         port: u8,
         group: &Query<McMemberRecord>,
         state: JoinState,
-    ) -> Result<RequestId, SaError> {
+    ) -> Result<SaId, SaError> {
         if state.bits() & 0xf == 0 {
             return Err(SaError::NoJoinState);
         }
@@ -163,7 +159,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
-    pub fn register(&mut self, port: u8, service: &ServiceRecord) -> Result<RequestId, SaError> {
+    pub fn register(&mut self, port: u8, service: &ServiceRecord) -> Result<SaId, SaError> {
         self.submit(port, Kind::Registration, &Query::registering(service))
     }
 
@@ -173,7 +169,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
-    pub fn subscribe(&mut self, port: u8, notice: TrapNumber) -> Result<RequestId, SaError> {
+    pub fn subscribe(&mut self, port: u8, notice: TrapNumber) -> Result<SaId, SaError> {
         self.submit(port, Kind::Subscription, &Query::subscribing(notice))
     }
 
@@ -182,7 +178,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
         port: u8,
         kind: Kind,
         query: &Query<R>,
-    ) -> Result<RequestId, SaError> {
+    ) -> Result<SaId, SaError> {
         self.client().submit(port, kind, query.manner, &|mad| query.write(kind.method(), mad))
     }
 
@@ -193,7 +189,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// [`SaError::Ended`].
-    pub fn cancel(&mut self, request: RequestId) -> Result<(), SaError> {
+    pub fn cancel(&mut self, request: SaId) -> Result<(), SaError> {
         self.client().cancel(request)
     }
 
@@ -206,9 +202,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
 
 impl<S> fmt::Debug for SaClient<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SaClient")
-            .field("open_requests", &self.state.in_use)
-            .finish_non_exhaustive()
+        f.debug_struct("SaClient").field("slots_in_use", &self.state.in_use).finish_non_exhaustive()
     }
 }
 

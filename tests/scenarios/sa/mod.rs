@@ -117,7 +117,7 @@ impl Desk {
         asked
     }
 
-    fn events_in(&mut self, millis: u64) -> Vec<(RequestId, SaEventKind)> {
+    fn events_in(&mut self, millis: u64) -> Vec<(SaId, SaEventKind)> {
         self.fabric.run_for(ms(millis));
         std::iter::from_fn(|| self.sa().next_event())
             .map(|event| (event.request(), event.kind()))

@@ -31,7 +31,7 @@ fn with_no_subnet_manager_nothing_is_sent(driver: DriverKind) {
     assert_eq!((refused, refused.errno()), (SaError::NoSubnetManager(1), Errno::EAGAIN));
     assert_eq!(fabric.sa(host).get(3, &query()), Err(SaError::NotAttached(3)));
     fabric.run_for(ms(5000));
-    assert_eq!((fabric.statistics()["packets_sent"], fabric.sa(host).open_requests()), (0, 0));
+    assert_eq!((fabric.statistics()["packets_sent"], fabric.sa(host).slots_in_use()), (0, 0));
 
     fabric.bring_up().unwrap();
     fabric.sa(host).get(1, &query()).unwrap();
@@ -154,7 +154,7 @@ fn only_a_few_queries_are_open_at_once(driver: DriverKind) {
         );
         requests.iter().for_each(|asked| desk.answer(asked, Status::OK));
     }
-    assert_eq!((desk.events_in(1).len(), desk.sa().open_requests()), (256, 0));
+    assert_eq!((desk.events_in(1).len(), desk.sa().slots_in_use()), (256, 0));
 }
 
 fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKind) {

@@ -63,7 +63,7 @@ fn members_share_a_join_and_leave_only_what_nobody_needs(driver: DriverKind) {
         assert_eq!((summary(&asked), asked.mask()), ((Method::DELETE, state), 0x1_0003));
         assert_eq!(desk.next().request(), id);
     }
-    assert_eq!((desk.requests_in(5000).len(), desk.sa().open_requests()), (0, 0));
+    assert_eq!((desk.requests_in(5000).len(), desk.sa().slots_in_use()), (0, 0));
 }
 
 fn a_second_member_is_checked_against_the_groups_record(driver: DriverKind) {
@@ -239,7 +239,7 @@ impl Desk {
         self.send(report.set_tid(tid), options.tid(mad_core::TidPolicy::Keep));
     }
 
-    fn subscribed(&mut self, number: TrapNumber) -> RequestId {
+    fn subscribed(&mut self, number: TrapNumber) -> SaId {
         let id = self.sa().subscribe(1, number).unwrap();
         self.grant();
         assert_eq!(self.events_in(1), [(id, InForce)]);
