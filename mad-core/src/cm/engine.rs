@@ -78,19 +78,22 @@ impl State {
         Self {
             seed: scramble(!seed),
             now: Instant::ZERO,
-            ports: [Share {
-                agent: None,
-                attributes: PortAttributes::new(PortState::DOWN),
-                replies: Queue::EMPTY,
-                requests: Queue::EMPTY,
-                questions: Queue::EMPTY,
-                free_questions: 0,
-                open_requests: 0,
-                request_limit: 0,
-                free_sends: 0,
-                blocked_until: Instant::ZERO,
-                is_behind: false,
-            }; PORTS],
+            // As a constant, the array is not built on the stack first.
+            ports: const {
+                [Share {
+                    agent: None,
+                    attributes: PortAttributes::new(PortState::DOWN),
+                    replies: Queue::EMPTY,
+                    requests: Queue::EMPTY,
+                    questions: Queue::EMPTY,
+                    free_questions: 0,
+                    open_requests: 0,
+                    request_limit: 0,
+                    free_sends: 0,
+                    blocked_until: Instant::ZERO,
+                    is_behind: false,
+                }; PORTS]
+            },
             timers: Timers::EMPTY,
             steps: Queue::EMPTY,
             stalls: 0,
