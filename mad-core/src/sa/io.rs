@@ -133,8 +133,6 @@ impl Client<'_> {
         slot.send = None;
         if status.get() & Status::BUSY.get() != 0 {
             let pause = slot.timeout().saturating_mul(1 << slot.retries_used.min(MAX_DOUBLINGS));
-            // The port would take a second long answer with the same TID for a repeat.
-            self.renumber(index);
             return self.retry(index, SaFailure::Refused(Status::BUSY), pause);
         }
         if slot.standing.is_withdrawing {
@@ -206,6 +204,10 @@ impl Client<'_> {
             self.fail(index, failure);
         } else {
             slot.retries_used = slot.retries_used.saturating_add(1);
+            if slot.kind == Kind::Table {
+                // With one TID, segments of the next answer would continue what came of the last.
+                self.renumber(index);
+            }
             self.rest(index, Some(pause));
         }
         Some(())

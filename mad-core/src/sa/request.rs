@@ -56,7 +56,7 @@ pub struct SaSlot {
     pub(super) kind: Kind,
     pub(super) port: u8,
     pub(super) manner: Manner,
-    /// The low half of its TID. Retries keep it, so that a slow answer still counts.
+    /// The low half of its TID. Retries keep it, so that a slow answer still counts, but not a table's.
     pub(super) tid: u32,
     /// Its last send and the port that has it, until that ends.
     pub(super) send: Option<(u8, SendId)>,

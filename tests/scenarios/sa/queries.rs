@@ -16,6 +16,7 @@ on_both_drivers!(
     cancels_and_send_errors_end_a_query_once,
     only_a_few_queries_are_open_at_once,
     tables_are_read_one_after_another_and_a_long_one_is_refused,
+    two_answers_to_a_table_are_never_mixed,
     a_path_record_becomes_an_address,
     cancelled_queries_hold_up_no_other,
 );
@@ -112,9 +113,7 @@ fn a_busy_sa_is_given_longer_and_longer(driver: DriverKind) {
     for pause in [10, 20, 40, 80, 80] {
         desk.answer(&asked, Status::BUSY);
         assert!(desk.requests_in(pause - 1).is_empty(), "{pause}");
-        let next = desk.requests_in(2).remove(0);
-        assert_ne!(next.mad.tid(), asked.mad.tid());
-        asked = next;
+        asked = desk.requests_in(2).remove(0);
     }
     desk.answer(&asked, Status::BUSY);
     assert_eq!(desk.failure(), SaFailure::Refused(Status::BUSY));
@@ -195,6 +194,28 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
     }
     serve(&mut desk, 8000);
     assert_eq!(desk.failure(), SaFailure::Send(SendFailure::ResponseTooLong));
+}
+
+fn two_answers_to_a_table_are_never_mixed(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let (host, agent) = desk.administrators[0];
+    desk.sa().get_table(1, &Query::<PathRecord>::all().timeout(ms(100))).unwrap();
+    // Of the first answer only the first segment arrives.
+    desk.fabric.inject(desk.client, Fault::Drop, Aim::after(1));
+    let mut sending = None;
+    for (lid, pause) in [(1, 1), (2, 110)] {
+        let asked = desk.requests_in(pause).remove(0);
+        let mut head = asked.mad.response(Status::OK);
+        head.sa_mut().unwrap().set_record_stride(8);
+        let records = PathRecord::default().set_source_lid(Lid::new(lid)).as_bytes().repeat(10);
+        sending.into_iter().for_each(|send| desk.fabric.port(host).cancel(send).unwrap());
+        desk.requests_in(1);
+        let message = [&head.as_bytes()[..56], &records].concat();
+        sending = Some(desk.fabric.port(host).send_long(agent, &message, asked.from).unwrap());
+    }
+    let event = desk.next();
+    let table = event.table::<PathRecord, _>(desk.fabric.port(desk.client)).unwrap();
+    assert_eq!(table.map(|path| path.source_lid().to_u16()).collect::<Vec<_>>(), [2; 10]);
 }
 
 fn a_path_record_becomes_an_address(driver: DriverKind) {
