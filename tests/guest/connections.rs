@@ -6,7 +6,7 @@ use hca_sim::topology::PortId;
 use mad_core::cm::{CmEvent, CmEventKind, CmId, ConnectionState, Parameters, Request};
 use mad_core::qp::{MigrationState, QpState, RetryCount};
 use mad_core::wire::ServiceId;
-use mad_core::wire::cm::RejectReason;
+use mad_core::wire::connection::RejectReason;
 use stack_tests::rig::Lab;
 
 use crate::linux::Linux;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mad_core::wire::cm::*;
+use mad_core::wire::connection::*;
 use mad_core::wire::{Gid, Lid, Mad, QKey, Qpn, ServiceId};
 use stack_tests::output_of;
 

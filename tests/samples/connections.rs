@@ -1,6 +1,6 @@
 //! Real cards' CM handshakes and path query: our fields are tshark's, and build the same bytes.
 
-use mad_core::wire::cm::{Failover, Rep, Req, ReqPath, Rtu, Transport};
+use mad_core::wire::connection::{Failover, Rep, Req, ReqPath, Rtu, Transport};
 use mad_core::wire::*;
 use stack_tests::tshark_fields;
 use std::convert::identity as same;

@@ -9,7 +9,7 @@ use mad_core::qp::{Access, MigrationState, QpState, QpType};
 use mad_core::verbs::{
     Cq, Pd, Qp, QpConfig, ReceiveWork, Region, Segment, SendWork, WorkCompletion, WorkKind,
 };
-use mad_core::wire::cm::RejectReason;
+use mad_core::wire::connection::RejectReason;
 use mad_core::wire::{Mtu, PKey, PathRecord, ServiceId};
 
 use crate::world::{World, ms};

@@ -7,7 +7,7 @@ use mad_core::Instant;
 use mad_core::cm::{Cm, CmError, CmEventKind, CmId, Parameters};
 use mad_core::driver::{Driver, DriverError};
 use mad_core::verbs::{Notify, WorkKind};
-use mad_core::wire::cm::RejectReason;
+use mad_core::wire::connection::RejectReason;
 
 use crate::endpoint::{self, BUFFERS, Endpoint};
 use crate::{CmSlots, ECHO_SERVICE};

@@ -7,7 +7,7 @@ use hca_sim::topology::{PortId, Topology};
 use hca_sim::{Aim, DriverKind, Fabric, Fault};
 use mad_core::cm::CmEventKind;
 use mad_core::wire::AttributeId;
-use mad_core::wire::cm::RejectReason;
+use mad_core::wire::connection::RejectReason;
 
 struct Lab {
     fabric: Fabric,

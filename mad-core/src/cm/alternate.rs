@@ -9,7 +9,7 @@ use super::receive::{Input, Refusal};
 use super::setup::can_migrate;
 use super::{CmError, CmEventKind, CmId, Connection, ConnectionState as State, PathError};
 use crate::driver::{Driver, DriverError};
-use crate::wire::cm::{Apr, AprStatus, Lap};
+use crate::wire::connection::{Apr, AprStatus, Lap};
 use crate::wire::{AttributeId, Mad, PathRecord};
 
 /// A LAP whose TID is below the last one's by less than this is a late one (policy).

@@ -5,7 +5,7 @@ use super::{Cm, CmError, CmId, CmSlot, Parameters, Request};
 use crate::driver::Driver;
 use crate::qp::QpType;
 use crate::verbs::Qp;
-use crate::wire::cm::{AprStatus, RejectReason, SidrStatus};
+use crate::wire::connection::{AprStatus, RejectReason, SidrStatus};
 use crate::wire::{PathRecord, QKey, Qpn, ServiceId};
 
 /// Both levels.

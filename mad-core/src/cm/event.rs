@@ -4,7 +4,7 @@ use core::fmt;
 
 use crate::driver::DriverError;
 use crate::verbs::Qp;
-use crate::wire::cm::{self, AprStatus, RejectReason, SidrStatus};
+use crate::wire::connection::{self, AprStatus, RejectReason, SidrStatus};
 use crate::wire::{Mad, QKey, Qpn, ServiceId};
 
 /// Names a connection, a listener or a SIDR exchange. Once that has ended it names nothing.
@@ -103,14 +103,14 @@ impl CmEvent {
         self.is_last
     }
 
-    /// The message that caused it, for the views of [`wire::cm`](crate::wire::cm).
+    /// The message that caused it, for the views of [`wire::connection`](crate::wire::connection).
     pub const fn message(&self) -> Option<&Mad> {
         self.message.as_ref()
     }
 
     /// That message's private data, at its full length; empty if there was no message.
     pub fn private_data(&self) -> &[u8] {
-        self.message.as_ref().map(cm::private_data).unwrap_or_default()
+        self.message.as_ref().map(connection::private_data).unwrap_or_default()
     }
 }
 

@@ -7,7 +7,7 @@ use super::receive::{Input, Refusal};
 use super::table::Place;
 use super::{CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, DriverError};
-use crate::wire::{Capabilities, Class, Mad, Method, cm};
+use crate::wire::{Capabilities, Class, Mad, Method, connection};
 use crate::{
     Address, AgentId, Error, Event, Instant, Port, Registration, SendOptions, Storage, TidPolicy,
 };
@@ -27,7 +27,7 @@ impl Engine<'_> {
         let share =
             self.state.share(number).ok_or(DriverError::Unsupported("a CM on a port above 4"))?;
         let registration = Registration::gsi()
-            .class(Class::CONNECTION_MANAGEMENT, cm::CLASS_VERSION)
+            .class(Class::CONNECTION_MANAGEMENT, connection::CLASS_VERSION)
             .methods([Method::SEND])
             .receive_quota(limits.receives() / 4);
         share.agent = Some(port.register(registration)?);

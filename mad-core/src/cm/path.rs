@@ -4,7 +4,7 @@ use super::PathError;
 use super::engine::State;
 use crate::driver::{Driver, find_pkey, has_gid};
 use crate::qp::{AckTimeout, AlternatePath};
-use crate::wire::cm::{Lap, ReqPath};
+use crate::wire::connection::{Lap, ReqPath};
 use crate::wire::{Lid, Mad, PathRecord, Selector};
 use crate::{Address, Route};
 

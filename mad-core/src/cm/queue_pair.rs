@@ -10,7 +10,7 @@ use super::{CmError, CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, DriverError};
 use crate::qp::{MigrationState, QpAttributes, QpState};
 use crate::verbs::{AsyncEvent, Qp, Verbs};
-use crate::wire::cm::{AprStatus, RejectReason, Subject};
+use crate::wire::connection::{AprStatus, RejectReason, Subject};
 
 /// The pause before a command that answered "again" is repeated (policy).
 const STALL_NANOS: u64 = 1_000_000;

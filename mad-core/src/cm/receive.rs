@@ -5,7 +5,7 @@ use super::index::Key;
 use super::path::Path;
 use super::{CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, PortAttributes};
-use crate::wire::cm::{
+use crate::wire::connection::{
     Apr, AprStatus, Drep, Dreq, Lap, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
     SidrStatus, Subject,
 };

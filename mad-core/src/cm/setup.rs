@@ -16,7 +16,9 @@ use crate::driver::{Driver, DriverError};
 use crate::hash::scramble;
 use crate::qp::{Psn, QpType, RetryCount, RnrRetryCount};
 use crate::verbs::Qp;
-use crate::wire::cm::{Failover, Mra, RejectReason, Rep, Req, ReqPath, Rtu, Subject, Transport};
+use crate::wire::connection::{
+    Failover, Mra, RejectReason, Rep, Req, ReqPath, Rtu, Subject, Transport,
+};
 use crate::wire::{AttributeId, Guid, Lid, Mad, PathRecord, Qpn};
 
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use super::receive::{Input, Refusal};
 use super::{CmError, CmEventKind, CmId, Connection, ConnectionState as State, Request};
 use crate::driver::Driver;
 use crate::qp::QpType;
-use crate::wire::cm::{SidrRep, SidrReq, SidrStatus};
+use crate::wire::connection::{SidrRep, SidrReq, SidrStatus};
 use crate::wire::{Mad, QKey, Qpn};
 
 impl Engine<'_> {

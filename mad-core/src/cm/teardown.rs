@@ -7,7 +7,7 @@ use super::queue_pair::Steps;
 use super::receive::{Input, Refusal};
 use super::{CmError, CmEventKind, Connection, ConnectionState as State};
 use crate::Instant;
-use crate::wire::cm::{Drep, Dreq, Rej, RejectReason, SidrStatus, Subject};
+use crate::wire::connection::{Drep, Dreq, Rej, RejectReason, SidrStatus, Subject};
 use crate::wire::{AttributeId, Mad};
 
 impl Connection {

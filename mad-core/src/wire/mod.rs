@@ -23,7 +23,7 @@ pub(crate) mod field;
 #[macro_use]
 mod mad;
 
-pub mod cm;
+pub mod connection;
 
 mod codes;
 mod headers;

@@ -89,10 +89,12 @@ fn message(kind: u8, extra: u8, header_edits: Edits, mad_edits: Edits) -> Vec<u8
         [&[0; 64], mad.as_bytes(), &vec![0; usize::from(extra / 128) * usize::from(extra)]]
             .concat();
     let len = bytes.len() as u32;
-    for (place, word) in [(0, u32::from(kind % 3 != 0) + u32::from(kind / 200)), (8, 1), (16, len)] {
+    for (place, word) in
+        [(0, u32::from(!kind.is_multiple_of(3)) + u32::from(kind / 200)), (8, 1), (16, len)]
+    {
         bytes[place..place + 4].copy_from_slice(&word.to_ne_bytes());
     }
-    (bytes[23], bytes[29]) = (u8::from(kind % 3 != 0), 1);
+    (bytes[23], bytes[29]) = (u8::from(!kind.is_multiple_of(3)), 1);
     header_edits.apply(&mut bytes[..64]);
     bytes
 }

@@ -12,7 +12,7 @@ use mad_core::driver::{Driver, Interface, PortEvent};
 use mad_core::qp::QpType;
 use mad_core::sa::{Query, SaClient, SaId, SaSlot};
 use mad_core::verbs::{Qp, QpConfig};
-use mad_core::wire::cm::{self, AprStatus, RejectReason, Rep, Req, Rtu, SidrStatus};
+use mad_core::wire::connection::{self, AprStatus, RejectReason, Rep, Req, Rtu, SidrStatus};
 use mad_core::wire::*;
 use mad_core::*;
 
@@ -120,7 +120,7 @@ impl Node {
                 get
             }
             (Focus::Cm, _) => {
-                let (mut mad, mut path) = (Mad::default(), cm::ReqPath::default());
+                let (mut mad, mut path) = (Mad::default(), connection::ReqPath::default());
                 path.set_local_lid(PEER_LID)
                     .set_remote_lid(OWN_LID)
                     .set_remote_gid(self.path.source_gid());
@@ -163,9 +163,9 @@ impl Node {
             .set_local_id(word(4))
             .set_remote_id(word(0));
         answer.set_attribute_id(AttributeId::new(0x11 + u16::from(kind % 64 % 10)));
-        if let Some(mut dreq) = cm::Dreq::of(&mut answer) {
+        if let Some(mut dreq) = connection::Dreq::of(&mut answer) {
             dreq.set_remote_qpn(qpn);
-        } else if let Some(mut lap) = cm::Lap::of(&mut answer) {
+        } else if let Some(mut lap) = connection::Lap::of(&mut answer) {
             lap.set_remote_qpn(qpn)
                 .set_local_lid(Lid::new(9 + u16::from(number % 2)))
                 .set_remote_lid(OWN_LID);
@@ -174,9 +174,9 @@ impl Node {
             } else {
                 b""
             });
-        } else if let Some(mut apr) = cm::Apr::of(&mut answer) {
+        } else if let Some(mut apr) = connection::Apr::of(&mut answer) {
             apr.set_private_data(if number > 128 { b"MOVE NOW" } else { b"" });
-        } else if let Some(mut rep) = cm::SidrRep::of(&mut answer) {
+        } else if let Some(mut rep) = connection::SidrRep::of(&mut answer) {
             rep.set_request_id(word(0));
         }
         answer
@@ -193,7 +193,7 @@ impl Node {
     fn call(&mut self, which: u8, number: u8) {
         match self.focus {
             Focus::Cm => self.call_cm(which, number),
-            _ if which % 2 == 0 => self.call_port(which / 2, number),
+            _ if which.is_multiple_of(2) => self.call_port(which / 2, number),
             _ => self.call_sa(which / 2, number),
         }
     }
@@ -287,7 +287,7 @@ impl Node {
             while let Some(event) = port.next_event(agent) {
                 match event {
                     Event::SendDone(done) => {
-                        assert!(self.sends.remove(&done.id()), "it ended twice")
+                        assert!(self.sends.remove(&done.id()), "it ended twice");
                     }
                     Event::Received(message) => {
                         let mut bytes = vec![0; message.message_len()];
@@ -390,7 +390,7 @@ pub(crate) fn run(focus: Focus, script: Vec<Step>) {
                 }
             }
             Step::Wait { exponent } => {
-                node.now = node.now + Duration::from_micros(1 << (exponent % 27))
+                node.now = node.now + Duration::from_micros(1 << (exponent % 27));
             }
             Step::Change { which } => {
                 let events = [PortEvent::Down, PortEvent::PKeyChanged, PortEvent::ClientReregister];

@@ -4,7 +4,7 @@ use mad_core::cm::CmEventKind as Kind;
 use mad_core::qp::MigrationState::{self, Armed, Migrated, Rearm};
 use mad_core::qp::{AlternatePath, QpState, rc};
 use mad_core::verbs::AsyncEvent;
-use mad_core::wire::cm::{Apr, AprStatus, Failover, Lap, Mra, Rep};
+use mad_core::wire::connection::{Apr, AprStatus, Failover, Lap, Mra, Rep};
 
 use super::*;
 

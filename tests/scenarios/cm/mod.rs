@@ -19,7 +19,7 @@ use mad_core::cm::*;
 use mad_core::driver::{CompletionStatus, WorkId};
 use mad_core::qp::{Access, QpAttributes, QpType};
 use mad_core::verbs::{Cq, Qp, QpConfig, QpStatus, ReceiveWork, Region, SendWork, WorkCompletion};
-use mad_core::wire::cm::{CLASS_VERSION, Req, ReqPath};
+use mad_core::wire::connection::{CLASS_VERSION, Req, ReqPath};
 use mad_core::wire::*;
 use mad_core::{Address, AgentId, Event, Instant, Registration, SendOptions, TidPolicy};
 

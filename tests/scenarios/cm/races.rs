@@ -133,7 +133,7 @@ fn a_peer_that_knows_no_rescue_is_not_left_behind(driver: DriverKind) {
     rig.expect(p.host, Kind::Established);
     rig.fabric.link_down(a.host);
     assert!(rig.expect(p.host, Kind::AlternateProposed).private_data().starts_with(b"MOVE NOW"));
-    rig.cm(p.host).send_apr(id, mad_core::wire::cm::AprStatus::LOADED, &[]).unwrap();
+    rig.cm(p.host).send_apr(id, mad_core::wire::connection::AprStatus::LOADED, &[]).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(10)), [Kind::Established, Kind::AlternateLoaded]);
     assert_eq!(rig.status(a).port(), 1);
 }

@@ -2,7 +2,9 @@
 
 use mad_core::cm::CmEventKind as Kind;
 use mad_core::qp::{Psn, QpState, RetryCount, RnrRetryCount, RnrTimer};
-use mad_core::wire::cm::{self as wire, Mra, Rej, RejectReason, Rep, Rtu, Subject, Transport};
+use mad_core::wire::connection::{
+    self as wire, Mra, Rej, RejectReason, Rep, Rtu, Subject, Transport,
+};
 
 use super::*;
 

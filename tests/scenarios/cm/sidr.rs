@@ -1,7 +1,7 @@
 //! Finding a UD service.
 
 use mad_core::cm::CmEventKind as Kind;
-use mad_core::wire::cm::SidrStatus;
+use mad_core::wire::connection::SidrStatus;
 
 use super::*;
 

@@ -6,7 +6,7 @@ use mad_core::driver::*;
 use mad_core::qp::{AttributeMask, MigrationState, QpState};
 use mad_core::sa::{Query, SaClient, SaError, SaSlot};
 use mad_core::verbs::*;
-use mad_core::wire::cm::AprStatus;
+use mad_core::wire::connection::AprStatus;
 use mad_core::{Limits, PortConfig, Route, Stack, StackPort};
 
 use super::*;

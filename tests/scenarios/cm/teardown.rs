@@ -2,7 +2,7 @@
 
 use mad_core::cm::CmEventKind as Kind;
 use mad_core::qp::QpState;
-use mad_core::wire::cm::{Drep, Dreq, Rej, RejectReason, Rep, Subject};
+use mad_core::wire::connection::{Drep, Dreq, Rej, RejectReason, Rep, Subject};
 
 use super::*;
 

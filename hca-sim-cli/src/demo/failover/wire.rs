@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use hca_sim::Packet;
 use hca_sim::topology::PortId;
-use mad_core::wire::{AttributeId, Class, Qpn, cm};
+use mad_core::wire::{AttributeId, Class, Qpn, connection};
 
 pub(super) struct Observer {
     /// The QP to which the data goes.
@@ -27,16 +27,16 @@ impl Observer {
         let Some(mad) = packet.mad() else { return self.describe_data(port, packet) };
         let name = mad.attribute_id().name(Class::CONNECTION_MANAGEMENT);
         let name = name.filter(|_| mad.class() == Class::CONNECTION_MANAGEMENT)?;
-        let meaning = if let Some(req) = cm::Req::of(&mad) {
+        let meaning = if let Some(req) = connection::Req::of(&mad) {
             let [first, spare] = [req.primary(), req.alternate()]
                 .map(|path| format!("LID {} to {}", path.local_lid(), path.remote_lid()));
             let (qpn, psn) = (req.qpn(), req.starting_psn());
             format!("connect to my QP {qpn}, PSN {psn:#x}; path {first}, alternate {spare}")
-        } else if let Some(rep) = cm::Rep::of(&mad) {
+        } else if let Some(rep) = connection::Rep::of(&mad) {
             format!("accepted, with my QP {}, PSN {:#x}", rep.qpn(), rep.starting_psn())
-        } else if let Some(lap) = cm::Lap::of(&mad) {
+        } else if let Some(lap) = connection::Lap::of(&mad) {
             format!("load the alternate path LID {} to {}", lap.local_lid(), lap.remote_lid())
-        } else if let Some(apr) = cm::Apr::of(&mad) {
+        } else if let Some(apr) = connection::Apr::of(&mad) {
             apr.status().to_string()
         } else {
             match mad.attribute_id() {

@@ -4,7 +4,7 @@
 //! message's sender, and "remote" its receiver.
 //!
 //! ```
-//! use mad_core::wire::{Mad, ServiceId, cm::{Rep, Req}};
+//! use mad_core::wire::{Mad, ServiceId, connection::{Rep, Req}};
 //!
 //! let mut mad = Mad::default();
 //! Req::write(&mut mad, 7).set_service(ServiceId::new(0x1234));
