@@ -16,7 +16,8 @@ define embed_test
 	$(call require,qemu-system-x86_64 opensm ibping)
 	$(CARGO) build --locked -p hca-sim-cli
 	HCA_SIM=$(TARGET_DIR)/debug/hca-sim LINUX_GUEST=$(LINUX_GUEST) BARE_METAL=$(BARE_METAL) \
-		$(CARGO) test --locked -p stack-tests --features guest --test embed -- --test-threads=1 $(1)
+		$(CARGO) test --locked -p stack-tests --features guest --test embed -- \
+		--test-threads=1 --show-output $(1)
 endef
 
 # Builds the test kernel if it is not in the cache, the module, and an initramfs that holds it.

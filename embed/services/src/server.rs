@@ -54,8 +54,6 @@ impl EchoServer {
             let is_its = |session: &Session| session.id == event.id();
             if event.kind() == CmEventKind::Request {
                 self.answer(now, cm, driver, event.id());
-            } else if event.kind() == CmEventKind::SidrRequest {
-                let _ = cm.destroy(event.id());
             } else if event.is_last() {
                 let ended =
                     self.sessions.iter_mut().filter_map(|place| place.take_if(|s| is_its(s)));
