@@ -23,10 +23,11 @@ fuzzer:
 	RUSTFLAGS="$(COVERAGE)" $(CARGO) build --locked --profile checked --target $(HOST) \
 		--target-dir $(FUZZ_DIR) -p fuzz --features libfuzzer-sys
 
-# Each target keeps its corpus, and a failing input is saved beside that.
+# Each target keeps its corpus, and a failing input is saved beside that. The link's server
+# complains of every client, so its messages are silenced.
 fuzz: $(addprefix fuzz-,$(FUZZ))
 fuzz-%: fuzzer
 	mkdir -p $(FUZZ_DIR)/$*
-	FUZZ_TARGET=$* $(FUZZER) -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 \
-		-close_fd_mask=2 -artifact_prefix=$(FUZZ_DIR)/$*- $(FUZZ_DIR)/$* \
-		$(if $(filter topology,$*),hca-sim/tests/topology/fixtures)
+	FUZZ_TARGET=$* $(FUZZER) -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_funcs=0 \
+		-print_final_stats=1 -artifact_prefix=$(FUZZ_DIR)/$*- $(FUZZ_DIR)/$* \
+		$(if $(filter link,$*),-close_fd_mask=2) $(if $(filter topology,$*),hca-sim/tests/topology/fixtures)
