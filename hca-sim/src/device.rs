@@ -31,6 +31,11 @@ pub(crate) trait Device {
     /// Lets the hardware do the work that has been posted or is due, and says whether there was any.
     fn run(&mut self) -> bool;
 
+    /// Whether a poll might find something, which is when a card would interrupt.
+    fn has_news(&self) -> bool {
+        true
+    }
+
     /// When the hardware next has work of its own.
     fn next_deadline(&self) -> Option<Instant>;
 }

@@ -185,6 +185,10 @@ impl Faults {
         self.rules.clear();
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
+
     pub(crate) fn waits_at(&self, port: u8, site: Site) -> bool {
         self.rules.iter().any(|rule| rule.covers(port, site))
     }

@@ -167,13 +167,22 @@ impl Chip {
         &mut self.ports[index]
     }
 
+    /// Whether it has an event or a notice that software has not taken.
+    pub(crate) fn has_news(&self) -> bool {
+        !self.notices.is_empty() || self.end_ports().any(|port| !self.port(port).events.is_empty())
+    }
+
     /// The fault, if any, that strikes this port at this chance.
+    #[inline]
     pub(crate) fn strike(
         &mut self,
         port: u8,
         site: Site,
         packet: Option<&mut Packet>,
     ) -> Option<Fault> {
+        if self.faults.is_empty() {
+            return None;
+        }
         let index = usize::from(port) - usize::from(!self.is_switch());
         self.faults.strike(port, site, packet, &mut self.ports[index].random)
     }

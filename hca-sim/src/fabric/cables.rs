@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mad_core::Instant;
 use mad_core::driver::PortCounter;
 use mad_core::wire::Mtu;
 
@@ -15,7 +16,7 @@ use crate::topology::PortId;
 /// From the last bit leaving one port to the next node acting on it.
 const HOP_LATENCY: Duration = Duration::from_nanos(150);
 /// The bytes that may wait for a cable (policy). No credits hold a fast sender back from a slow link.
-const MOST_QUEUED: u128 = 64 << 20;
+const MOST_QUEUED: u64 = 64 << 20;
 const REORDER_LIMIT: Duration = Duration::from_millis(1);
 /// Time for the reply to the SMP that takes a link down to get across it.
 const RETRAIN_GRACE: Duration = Duration::from_micros(10);
@@ -28,14 +29,12 @@ impl Fabric {
     /// Takes away what a node's chip has put out.
     pub(super) fn collect(&mut self, node: usize) {
         let chip = self.nodes[node].chip_mut();
-        let mut outbox = std::mem::take(&mut chip.outbox);
-        for (port, change) in std::mem::take(&mut chip.link_changes) {
-            let is_card_training = self.nodes[node].card().is_some_and(|card| {
-                card.chip().port(port).can_train() && !card.chip().port(port).has_link
-            });
-            let delay = if is_card_training { CARD_TRAINING_TIME } else { RETRAIN_GRACE };
-            self.schedule.add(self.now + delay, Happening::Link(PortId::new(node, port), change));
+        if !chip.link_changes.is_empty() {
+            self.plan_link_changes(node);
+        } else if chip.outbox.is_empty() {
+            return;
         }
+        let mut outbox = std::mem::take(&mut self.nodes[node].chip_mut().outbox);
         for (exit, mut packet) in outbox.drain(..) {
             match exit {
                 Exit::Own(port) => {
@@ -55,6 +54,17 @@ impl Fabric {
         self.nodes[node].chip_mut().outbox = outbox;
     }
 
+    #[cold]
+    fn plan_link_changes(&mut self, node: usize) {
+        for (port, change) in std::mem::take(&mut self.nodes[node].chip_mut().link_changes) {
+            let is_card_training = self.nodes[node].card().is_some_and(|card| {
+                card.chip().port(port).can_train() && !card.chip().port(port).has_link
+            });
+            let delay = if is_card_training { CARD_TRAINING_TIME } else { RETRAIN_GRACE };
+            self.schedule.add(self.now + delay, Happening::Link(PortId::new(node, port), change));
+        }
+    }
+
     fn observe(&mut self, source: PortId, packet: &mut Packet) {
         self.packets_sent += 1;
         if self.capture.is_some() || !self.observers.is_empty() {
@@ -64,7 +74,16 @@ impl Fabric {
         }
     }
 
-    fn depart(&mut self, from: PortId, site: Site, mut packet: Packet) {
+    #[inline]
+    fn depart(&mut self, from: PortId, site: Site, packet: Packet) {
+        if self.held.is_empty() && self.nodes[from.node()].chip().faults.is_empty() {
+            self.put_on_cable(from, packet, Duration::ZERO);
+        } else {
+            self.depart_among_faults(from, site, packet);
+        }
+    }
+
+    fn depart_among_faults(&mut self, from: PortId, site: Site, mut packet: Packet) {
         let chip = self.nodes[from.node()].chip_mut();
         let fault = chip.strike(from.number(), site, Some(&mut packet));
         let mut delay = Duration::ZERO;
@@ -93,16 +112,15 @@ impl Fabric {
     fn put_on_cable(&mut self, from: PortId, packet: Packet, delay: Duration) {
         let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
         let Some(at) = port.peer.filter(|_| port.has_link) else { return };
-        let queued = port.busy_until.since(self.now).as_nanos()
-            * u128::from(port.rate.megabits_per_second())
-            / 8000;
+        // In plain nanoseconds, as each `Duration` would cost a division on every hop.
+        let (now, rate) = (self.now.as_nanos(), u64::from(port.rate.megabits_per_second()));
+        let start = port.busy_until.as_nanos().max(now);
+        let queued = (start - now).saturating_mul(rate) / 8000;
         if queued > MOST_QUEUED {
             return port.count(PortCounter::TransmitDiscards, 1);
         }
         let bits = packet.as_bytes().len() as u64 * 8;
-        let on_the_wire =
-            Duration::from_nanos((bits * 1000).div_ceil(port.rate.megabits_per_second().into()));
-        port.busy_until = port.busy_until.max(self.now) + on_the_wire;
+        port.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
         // Both ends go down together, so their epochs agree.
         let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
         self.schedule.add(arrival, Happening::Arrival { at, link_epoch, packet });

@@ -173,15 +173,18 @@ impl Running {
     /// to come back.
     fn settle(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..MAX_ROUNDS {
-            let mut work = self.stack.poll(now, &mut self.driver, POLL_BUDGET);
+            let by_stack = self.stack.poll(now, &mut self.driver, POLL_BUDGET);
+            let mut by_residents = 0;
             for (number, resident) in &self.residents {
                 if let Some(port) = self.stack.port(*number) {
-                    work += resident.borrow_mut().poll(now, port);
+                    by_residents += resident.borrow_mut().poll(now, port);
                 }
             }
-            self.activity += work as u64;
+            self.activity += (by_stack + by_residents) as u64;
             let is_hardware_busy = self.driver.device.run();
-            if work == 0 && !is_hardware_busy {
+            // As on a real host, the stack is polled again only for an interrupt or a deadline.
+            let is_interrupted = by_stack != 0 && self.driver.device.has_news();
+            if by_residents == 0 && !is_hardware_busy && !is_interrupted {
                 match self.next_deadline() {
                     Some(deadline) if deadline <= now => {}
                     later => return later,

@@ -27,10 +27,18 @@ pub(super) enum Happening {
     Wake(usize),
 }
 
+/// The heap moves its entries about, so they only point to the happenings.
 struct Entry {
-    /// Things at one instant happen in the order in which they were scheduled.
-    order: (Instant, u64),
-    happening: Happening,
+    /// The time above a sequence number, so that things at one instant happen in the order in which
+    /// they were scheduled. As one number they compare without a branch.
+    order: u128,
+    place: usize,
+}
+
+impl Entry {
+    fn time(&self) -> Instant {
+        Instant::from_nanos((self.order >> u64::BITS) as u64)
+    }
 }
 
 impl Ord for Entry {
@@ -42,6 +50,11 @@ impl Ord for Entry {
 impl PartialOrd for Entry {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
+    }
+
+    /// The one comparison that the heap makes.
+    fn le(&self, other: &Self) -> bool {
+        other.order <= self.order
     }
 }
 
@@ -56,22 +69,34 @@ impl Eq for Entry {}
 #[derive(Default)]
 pub(super) struct Schedule {
     entries: BinaryHeap<Entry>,
+    places: Vec<Option<Happening>>,
+    free_places: Vec<usize>,
     sequence: u64,
 }
 
 impl Schedule {
+    #[inline]
     pub(super) fn add(&mut self, at: Instant, happening: Happening) {
+        let place = self.free_places.pop().unwrap_or_else(|| {
+            self.places.push(None);
+            self.places.len() - 1
+        });
+        self.places[place] = Some(happening);
         self.sequence += 1;
-        self.entries.push(Entry { order: (at, self.sequence), happening });
+        let order = u128::from(at.as_nanos()) << u64::BITS | u128::from(self.sequence);
+        self.entries.push(Entry { order, place });
     }
 
     pub(super) fn next_time(&self) -> Option<Instant> {
-        self.entries.peek().map(|entry| entry.order.0)
+        self.entries.peek().map(Entry::time)
     }
 
     /// The next happening, if it is no later than `limit`.
+    #[inline]
     pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, Happening)> {
-        self.entries.peek().filter(|entry| entry.order.0 <= limit)?;
-        self.entries.pop().map(|entry| (entry.order.0, entry.happening))
+        self.entries.peek().filter(|entry| entry.time() <= limit)?;
+        let entry = self.entries.pop()?;
+        self.free_places.push(entry.place);
+        Some((entry.time(), self.places[entry.place].take()?))
     }
 }

@@ -1,6 +1,7 @@
 //! The simulated HCA's memory and queues, as the transport engine sees them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
 
 use mad_core::driver::{CompletionStatus, Completions};
 use mad_core::qp::Access;
@@ -12,13 +13,15 @@ use super::objects::{AhRecord, CqRecord, PdRecord, QpRecord, RegionRecord, Table
 use crate::transport::{Done, Host, QpEvent, Span};
 
 /// The key of the one buffer into which every MAD is received, on its way to its completion.
-pub(super) const INBOX_KEY: u32 = 0;
+const INBOX_KEY: u32 = 0;
 /// Above the numbers of the management QPs.
 pub(super) const FIRST_DATA_QPN: u32 = 0x400;
 
 pub(super) struct Resources {
     pub(super) mad_ports: Vec<MadPort>,
     inbox: Vec<u8>,
+    /// The scatter list of every MAD's receive.
+    pub(super) inbox_spans: Rc<[Span]>,
     pub(super) pds: Table<PdRecord>,
     pub(super) regions: Table<RegionRecord>,
     pub(super) address_handles: Table<AhRecord>,
@@ -40,6 +43,11 @@ impl Resources {
         Self {
             mad_ports: Vec::new(),
             inbox: Vec::new(),
+            inbox_spans: Rc::new([Span {
+                key: INBOX_KEY,
+                address: 0,
+                len: Completions::BUFFER_LEN as u32,
+            }]),
             pds: Table::new("protection domain", salt),
             regions: Table::new("region", salt),
             address_handles: Table::new("address handle", salt),

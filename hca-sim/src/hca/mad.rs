@@ -11,11 +11,10 @@ use mad_core::qp::{QpAttributes, QpState};
 use mad_core::verbs::Verbs;
 use mad_core::wire::{Capabilities, Qpn};
 
-use super::host::INBOX_KEY;
 use super::{SimHca, posting};
 use crate::chip::Chip;
 use crate::fault::Site;
-use crate::transport::{Action, Destination, Done, Piece, Queue, Receive, Send, Service, Span};
+use crate::transport::{Action, Destination, Done, Piece, Queue, Receive, Send, Service};
 
 const INTERFACES: [Interface; 2] = [Interface::Smi, Interface::Gsi];
 /// The engine's number for port 0's QP0. The others follow.
@@ -67,6 +66,10 @@ impl MadPort {
             (status, _) => Completion::failed(id, status, VENDOR_CODE),
         };
         self.entries.push_back(Entry { interface, queue: done.queue, completion, buffer });
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        !self.entries.is_empty() || self.has_overrun
     }
 
     /// The queue has room for all that can be posted, so only a fault makes it overrun.
@@ -175,11 +178,9 @@ impl Driver for SimHca {
         let taken =
             posting::room(port.depths.receive(), record.receives, ids.len(), "the receive queue")?;
         record.receives += taken;
-        let spans: Rc<[Span]> =
-            Rc::new([Span { key: INBOX_KEY, address: 0, len: Completions::BUFFER_LEN as u32 }]);
         for id in &ids[..taken] {
-            self.engine
-                .post_receive(engine_qpn(qp), Receive { tag: id.get(), spans: Rc::clone(&spans) });
+            let spans = Rc::clone(&self.resources.inbox_spans);
+            self.engine.post_receive(engine_qpn(qp), Receive { tag: id.get(), spans });
         }
         Ok(taken)
     }

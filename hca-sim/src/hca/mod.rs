@@ -15,6 +15,7 @@ use mad_core::Instant;
 use mad_core::driver::Driver;
 
 use self::host::Resources;
+use self::mad::MadPort;
 use crate::chip::{Arrival, Chip};
 use crate::device::Device;
 use crate::transport::{Engine, Env};
@@ -67,7 +68,13 @@ impl Device for SimHca {
     }
 
     fn run(&mut self) -> bool {
-        self.with_engine(Engine::run)
+        self.engine.has_work(self.now) && self.with_engine(Engine::run)
+    }
+
+    fn has_news(&self) -> bool {
+        self.chip.has_news()
+            || !self.resources.connection_events.is_empty()
+            || self.resources.mad_ports.iter().any(MadPort::has_news)
     }
 
     fn next_deadline(&self) -> Option<Instant> {

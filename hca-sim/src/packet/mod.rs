@@ -114,12 +114,13 @@ impl Packet {
     }
 
     /// The MAD, if it is a datagram of that size for QP0 or QP1.
+    #[inline]
     pub fn mad(&self) -> Option<Mad> {
-        let bth = self.bth();
+        let (bth, body) = (self.bth(), self.body());
         let is_mad = bth.opcode() == Opcode::UD_SEND_ONLY
             && matches!(bth.destination_qp(), Qpn::SMI | Qpn::GSI)
-            && self.body().len() == Deth::LEN + Mad::LEN;
-        is_mad.then(|| Mad::from_prefix(&self.body()[Deth::LEN..]))?
+            && body.len() == Deth::LEN + Mad::LEN;
+        is_mad.then(|| Mad::from_prefix(&body[Deth::LEN..]))?
     }
 
     pub(crate) fn is_management(&self) -> bool {

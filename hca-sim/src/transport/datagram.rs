@@ -1,12 +1,14 @@
 //! The unreliable datagram service, which QP0 and QP1 use too.
 
+use std::borrow::Cow;
+
 use mad_core::driver::{CompletionStatus, Interface, PortCounter, ReceiveInfo};
 use mad_core::verbs::WorkKind;
 use mad_core::wire::{Bth, Deth, Grh, Lid, Lrh, Opcode, PKey};
 
 use super::memory::{gather, scatter};
 use super::qp::Qp;
-use super::{Action, Destination, Env, Queue, Send, Service};
+use super::{Action, Destination, Env, Piece, Queue, Send, Service};
 use crate::Packet;
 use crate::chip::Arrival;
 use crate::fault::Site;
@@ -38,11 +40,14 @@ impl Qp {
         if send.len() > mtu as u64 + headroom {
             return Err(CompletionStatus::LOCAL_LENGTH_ERROR);
         }
-        let data = gather(env.host, self.number, &send.pieces, 0, send.len() as usize)?;
+        let data = match &send.pieces[..] {
+            [Piece::Inline(bytes)] => Cow::Borrowed(&bytes[..]),
+            pieces => Cow::Owned(gather(env.host, self.number, pieces, 0, send.len() as usize)?),
+        };
         let (mut packet, exit_port) = match send.action {
             Action::Raw { management_lane, keeps_source } => {
-                let mut packet =
-                    Packet::from_frame(data).ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;
+                let mut packet = Packet::from_frame(data.into_owned())
+                    .ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;
                 let source = match packet.lrh().source() {
                     source if keeps_source => source,
                     path_bits => env.chip.port(port).source_lid(path_bits.to_u16() as u8),

@@ -143,6 +143,11 @@ impl Engine {
         }
     }
 
+    /// Whether [`run`](Self::run) would do anything.
+    pub(crate) fn has_work(&self, now: Instant) -> bool {
+        !self.rung.is_empty() || self.next_deadline().is_some_and(|deadline| deadline <= now)
+    }
+
     /// Starts posted work and handles timers that are due. It says whether there was any.
     pub(crate) fn run(&mut self, env: &mut Env<'_>) -> bool {
         let due = self.timers.iter().take_while(|(deadline, _)| *deadline <= env.now);
