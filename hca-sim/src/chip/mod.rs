@@ -139,7 +139,7 @@ impl Chip {
             blocks: BTreeMap::new(),
             notices: Vec::new(),
             faults: Faults::default(),
-            outbox: Vec::new(),
+            outbox: Vec::with_capacity(1),
             link_changes: Vec::new(),
         }
     }

@@ -110,7 +110,7 @@ impl Driver for SimHca {
             number: port,
             depths,
             qps: INTERFACES.map(|_| Record { state: QpState::Reset, sends: 0, receives: 0 }),
-            entries: VecDeque::new(),
+            entries: VecDeque::with_capacity(1),
             published: 0,
             has_overrun: false,
         });

@@ -37,7 +37,8 @@ impl Qp {
             number,
             service,
             attributes: QpStatus::new(QpState::Reset),
-            sends: VecDeque::new(),
+            // Left to itself it would start with four places, and an idle node needs one.
+            sends: VecDeque::with_capacity(1),
             receives: ReceiveQueue::default(),
             shared_queue: None,
             resume_at: None,

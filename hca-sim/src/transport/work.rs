@@ -143,8 +143,13 @@ pub(crate) struct Receive {
 
 /// Posted receives. A run of equal ones is kept as a count, so that an idle node's thousand cost
 /// nothing.
-#[derive(Default)]
 pub(super) struct ReceiveQueue(VecDeque<(Receive, usize)>);
+
+impl Default for ReceiveQueue {
+    fn default() -> Self {
+        Self(VecDeque::with_capacity(1))
+    }
+}
 
 impl ReceiveQueue {
     pub(super) fn push(&mut self, receive: Receive) {
