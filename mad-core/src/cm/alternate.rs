@@ -3,10 +3,10 @@
 use super::connection::LapState;
 use super::engine::Engine;
 use super::error::check_len;
+use super::offer::can_migrate;
 use super::path::{Path, path_of_lap, reverse, write_lap_path};
 use super::queue_pair::Steps;
 use super::receive::{Input, Refusal};
-use super::setup::can_migrate;
 use super::{CmError, CmEventKind, CmId, Connection, ConnectionState as State, PathError};
 use crate::driver::{Driver, DriverError};
 use crate::wire::connection::{Apr, AprStatus, Lap};

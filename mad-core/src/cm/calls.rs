@@ -1,6 +1,6 @@
 //! What a user can ask of the connection manager. A call that is refused changes nothing.
 
-use super::setup::LocalQp;
+use super::offer::LocalQp;
 use super::{Cm, CmError, CmId, CmSlot, Parameters, Request};
 use crate::driver::Driver;
 use crate::qp::QpType;

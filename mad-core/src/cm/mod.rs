@@ -31,6 +31,7 @@
 //! }
 //! ```
 
+mod active;
 mod alternate;
 mod attributes;
 mod calls;
@@ -40,12 +41,14 @@ mod error;
 mod event;
 mod index;
 mod io;
+mod mra;
+mod offer;
 mod options;
+mod passive;
 mod path;
 mod protection;
 mod queue_pair;
 mod receive;
-mod setup;
 mod sidr;
 mod table;
 mod teardown;
