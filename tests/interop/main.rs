@@ -141,3 +141,18 @@ fn rc_packets_decode_to_what_was_posted() {
         ]
     );
 }
+
+#[test]
+fn saquery_reads_the_built_in_managers_paths_and_nodes() {
+    let tree = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&tree, hca_sim(&["generate", "fat-tree", "--hosts", "4"])).unwrap();
+    let saquery = |arguments: &[&str]| {
+        let start = ["run", tree.path().to_str().unwrap(), "--", "/usr/sbin/saquery"];
+        hca_sim(&[&start, arguments].concat())
+    };
+    let nodes = saquery(&["NR"]);
+    assert!(nodes.matches("NodeRecord dump").count() == 5 && nodes.contains("host4"), "{nodes}");
+    assert_eq!(saquery(&["PR"]).matches("PathRecord dump").count(), 5 * 5);
+    let path = saquery(&["--src-to-dst", "1:3"]).replace('.', "");
+    assert!(path.contains("dlid3\n") && path.contains("slid1\n"), "{path}");
+}
