@@ -11,14 +11,13 @@ TEST_ON_POWERPC := CARGO_TARGET_POWERPC_UNKNOWN_LINUX_GNU_LINKER=powerpc-linux-g
 
 .PHONY: test-cross test-no-panic size bench-mmio lint-footprint
 
-# `make test` has the two tests that are skipped. One runs the compiler and none of our code. The other
-# draws other cases on 32 bits, among them a lost REJ, which leaves a connection half open.
+# The test that is skipped runs the compiler, and none of our code. `make test` has it.
 test-cross:
 	$(call require,powerpc-linux-gnu-gcc qemu-ppc)
 	for target in $(BARE_TARGETS); do \
 		scripts/cross-cargo $$target build --locked --release $(NO_STD_CRATES) || exit; done
 	$(TEST_ON_POWERPC) $(NO_STD_CRATES) -- --skip do_not_compile
-	$(TEST_ON_POWERPC) -p stack-tests --test scenarios -- cm:: sa:: --skip under_all_faults_both
+	$(TEST_ON_POWERPC) -p stack-tests --test scenarios -- cm:: sa::
 
 test-no-panic:
 	$(CARGO) run --locked -p footprint -- no-panic

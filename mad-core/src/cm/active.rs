@@ -78,7 +78,7 @@ impl Engine<'_> {
 }
 
 impl Connection {
-    fn repeat(&mut self, kind: AttributeId, input: &Input<'_>) -> Option<CmEventKind> {
+    pub(super) fn repeat(&mut self, kind: AttributeId, input: &Input<'_>) -> Option<CmEventKind> {
         self.repeat_reply(kind, input);
         None
     }

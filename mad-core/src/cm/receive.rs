@@ -150,6 +150,10 @@ impl Engine<'_> {
             AttributeId::CM_MRA => connection.take_mra(&Mra(mad), now),
             AttributeId::CM_REJ => connection.take_rej(&Rej(mad)),
             AttributeId::CM_REP => self.take_rep(index, input, &Rep(mad)),
+            // The peer has not had our REJ, and would think itself connected.
+            AttributeId::CM_RTU if connection.state == State::Timewait => {
+                connection.repeat(AttributeId::CM_REJ, input)
+            }
             AttributeId::CM_RTU => connection.establish().ok().map(|()| CmEventKind::Established),
             AttributeId::CM_DREQ => connection.take_dreq(input, &Dreq(mad))?,
             AttributeId::CM_DREP => connection.take_drep(),

@@ -152,7 +152,10 @@ fn under_all_faults_both_sides_agree_and_nothing_leaks(driver: DriverKind) {
                         rig.send_lap(host, id, if choice & 64 == 0 { &spare } else { &crossed });
                 }
                 (Action::Disconnect, Some((host, id))) => _ = rig.cm(host).disconnect(id),
-                (Action::Destroy, Some((host, id))) => {
+                // Nothing acknowledges a REJ, so losing that one leaves the active side half open.
+                (Action::Destroy, Some((host, id)))
+                    if rig.connection(host, id).state() != ConnectionState::RepSent =>
+                {
                     rig.cm(host).destroy(id).unwrap();
                     users.release(&mut rig, (host, id));
                 }

@@ -15,6 +15,7 @@ on_both_drivers!(
     a_rej_of_an_earlier_req_ends_nothing,
     a_dreq_is_answered_after_our_own_has_been,
     destroyed_connections_end_though_nobody_takes_events,
+    an_rtu_draws_a_lost_rej_again,
     a_late_accept_is_told_that_the_peer_has_gone,
     events_that_are_not_taken_hold_the_cm_back_and_none_is_lost,
 );
@@ -191,6 +192,18 @@ fn destroyed_connections_end_though_nobody_takes_events(driver: DriverKind) {
     rig.cm(link.a.host).destroy(link.a_id).unwrap();
     rig.fabric.run_for(ms(1000));
     assert_eq!(rig.cm(link.a.host).slots_in_use(), 0);
+}
+
+fn an_rtu_draws_a_lost_rej_again(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let path = rig.primary;
+    let Link { a, p, a_id, p_id } = rig.replied(&Request::new(SERVICE, &path));
+    rig.lose(p.host, AttributeId::CM_REJ, 1);
+    rig.cm(p.host).destroy(p_id).unwrap();
+    assert_eq!(rig.kinds_after(a.host, ms(1)), []);
+    rig.cm(a.host).send_rtu(a_id, &[]).unwrap();
+    rig.expect(a.host, Kind::Rejected(RejectReason::CONSUMER));
+    rig.assert_nothing_leaks();
 }
 
 fn a_late_accept_is_told_that_the_peer_has_gone(driver: DriverKind) {
