@@ -32,7 +32,7 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 enum Manager {
-    /// A small manager on the first host, which has no SA
+    /// A small manager on the first host, whose SA knows only paths and nodes
     #[default]
     Builtin,
     /// Nobody, until you start one such as OpenSM

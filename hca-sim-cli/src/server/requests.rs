@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use clap::Parser;
-use hca_sim::topology::{LinkRate, LinkSpeed, PortId};
+use hca_sim::topology::PortId;
 use hca_sim::{Ddr, Fabric};
 use mad_core::wire::{Class, NodeType};
 use mad_core::{Error, RegistrationError};
@@ -71,23 +71,13 @@ fn describe_port(fabric: &Fabric, port: PortId) -> String {
         info.sm_service_level().into(),
         info.state().get().into(),
         info.physical_state().get().into(),
-        nominal_gigabits(fabric.link_rate(port)),
+        fabric.link_rate(port).nominal_gigabits().into(),
         info.capabilities().bits().into(),
         info.gid_prefix(),
         fabric.gid(port, 0).map_or(0, |gid| gid.guid().get()),
         pkeys.len() as u64,
     ];
     values.iter().chain(&pkeys).map(u64::to_string).collect::<Vec<_>>().join(" ")
-}
-
-/// Linux gives the signalling rate up to FDR, and the data rate after it.
-fn nominal_gigabits(rate: LinkRate) -> u64 {
-    let data = u64::from(rate.megabits_per_second());
-    match rate.speed() {
-        LinkSpeed::Sdr | LinkSpeed::Ddr | LinkSpeed::Qdr => data * 10 / 8 / 1000,
-        LinkSpeed::Fdr => 14 * u64::from(rate.width().lanes()),
-        _ => data / 1000,
-    }
 }
 
 impl Server<'_> {

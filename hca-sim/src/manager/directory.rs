@@ -7,7 +7,7 @@ use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Selector
 use super::lids::LidRange;
 use super::routes::Routes;
 use super::survey::Survey;
-use crate::topology::{LinkRate, LinkSpeed, PortId};
+use crate::topology::{LinkRate, PortId};
 
 /// About 17 ms, so that a QP notices a dead path in a quarter of a second (policy).
 const PACKET_LIFE: u8 = 12;
@@ -37,15 +37,6 @@ const RATE_CODES: [(u32, u8); 22] = [
     (600, 22),
     (800, 23),
 ];
-
-/// The figure in a rate's name, which up to QDR counts the line coding too.
-fn nominal_gigabits(rate: LinkRate) -> u32 {
-    match rate.speed() {
-        LinkSpeed::Sdr | LinkSpeed::Ddr | LinkSpeed::Qdr => rate.megabits_per_second() / 800,
-        LinkSpeed::Fdr => 14 * u32::from(rate.width().lanes()),
-        _ => rate.megabits_per_second() / 1000,
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct EndPort {
@@ -126,7 +117,7 @@ impl Directory {
         let mtus = ends.chain([from.id, to.id]).filter_map(|id| self.survey.port(id).info);
         let mtu = mtus.map(|info| info.mtu_capability()).min().unwrap_or(Mtu::BYTES_256);
         let rates = exits.iter().filter_map(|&exit| self.survey.rate(exit));
-        let gigabits = rates.map(nominal_gigabits).min().unwrap_or(0);
+        let gigabits = rates.map(LinkRate::nominal_gigabits).min().unwrap_or(0);
         let rate =
             RATE_CODES.iter().rfind(|(least, _)| *least <= gigabits).unwrap_or(&RATE_CODES[0]);
         Some(

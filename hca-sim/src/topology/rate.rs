@@ -168,6 +168,16 @@ impl LinkRate {
         self.speed.kilobits_per_second() * self.width.lanes() as u32 / 1000
     }
 
+    /// The figure by which ibstat and the SA name it: the signalling rate up to FDR, and the data
+    /// rate after it. It is rounded down.
+    pub const fn nominal_gigabits(self) -> u32 {
+        match self.speed {
+            LinkSpeed::Sdr | LinkSpeed::Ddr | LinkSpeed::Qdr => self.megabits_per_second() / 800,
+            LinkSpeed::Fdr => 14 * self.width.lanes() as u32,
+            _ => self.megabits_per_second() / 1000,
+        }
+    }
+
     /// The one that carries less. Lane speed breaks a tie, so that their order does not matter.
     pub(super) fn slower(self, other: Self) -> Self {
         std::cmp::min_by_key(self, other, |rate| (rate.megabits_per_second(), rate.speed))
