@@ -1,6 +1,4 @@
-//! `hca-sim ctl`: what can be done to a running fabric.
-
-use std::collections::BTreeMap;
+//! What `hca-sim ctl` and ibsim's `do` lines can do to a fabric.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Parser};
@@ -8,10 +6,6 @@ use hca_sim::topology::PortId;
 use hca_sim::{Aim, Fabric, Fault};
 use mad_core::driver::PortCounter;
 use mad_core::wire::NodeType;
-
-use crate::link;
-use crate::places::Socket;
-use crate::simulation::fraction;
 
 /// The server parses the words of a request with the same rules as the command line.
 #[derive(Parser)]
@@ -62,6 +56,11 @@ pub(crate) struct Target {
     pub(crate) node: String,
     /// The port's number
     pub(crate) port: u8,
+}
+
+pub(crate) fn fraction(text: &str) -> Result<f64, String> {
+    let fraction = text.parse().ok().filter(|rate| (0.0..=1.0).contains(rate));
+    fraction.ok_or_else(|| "a rate is a fraction from 0 to 1, such as 0.05 for 5%".into())
 }
 
 pub(crate) fn counter_named(name: &str) -> Result<PortCounter> {
@@ -151,34 +150,4 @@ impl Control {
         }
         Ok(String::new())
     }
-
-    fn words(&self) -> Vec<String> {
-        let (verb, target, rest) = match self {
-            Self::LinkDown(target) => ("link-down", target, vec![]),
-            Self::LinkUp(target) => ("link-up", target, vec![]),
-            Self::Drop { target, rate } => ("drop", target, vec![rate.to_string()]),
-            Self::SendError { target, rate } => ("send-error", target, vec![rate.to_string()]),
-            Self::Counter { target, name, value } => {
-                ("counter", target, vec![name.name().into(), value.to_string()])
-            }
-            Self::Stats => return vec!["stats".into()],
-            Self::Card { node } => return vec!["card".into(), "--".into(), node.clone()],
-        };
-        [vec![verb.into(), "--".into(), target.node.clone(), target.port.to_string()], rest]
-            .concat()
-    }
-}
-
-pub(crate) fn send(socket: &Socket, control: &Control) -> Result<()> {
-    let words = control.words();
-    let fields: Vec<&str> =
-        std::iter::once("ctl").chain(words.iter().map(String::as_str)).collect();
-    let result = link::ask(&socket.path()?, &fields)?;
-    if result.is_empty() {
-        return Ok(());
-    }
-    let counts: BTreeMap<String, u64> =
-        serde_json::from_str(&result).context("the server's answer cannot be read")?;
-    let json = serde_json::to_string_pretty(&counts)?;
-    crate::print(|output| writeln!(output, "{json}"))
 }

@@ -20,12 +20,12 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
     let discovery = simulation.fabric.discover(origin);
     let finished = simulation.finish();
     let discovery = discovery.context("the discovery could not start")?;
-    crate::print(|output| discovery.topology().write(format, output))?;
+    crate::output::print(|output| discovery.topology().write(format, output))?;
     finished?;
 
     let (found, problems) = (discovery.topology().nodes(), discovery.problems());
     for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) {
-        crate::report(format_args!("hca-sim: {problem}"));
+        crate::output::report(format_args!("hca-sim: {problem}"));
     }
     ensure!(
         problems.is_empty(),
@@ -34,7 +34,7 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
         problems.len()
     );
     if found.len() < nodes_in_file {
-        crate::report(format_args!(
+        crate::output::report(format_args!(
             "hca-sim: warning: no route from \"{}\" reaches {} of the file's {nodes_in_file} nodes",
             found[0].description(),
             nodes_in_file - found.len()

@@ -16,7 +16,7 @@ pub(crate) fn apply_do_lines(fabric: &mut Fabric) -> Result<()> {
             )
         };
         if !apply(fabric, command.text()).with_context(shown)? {
-            crate::report(format_args!(
+            crate::output::report(format_args!(
                 "hca-sim: warning: {} has no counterpart here, and is not applied",
                 shown()
             ));

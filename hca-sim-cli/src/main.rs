@@ -1,5 +1,5 @@
 //! The `hca-sim` program.
 
 fn main() -> std::process::ExitCode {
-    hca_sim_cli::main()
+    hca_sim_cli::__private::main()
 }

@@ -57,7 +57,7 @@ impl Options {
             let outcome = simulation.fabric.bring_up();
             simulation.hide_progress();
             if let Err(error) = outcome {
-                crate::report(format_args!(
+                crate::output::report(format_args!(
                     "hca-sim: warning: the subnet is not wholly up: {error}"
                 ));
             }
@@ -85,7 +85,9 @@ pub(crate) fn serve(options: &Options, socket: &Socket) -> Result<()> {
     let nodes = topology.nodes().len();
     options.with_server(topology, &socket, files.path(), |server| {
         server.catch(&ending_signals())?;
-        crate::print(|output| writeln!(output, "ready: {nodes} nodes at {}", socket.display()))?;
+        crate::output::print(|output| {
+            writeln!(output, "ready: {nodes} nodes at {}", socket.display())
+        })?;
         server.run_until_signal().map(drop)
     })
 }

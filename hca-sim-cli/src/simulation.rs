@@ -11,6 +11,8 @@ use hca_sim::{DriverKind, Fabric, Fault};
 use indicatif::{ProgressBar, ProgressStyle};
 use mad_core::Instant;
 
+use crate::control::fraction;
+
 #[derive(Args)]
 pub(crate) struct Options {
     /// The driver and device of the hosts
@@ -45,11 +47,6 @@ enum Driver {
     Mthca,
 }
 
-pub(crate) fn fraction(text: &str) -> Result<f64, String> {
-    let fraction = text.parse().ok().filter(|rate| (0.0..=1.0).contains(rate));
-    fraction.ok_or_else(|| "a rate is a fraction from 0 to 1, such as 0.05 for 5%".into())
-}
-
 impl Options {
     /// Reads a topology from a file, or from standard input for `-`, and reports its warnings.
     pub(crate) fn load(&self, file: &Path) -> Result<Topology> {
@@ -60,7 +57,7 @@ impl Options {
             None => Topology::read(std::io::stdin().lock(), "standard input")?,
         };
         for warning in topology.warnings() {
-            crate::report(format_args!("hca-sim: warning: {warning}"));
+            crate::output::report(format_args!("hca-sim: warning: {warning}"));
         }
         Ok(topology)
     }
@@ -126,7 +123,7 @@ impl<'a> Simulation<'a> {
         if options.verbose {
             fabric.on_packet(move |time, from, packet| {
                 if packet.mad().is_some() {
-                    crate::report(format_args!(
+                    crate::output::report(format_args!(
                         "{}  {}[{}]  {packet}",
                         timestamp(time),
                         names[from.node()],

@@ -1,5 +1,7 @@
 //! What the fabric needs of a node's device, and the faults that strike any driver alike.
 
+use std::any::Any;
+
 use mad_core::Instant;
 use mad_core::driver::{
     Completions, DeviceEvent, Driver, DriverError, Incoming, MadOutcome, MadQp, Management,
@@ -9,19 +11,14 @@ use mad_core::qp::QpAttributes;
 use mad_core::verbs::Verbs;
 use mad_core::wire::{Capabilities, Gid, Guid, Mad, PKey};
 
-use crate::Tavor;
 use crate::chip::{Arrival, Chip};
 use crate::fault::{Fault, Site};
 
 /// A driver together with the simulated hardware under it.
-pub(crate) trait Device {
+pub(crate) trait Device: Any {
     fn driver(&mut self) -> &mut dyn Driver;
     fn chip(&self) -> &Chip;
     fn chip_mut(&mut self) -> &mut Chip;
-
-    fn tavor(&mut self) -> Option<&mut Tavor> {
-        None
-    }
 
     /// Tells the hardware the time, before the driver or a packet reaches it.
     fn set_time(&mut self, now: Instant);

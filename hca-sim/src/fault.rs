@@ -11,8 +11,8 @@ use crate::Packet;
 
 /// Something that goes wrong at a port.
 ///
-/// The first six strike a packet as it leaves by the port. The others strike the port's device;
-/// on a switch that is port 0.
+/// A link's faults, from `Drop` to `LinkDown`, strike a packet as it leaves by the port. The others
+/// strike the port's device; on a switch that is port 0. An [`Aim`] says when.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
@@ -79,6 +79,21 @@ impl Fault {
 }
 
 /// When a [`Fault`] strikes.
+///
+/// ```
+/// use hca_sim::mad_core::{Counter, wire::Method};
+/// use hca_sim::{Aim, Fabric, Fault, Packet, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
+/// let is_set = |packet: &Packet| packet.mad().is_some_and(|mad| mad.method() == Method::SET);
+/// fabric.inject(fabric.first_host(), Fault::Drop, Aim::matching(is_set));
+/// fabric.inject(fabric.find("host2")?, Fault::SendError, Aim::after(1));
+///
+/// fabric.bring_up()?;
+/// assert_eq!(fabric.statistics()["faults_struck"], 2);
+/// assert_eq!(fabric.total(Counter::SqeRecoveries), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Aim(Trigger);
 
 enum Trigger {

@@ -26,9 +26,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub mod card;
 pub mod conformance;
 pub mod topology;
 
+mod arena;
 mod capture;
 mod chip;
 mod device;
@@ -38,15 +40,19 @@ mod hca;
 mod manager;
 mod mthca;
 mod packet;
-mod slot;
+mod resident;
 mod tavor;
 mod transport;
 
-pub use fabric::{Arena, DriverKind, Fabric, PlugError};
+pub use arena::Arena;
+pub use fabric::{DriverKind, Fabric};
 pub use fault::{Aim, Fault};
 pub use mad_core;
 pub use manager::{Discovery, SubnetError};
-pub use mthca::Tavor;
 pub use packet::Packet;
-pub use slot::PciCard;
-pub use tavor::{Breach, Bus, CardCounts, CardFault, Ddr};
+
+/// Not API: it is for `hca-sim-cli`, which pins this crate's version.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::topology::text::printable;
+}

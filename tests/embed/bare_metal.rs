@@ -1,8 +1,8 @@
 //! `embed/bare-metal`. Its peer is the echo server on a simulated node.
 
 use embed_services::EchoServer;
+use hca_sim::card::{CardFault, Ddr};
 use hca_sim::topology::PortId;
-use hca_sim::{CardFault, Ddr};
 use mad_core::wire::{Class, PortState};
 use stack_tests::rig::{Lab, Process};
 

@@ -1,6 +1,6 @@
 //! `embed/linux-module`, in a kernel with lockdep, sleep-in-atomic and DMA debugging.
 
-use hca_sim::{CardFault, Ddr};
+use hca_sim::card::{CardFault, Ddr};
 use mad_core::wire::{Class, PortState};
 use stack_tests::rig::{Lab, Process};
 
@@ -223,7 +223,7 @@ fn a_card_that_fails_leaves_nothing_behind() {
     // Before the interrupt is requested, after that, and while the second port is opened.
     let mut expected = Vec::new();
     for nth in [1, of_a_probe / 3, of_a_probe * 3 / 4] {
-        linux.inject(CardFault::FailCommand { nth, status: 1 });
+        linux.inject(CardFault::fail_command(nth, 1));
         linux.try_run(&format!("echo {CARD} >{driver}/bind")).expect_err("the probe fails");
         linux.assert_card_is_released();
         expected.extend(["the firmware ended", "failed with error -5"]);

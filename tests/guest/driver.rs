@@ -1,6 +1,6 @@
 //! `ib_mthca` itself.
 
-use hca_sim::Ddr;
+use hca_sim::card::Ddr;
 use mad_core::wire::PortState;
 use stack_tests::rig::Lab;
 

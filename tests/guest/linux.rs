@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use hca_sim::Ddr;
+use hca_sim::card::Ddr;
 use hca_sim::topology::PortId;
 use mad_core::wire::PortState;
 use stack_tests::output_of;

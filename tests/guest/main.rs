@@ -10,7 +10,8 @@ mod ours;
 
 use std::process::Command;
 
-use hca_sim::{Ddr, DriverKind, Fabric};
+use hca_sim::card::Ddr;
+use hca_sim::{DriverKind, Fabric};
 use stack_tests::rig::{Lab, Process};
 
 use crate::linux::Linux;
@@ -38,7 +39,7 @@ Switch 8 "edge"
 
 fn lab() -> Lab {
     let fabric = Fabric::new(FABRIC.parse().unwrap(), 1);
-    let delta = fabric.find("delta").unwrap().node();
+    let delta = fabric.find("delta").unwrap();
     Lab::serve(fabric.with_driver_on(delta, DriverKind::Mthca))
 }
 

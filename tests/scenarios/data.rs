@@ -29,9 +29,9 @@ struct End {
 
 /// The client is a simulated HCA and the server a Tavor, or the other way round.
 fn mixed_lab(seed: u64, tavor: &str) -> Lab {
-    let topology = Topology::fat_tree(3).unwrap();
-    let node = topology.find(tavor).unwrap();
-    Lab::on(Fabric::new(topology, seed).with_driver_on(node, DriverKind::Mthca), "host2", "host3")
+    let fabric = Fabric::new(Topology::fat_tree(3).unwrap(), seed);
+    let host = fabric.find(tavor).unwrap();
+    Lab::on(fabric.with_driver_on(host, DriverKind::Mthca), "host2", "host3")
 }
 
 impl Lab {

@@ -1,6 +1,7 @@
 //! A card that goes bad under a running MAD layer.
 
-use hca_sim::{CardFault, DriverKind};
+use hca_sim::DriverKind;
+use hca_sim::card::CardFault;
 use mad_core::wire::{AttributeId, Mad, Method};
 use mad_core::*;
 
@@ -36,7 +37,7 @@ fn survive(fault: CardFault) -> Option<driver::DriverError> {
 #[test]
 fn a_dead_card_is_an_error_that_names_the_cause() {
     for (fault, cause) in [
-        (CardFault::Hang { nth: 1 }, "restart"),
+        (CardFault::hang(1), "restart"),
         (CardFault::Vanish, "all ones"),
         (CardFault::CatastrophicError, "catastrophic"),
     ] {
@@ -48,7 +49,7 @@ fn a_dead_card_is_an_error_that_names_the_cause() {
 #[test]
 fn nonsense_in_a_cqe_or_an_eqe_is_survived() {
     let faults =
-        (0..30).flat_map(|seed| [CardFault::NonsenseCqe { seed }, CardFault::NonsenseEqe { seed }]);
+        (0..30).flat_map(|seed| [CardFault::nonsense_cqe(seed), CardFault::nonsense_eqe(seed)]);
     assert!(faults.filter_map(survive).count() >= 30);
 }
 

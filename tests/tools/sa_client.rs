@@ -41,9 +41,7 @@ impl Site {
     fn new(driver: DriverKind) -> Self {
         let fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), 1);
         let [client, peer] = ["client", "peer"].map(|name| fabric.find(name).unwrap());
-        let lab = Lab::serve(
-            fabric.with_driver_on(client.node(), driver).with_driver_on(peer.node(), driver),
-        );
+        let lab = Lab::serve(fabric.with_driver_on(client, driver).with_driver_on(peer, driver));
         let opensm = lab.start_opensm("first");
         lab.fabric().sa(client);
         Self { lab, client, peer, opensm }

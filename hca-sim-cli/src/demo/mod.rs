@@ -99,7 +99,7 @@ pub(crate) fn run(scenario: Option<Scenario>, options: &Options) -> Result<()> {
         let result = scenario.play(&mut simulation.fabric, &mut timeline);
         simulation.counts.append(&mut timeline.counts);
         let value = scenario.to_possible_value().unwrap_or_default();
-        crate::print(|output| {
+        crate::output::print(|output| {
             let gap = if index == 0 { "" } else { "\n" };
             writeln!(
                 output,

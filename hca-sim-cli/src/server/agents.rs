@@ -209,7 +209,7 @@ impl Agents {
             send.hand_back(channel, status);
         } else if !std::mem::replace(&mut self.has_warned, true) {
             let node = fabric.topology().nodes()[self.port.node()].description();
-            crate::report(format_args!(
+            crate::output::report(format_args!(
                 "hca-sim: warning: a MAD from \"{node}\" was not sent: {reason}"
             ));
         }

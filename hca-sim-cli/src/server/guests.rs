@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
-use hca_sim::Ddr;
+use hca_sim::card::{CardConfig, Ddr};
 use hca_sim::topology::PortId;
 
 use super::poller::Source;
@@ -33,7 +33,9 @@ impl Server<'_> {
             self.poller.watch(socket, Source::Guest(node))?;
         }
         self.clock.advance(self.fabric);
-        self.fabric.plug_card(PortId::new(node, 1), ddr, bus).with_context(refused)?;
+        self.fabric
+            .plug_card(PortId::new(node, 1), CardConfig::new().with_ddr(ddr), bus)
+            .with_context(refused)?;
         self.orphans.retain(|agents| agents.port().node() != node);
         self.guests.insert(node, guest);
         Ok(descriptors)
@@ -59,7 +61,9 @@ impl Server<'_> {
     fn dismiss_guest(&mut self, node: usize, offence: Option<anyhow::Error>) {
         if let Some(offence) = offence {
             let name = self.fabric.topology().nodes()[node].description();
-            crate::report(format_args!("hca-sim: dropped the guest on \"{name}\": {offence:#}"));
+            crate::output::report(format_args!(
+                "hca-sim: dropped the guest on \"{name}\": {offence:#}"
+            ));
         }
         if let Some(guest) = self.guests.remove(&node) {
             guest.unplug(self.fabric);

@@ -52,7 +52,7 @@ impl IsSmFiles {
             }
             let is_open = event.events().contains(ReadFlags::OPEN);
             if is_open && self.has_builtin_manager {
-                crate::report(
+                crate::output::report(
                     "hca-sim: warning: a subnet manager has started beside the built-in one, which \
                      does not yield; serve the fabric with --sm none",
                 );
@@ -62,7 +62,9 @@ impl IsSmFiles {
                 false => (Capabilities::NONE, Capabilities::IS_SM),
             };
             if let Err(error) = fabric.modify_capabilities(port, set, clear) {
-                crate::report(format_args!("hca-sim: warning: cannot change IsSM: {error}"));
+                crate::output::report(format_args!(
+                    "hca-sim: warning: cannot change IsSM: {error}"
+                ));
             }
         }
     }

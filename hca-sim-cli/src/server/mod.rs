@@ -248,7 +248,7 @@ impl<'a> Server<'a> {
 
     fn expel(&mut self, id: u64, offence: &anyhow::Error) {
         if let Some(client) = self.clients.get(&id) {
-            crate::report(format_args!("hca-sim: dropped {}: {offence}", client.name()));
+            crate::output::report(format_args!("hca-sim: dropped {}: {offence}", client.name()));
             self.remove(id);
         }
     }

@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
 use clap::Parser;
+use hca_sim::Fabric;
+use hca_sim::card::Ddr;
 use hca_sim::topology::PortId;
-use hca_sim::{Ddr, Fabric};
 use mad_core::wire::{Class, NodeType};
 use mad_core::{Error, RegistrationError};
 use rustix::io::Errno;

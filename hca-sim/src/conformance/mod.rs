@@ -29,7 +29,8 @@ use mad_core::wire::Gid;
 use self::check::Case;
 pub use self::sim_rig::SimRig;
 
-/// A device under test, with none of its ports open.
+/// A device under test, with none of its ports open. Methods that are added later will have
+/// defaults.
 pub trait Rig {
     /// The driver.
     fn driver(&mut self) -> &mut dyn Driver;
@@ -50,7 +51,7 @@ pub trait Rig {
     fn fail_next_send(&mut self);
 }
 
-/// Runs each case on a fresh rig.
+/// Runs each case on a fresh rig. A later release may have more cases.
 pub fn run<R: Rig>(mut make_rig: impl FnMut() -> R) -> Report {
     let has_verbs = make_rig().driver().verbs().is_some();
     let of_verbs =
@@ -63,6 +64,7 @@ pub fn run<R: Rig>(mut make_rig: impl FnMut() -> R) -> Report {
 
 /// How each case went. It prints as one line for each.
 #[derive(Clone, Debug)]
+#[must_use = "a case that fails is only recorded here"]
 pub struct Report {
     outcomes: Vec<(&'static str, Option<String>)>,
 }

@@ -1,28 +1,26 @@
-//! Nodes that are cards in other machines.
+//! Hosts whose device is the card model.
+
+use std::any::Any;
 
 use mad_core::wire::{Mtu, NodeType};
 
 use super::Fabric;
+use crate::card::{Bus, CardConfig, PciCard, PlugError, Tavor};
 use crate::chip::Chip;
 use crate::topology::PortId;
-use crate::{Bus, Ddr, PciCard};
-
-/// Why a node cannot become a [`PciCard`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum PlugError {
-    /// It is a switch or a router.
-    #[error("it is not a host")]
-    NotAHost,
-    /// It has more than two ports.
-    #[error("it has more than a Tavor's two ports")]
-    TooManyPorts,
-    /// The built-in subnet manager lives there.
-    #[error("the built-in subnet manager runs on it")]
-    HasManager,
-}
 
 impl Fabric {
+    /// The card of the host that has this port, if its driver is
+    /// [`DriverKind::Mthca`](crate::DriverKind::Mthca).
+    #[track_caller]
+    pub fn tavor(&mut self, port: PortId) -> Option<&mut Tavor> {
+        if self.card(port).is_some() {
+            return None;
+        }
+        let device: &mut dyn Any = &mut *self.touch(port).driver.device;
+        device.downcast_mut()
+    }
+
     /// Makes the host that has this port a Tavor card on `bus`, fresh from power-on. Its links go
     /// down until a driver opens the ports, and then take a second to train.
     ///
@@ -36,7 +34,7 @@ impl Fabric {
     pub fn plug_card(
         &mut self,
         port: PortId,
-        ddr: Ddr,
+        config: CardConfig,
         bus: impl Bus + 'static,
     ) -> Result<(), PlugError> {
         let (node, info) = (port.node(), self.chip_with(port).node);
@@ -50,7 +48,7 @@ impl Fabric {
             return Err(PlugError::HasManager);
         }
         let fresh = Chip::new(&self.topology.nodes()[node], self.seed);
-        self.nodes[node].become_card(fresh, ddr, Box::new(bus));
+        self.nodes[node].become_card(fresh, config, Box::new(bus));
         for number in 1..=info.port_count() {
             self.limit_mtu(PortId::new(node, number), Mtu::BYTES_2048);
         }

@@ -27,6 +27,8 @@ impl Fabric {
     /// A count that changes whenever passing time gives work to the MAD layer of this port's node.
     /// While it stands still the node's agents get no new MADs and no sends end, so a caller with
     /// many agents need not ask each.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
     #[track_caller]
     pub fn activity(&self, port: PortId) -> u64 {
         self.chip_with(port);

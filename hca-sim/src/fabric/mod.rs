@@ -3,8 +3,10 @@
 mod cables;
 mod cards;
 mod clock;
+mod faults;
 mod node;
 mod observation;
+mod ports;
 mod registers;
 mod schedule;
 mod services;
@@ -15,22 +17,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::rc::Rc;
 
-use mad_core::driver::Driver;
-use mad_core::verbs::Verbs;
+use mad_core::Instant;
 use mad_core::wire::{Lid, Mtu, NodeType};
-use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
-pub use self::cards::PlugError;
-pub use self::node::Arena;
 use self::node::{Node, Running};
-pub(crate) use self::node::{Resident, arena_for};
 use self::observation::Observer;
 use self::schedule::Schedule;
 use crate::capture::Capture;
 use crate::chip::Chip;
 use crate::manager::SubnetManager;
+use crate::packet::Packet;
 use crate::topology::{FindError, PortId, Topology};
-use crate::{Aim, Fault, Packet, Tavor};
 
 /// The driver and the device of a host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,8 +43,27 @@ pub enum DriverKind {
 
 /// A subnet in virtual time, with the real MAD layer on every end port.
 ///
-/// Nothing happens until time is let pass. The same topology, seed and calls give the same run,
-/// packet for packet. A method that takes a [`PortId`] panics if the topology has no such port.
+/// Nothing happens until time is let pass. Within one release, the same topology, seed and calls give
+/// the same run, packet for packet. A method that takes a [`PortId`] panics if the topology has no
+/// such port.
+///
+/// ```
+/// use std::time::Duration;
+/// use hca_sim::mad_core::wire::PortState;
+/// use hca_sim::{Fabric, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
+/// let host = fabric.find("host3")?;
+/// fabric.bring_up()?;
+/// assert!(fabric.lid(host).is_unicast());
+///
+/// fabric.link_down(host);
+/// fabric.run_for(Duration::from_secs(1));
+/// fabric.link_up(host);
+/// let is_active = |fabric: &mut Fabric| fabric.port_info(host).state() == PortState::ACTIVE;
+/// assert!(fabric.run_until(Duration::from_secs(10), is_active));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Fabric {
     topology: Topology,
     seed: u64,
@@ -95,20 +111,21 @@ impl Fabric {
     #[must_use]
     #[track_caller]
     pub fn with_driver(self, driver: DriverKind) -> Self {
-        (0..self.nodes.len()).fold(self, |fabric, node| fabric.with_driver_on(node, driver))
+        (0..self.nodes.len())
+            .fold(self, |fabric, node| fabric.with_driver_on(PortId::new(node, 1), driver))
     }
 
-    /// [`with_driver`](Self::with_driver) for the one node with this index in the topology.
+    /// [`with_driver`](Self::with_driver) for the one host that has this port.
     ///
     /// # Panics
     ///
     /// If it has already been started.
     #[must_use]
     #[track_caller]
-    pub fn with_driver_on(mut self, node: usize, driver: DriverKind) -> Self {
+    pub fn with_driver_on(mut self, port: PortId, driver: DriverKind) -> Self {
+        let (node, info) = (port.node(), self.chip_with(port).node);
         let is_started = self.nodes[node].running().is_some();
         assert!(!is_started, "choose a node's driver before the fabric is used");
-        let info = self.nodes[node].chip().node;
         if info.node_type() == NodeType::CHANNEL_ADAPTER && info.port_count() <= 2 {
             self.nodes[node].driver = driver;
             // A card starts at its first packet, but the switch beside it is read before that.
@@ -150,106 +167,9 @@ impl Fabric {
         chip.port(if chip.is_switch() { 0 } else { port.number() }).info.lid()
     }
 
-    /// The MAD layer of an end port, with at least [`Limits::DEFAULT`]. The fabric polls it, so
-    /// all that is left to do is to register, send and take events.
-    ///
-    /// # Panics
-    ///
-    /// If it is not an end port: a switch has only port 0.
-    #[track_caller]
-    pub fn port(&mut self, port: PortId) -> &mut Port<Arena> {
-        self.port_with(port, Limits::DEFAULT)
-    }
-
-    /// [`port`](Self::port), grown to at least these limits.
-    ///
-    /// # Panics
-    ///
-    /// If it is not an end port.
-    #[track_caller]
-    pub fn port_with(&mut self, port: PortId, limits: Limits) -> &mut Port<Arena> {
-        self.touch(port);
-        let port = self.open_port(port);
-        let limits = limits.max(port.limits());
-        if limits != port.limits() {
-            port.grow(limits, arena_for(limits)).expect("the arena is made for these limits");
-        }
-        port
-    }
-
-    /// The data queue pairs of the host that has this port.
-    ///
-    /// # Panics
-    ///
-    /// If it is a switch.
-    #[track_caller]
-    pub fn verbs(&mut self, port: PortId) -> &mut dyn Verbs {
-        self.touch(port).driver.verbs().expect("a switch has no data queue pairs")
-    }
-
-    /// The card of the host that has this port, if its driver is [`DriverKind::Mthca`].
-    #[track_caller]
-    pub fn tavor(&mut self, port: PortId) -> Option<&mut Tavor> {
-        self.card(port).is_none().then(|| self.touch(port).driver.device.tavor())?
-    }
-
     #[cfg(test)]
     pub(crate) fn set_tavor_setup(&mut self, setup: crate::mthca::Setup) {
         self.nodes.iter_mut().for_each(|node| node.setup = setup);
-    }
-
-    /// Has the fabric give the agent's events to a handler as they come, so that it can answer
-    /// while time passes.
-    ///
-    /// # Panics
-    ///
-    /// As [`port`](Self::port).
-    #[track_caller]
-    pub fn attach(&mut self, port: PortId, agent: AgentId, handler: impl Handler<Arena> + 'static) {
-        self.port(port);
-        self.house(port, Rc::new(RefCell::new(Attached { agent, handler })));
-    }
-
-    /// Makes something go wrong at a port.
-    ///
-    /// # Panics
-    ///
-    /// If the fault could never strike there: a link's fault at a port with no cable, a device's
-    /// at a switch's external port, or [`Aim::matching`] for a fault that has no packet.
-    #[track_caller]
-    pub fn inject(&mut self, port: PortId, fault: Fault, aim: Aim) {
-        let chip = self.chip_with(port);
-        if fault.is_of_link() {
-            assert!(
-                chip.port(port.number()).peer.is_some(),
-                "{} has no cable for {fault:?}",
-                self.name(port)
-            );
-        } else {
-            assert!(
-                chip.end_ports().contains(&port.number()),
-                "a switch has its {fault:?} at port 0"
-            );
-        }
-        self.nodes[port.node()].chip_mut().faults.add(Some(port.number()), fault, aim);
-    }
-
-    /// Makes something go wrong everywhere, at this fraction of all chances; 0 turns it off. A
-    /// packet has one chance, as it leaves its source, however far it goes.
-    ///
-    /// # Panics
-    ///
-    /// If the rate is not from 0 to 1.
-    #[track_caller]
-    pub fn inject_everywhere(&mut self, fault: Fault, rate: f64) {
-        for node in &mut self.nodes {
-            node.chip_mut().faults.add(None, fault, Aim::rate(rate));
-        }
-    }
-
-    /// Withdraws every fault that has not struck yet. Pulled cables stay out.
-    pub fn clear_faults(&mut self) {
-        self.nodes.iter_mut().for_each(|node| node.chip_mut().faults.clear());
     }
 
     #[track_caller]
@@ -274,30 +194,6 @@ impl Fabric {
         self.chip_with(port);
         self.touched.insert(port.node());
         self.nodes[port.node()].start(self.now, self.seed)
-    }
-
-    #[track_caller]
-    fn open_port(&mut self, port: PortId) -> &mut Port<Arena> {
-        let running = self.nodes[port.node()].start(self.now, self.seed);
-        running
-            .stack
-            .port(port.number())
-            .expect("this is not an end port; a switch has only port 0")
-    }
-
-    fn house(&mut self, port: PortId, resident: Rc<RefCell<dyn Resident>>) {
-        self.touch(port).residents.push((port.number(), resident));
-    }
-}
-
-struct Attached<H> {
-    agent: AgentId,
-    handler: H,
-}
-
-impl<H: Handler<Arena>> Resident for Attached<H> {
-    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
-        port.dispatch(self.agent, &mut self.handler, 64)
     }
 }
 

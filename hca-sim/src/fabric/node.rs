@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use mad_core::cm::{Cm, CmSlot};
 use mad_core::sa::{SaClient, SaSlot};
-use mad_core::{Instant, Limits, Port, PortConfig, Stack, StackPort};
+use mad_core::{Instant, Limits, PortConfig, Stack, StackPort};
 
 use super::DriverKind;
+use crate::arena::Arena;
+use crate::card::{Bus, CardConfig, PciCard};
 use crate::chip::{Arrival, Chip};
 use crate::device::{Device, FaultyDriver};
 use crate::hca::SimHca;
 use crate::mthca::{Setup, Tavor};
-use crate::{Bus, Ddr, PciCard};
-
-/// The storage of a simulated port.
-pub type Arena = Box<[u8]>;
+use crate::resident::Resident;
 
 /// What a node needs for its SMA and PMA alone. A port grows when an agent moves in.
 const IDLE_LIMITS: Limits =
@@ -25,16 +24,6 @@ const POLL_BUDGET: usize = 64;
 /// A node that is still busy after so many rounds at one instant is made to let time pass.
 const MAX_ROUNDS: usize = 10_000;
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
-
-/// Code that lives on a port and is run whenever its node has work.
-pub(crate) trait Resident {
-    /// Says how much it did.
-    fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize;
-
-    fn next_deadline(&self) -> Option<Instant> {
-        None
-    }
-}
 
 pub(crate) struct Node {
     /// Only while the node has not been started.
@@ -54,10 +43,6 @@ pub(crate) struct Running {
     pub(crate) residents: Vec<(u8, Rc<RefCell<dyn Resident>>)>,
     /// All the work that the polls have reported.
     pub(super) activity: u64,
-}
-
-pub(crate) fn arena_for(limits: Limits) -> Arena {
-    vec![0; limits.arena_len()].into()
 }
 
 impl Node {
@@ -104,7 +89,7 @@ impl Node {
 
     /// `fresh` is the node's chip as it was built. The card keeps the present one, for its cables,
     /// counters and faults.
-    pub(super) fn become_card(&mut self, fresh: Chip, ddr: Ddr, bus: Box<dyn Bus>) {
+    pub(super) fn become_card(&mut self, fresh: Chip, config: CardConfig, bus: Box<dyn Bus>) {
         let mut chip = std::mem::replace(self.chip_mut(), fresh);
         for number in chip.end_ports() {
             // What the old software advertised goes with it.
@@ -113,7 +98,7 @@ impl Node {
                 .set_capabilities(self.chip().port(number).info.capabilities());
         }
         (self.dormant, self.running) = (None, None);
-        self.card = Some(Box::new(PciCard::new(chip, ddr, bus)));
+        self.card = Some(Box::new(PciCard::new(chip, config, bus)));
     }
 
     pub(super) fn receive(&mut self, now: Instant, seed: u64, arrival: Arrival) {
@@ -158,7 +143,7 @@ impl Running {
         let port = |number| {
             StackPort::new(
                 PortConfig::new(number, IDLE_LIMITS).with_seed(seed),
-                arena_for(IDLE_LIMITS),
+                Arena::new(IDLE_LIMITS),
             )
         };
         let mut stack = Stack::new(ports.map(port).collect::<Vec<_>>())

@@ -43,7 +43,8 @@ impl Fabric {
     }
 
     /// Every [`total`](Self::total) by its [name](Counter::name), and `packets_sent`,
-    /// `packets_dropped` (by [`Fault::Drop`](crate::Fault::Drop)) and `faults_struck`.
+    /// `packets_dropped` (by [`Fault::Drop`](crate::Fault::Drop)) and `faults_struck`. Later
+    /// releases may add keys.
     pub fn statistics(&self) -> BTreeMap<&'static str, u64> {
         let own = [
             ("packets_sent", self.packets_sent),

@@ -7,8 +7,9 @@ use std::time::Duration;
 use mad_core::Event;
 use mad_core::wire::{Capabilities, Lid, NodeType};
 
-use super::{Fabric, Resident};
+use super::Fabric;
 use crate::manager::{Discovery, Explorer, SubnetError, SubnetManager};
+use crate::resident::Resident;
 use crate::topology::PortId;
 
 /// Every SMP ends, so every sweep does. This only keeps a bug from hanging the caller.
@@ -17,10 +18,6 @@ const SWEEP_LIMIT: Duration = Duration::from_secs(1_000_000);
 impl Fabric {
     /// The first host in the topology that has a cable, and its first such port. A topology with
     /// no such host gives its first node.
-    ///
-    /// # Panics
-    ///
-    /// If the topology has no nodes.
     pub fn first_host(&self) -> PortId {
         let is_cabled_host = |port: &PortId| {
             let chip = self.nodes[port.node()].chip();
@@ -54,9 +51,11 @@ impl Fabric {
         let manager = match &self.manager {
             Some(manager) => Rc::clone(manager),
             None => {
-                let manager = Rc::new(RefCell::new(SubnetManager::new(port, self.port(port))?));
+                let manager = Rc::new(RefCell::new(
+                    SubnetManager::new(port, self.port(port)).map_err(SubnetError::because)?,
+                ));
                 self.modify_capabilities(port, Capabilities::IS_SM, Capabilities::NONE)
-                    .map_err(mad_core::Error::from)?;
+                    .map_err(SubnetError::because)?;
                 self.house(port, manager.clone());
                 self.manager.insert(manager).clone()
             }
@@ -109,7 +108,8 @@ impl Fabric {
     /// The port has no room for another agent, or not even its own node answered.
     #[track_caller]
     pub fn discover(&mut self, from: PortId) -> Result<Discovery, SubnetError> {
-        let explorer = Rc::new(RefCell::new(Explorer::new(self.port(from))?));
+        let explorer =
+            Rc::new(RefCell::new(Explorer::new(self.port(from)).map_err(SubnetError::because)?));
         let resident: Rc<RefCell<dyn Resident>> = explorer.clone();
         self.house(from, Rc::clone(&resident));
         self.run_until(SWEEP_LIMIT, |_| explorer.borrow().has_left());

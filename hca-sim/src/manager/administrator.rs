@@ -7,8 +7,7 @@ use mad_core::wire::{
 use mad_core::{AgentId, Error, Event, Port, Received, Registration, SendOptions};
 
 use super::directory::{Directory, EndPort};
-use crate::Arena;
-use crate::fabric::arena_for;
+use crate::arena::Arena;
 
 /// The longest answer, which bounds the work that one query can cause (policy).
 const MAX_TABLE_BYTES: usize = 64 << 20;
@@ -116,7 +115,7 @@ impl Administrator {
         let options = SendOptions::to(query.source()).retries(ACK_RETRIES).retry_on_send_error();
         if port.limits().long_bytes() < 2 * message.len() {
             let limits = port.limits().with_long_bytes(2 * message.len());
-            port.grow(limits, arena_for(limits))?;
+            port.grow(limits, Arena::new(limits))?;
         }
         port.send_long(self.agent, &message, options).map(drop)
     }

@@ -5,11 +5,23 @@ use mad_core::{Error, Instant, Port};
 use super::SubnetError;
 use super::requests::Requests;
 use super::survey::{Purpose, Survey};
-use crate::Arena;
-use crate::fabric::Resident;
+use crate::arena::Arena;
+use crate::resident::Resident;
 use crate::topology::{Node, Topology, TopologyError};
 
 /// What a walk of the fabric found.
+///
+/// ```
+/// use hca_sim::{Fabric, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
+/// fabric.link_down(fabric.find("host4")?);
+/// let discovery = fabric.discover(fabric.first_host())?;
+/// assert!(discovery.problems().is_empty());
+/// assert!(discovery.topology().find("host3").is_ok());
+/// assert!(discovery.topology().find("host4").is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Discovery {
     topology: Topology,
@@ -49,10 +61,7 @@ impl Explorer {
         if self.survey.nodes.is_empty() {
             return Err(SubnetError::new(problems));
         }
-        let topology = self
-            .survey
-            .topology(&mut problems)
-            .map_err(|error| SubnetError::new(vec![error.to_string()]))?;
+        let topology = self.survey.topology(&mut problems).map_err(SubnetError::because)?;
         Ok(Discovery { topology, problems })
     }
 }

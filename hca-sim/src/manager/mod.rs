@@ -4,13 +4,13 @@
 mod administrator;
 mod directory;
 mod discovery;
+mod error;
 mod lids;
 mod requests;
 mod routes;
 mod survey;
 mod sweep;
 
-use std::fmt;
 use std::time::Duration;
 
 use mad_core::driver::PortEvent;
@@ -21,59 +21,17 @@ use self::administrator::Administrator;
 pub(crate) use self::administrator::path as path_components;
 pub use self::discovery::Discovery;
 pub(crate) use self::discovery::Explorer;
+pub use self::error::SubnetError;
 use self::lids::LidBook;
 use self::requests::Requests;
 use self::survey::Purpose;
 use self::sweep::Sweep;
-use crate::Arena;
-use crate::fabric::Resident;
+use crate::arena::Arena;
+use crate::resident::Resident;
 use crate::topology::PortId;
 
 /// The pause after a sweep that was not whole (policy).
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-
-/// Why a subnet could not be brought up or discovered.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SubnetError {
-    problems: Vec<String>,
-}
-
-impl SubnetError {
-    fn new(problems: Vec<String>) -> Self {
-        Self { problems }
-    }
-
-    pub(crate) fn unfinished() -> Self {
-        Self::new(vec!["the sweeps did not come to an end".into()])
-    }
-
-    pub(crate) fn no_manager() -> Self {
-        Self::new(vec!["the built-in subnet manager is not running; call bring_up first".into()])
-    }
-
-    /// A sentence for each thing that went wrong. The error's message gives only the first.
-    pub fn problems(&self) -> &[String] {
-        &self.problems
-    }
-}
-
-impl fmt::Display for SubnetError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.problems.as_slice() {
-            [] => f.write_str("no node answered"),
-            [only] => f.write_str(only),
-            [first, others @ ..] => write!(f, "{first} (and {} more)", others.len()),
-        }
-    }
-}
-
-impl std::error::Error for SubnetError {}
-
-impl From<Error> for SubnetError {
-    fn from(error: Error) -> Self {
-        Self::new(vec![error.to_string()])
-    }
-}
 
 pub(crate) struct SubnetManager {
     home: PortId,
@@ -129,7 +87,7 @@ impl SubnetManager {
     }
 
     pub(crate) fn move_port(&mut self, guid: Guid, lid: Lid) -> Result<(), SubnetError> {
-        self.book.reassign(guid, lid).map_err(|problem| SubnetError::new(vec![problem]))
+        self.book.reassign(guid, lid).map_err(SubnetError::because)
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<(), SubnetError>> {

@@ -8,7 +8,7 @@ use mad_core::{
     Address, AgentId, Error, Event, Port, Registration, SendFailure, SendId, SendOptions,
 };
 
-use crate::Arena;
+use crate::arena::Arena;
 
 /// Enough to keep the first link busy (policy).
 const WINDOW: usize = 32;

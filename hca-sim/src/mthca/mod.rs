@@ -140,6 +140,21 @@ unsafe impl Platform for Machine {
 
 /// A host's Tavor card model, with `hca-mthca` driving it. [`Fabric::tavor`](crate::Fabric::tavor)
 /// gives it.
+///
+/// ```
+/// use hca_sim::card::CardFault;
+/// use hca_sim::{DriverKind, Fabric, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1).with_driver(DriverKind::Mthca);
+/// fabric.bring_up()?;
+/// let card = fabric.tavor(fabric.find("host2")?).unwrap();
+/// assert!(card.counts().commands() > 0 && card.breaches().is_empty());
+///
+/// card.inject(CardFault::CatastrophicError);
+/// assert!(card.check_health().is_err());
+/// card.restart()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Tavor(Mthca<Machine, Box<[u8]>>);
 
@@ -159,7 +174,7 @@ impl Tavor {
         unsafe { self.0.platform_mut() }
     }
 
-    /// The driver's first breaches of the hardware's contract, oldest first.
+    /// The driver's first 64 breaches of the hardware's contract, oldest first.
     pub fn breaches(&self) -> &[Breach] {
         self.0.platform().card.breaches()
     }
@@ -205,10 +220,6 @@ impl Device for Tavor {
 
     fn chip_mut(&mut self) -> &mut Chip {
         self.machine().card.chip_mut()
-    }
-
-    fn tavor(&mut self) -> Option<&mut Tavor> {
-        Some(self)
     }
 
     fn set_time(&mut self, now: Instant) {

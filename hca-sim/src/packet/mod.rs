@@ -9,7 +9,23 @@ use mad_core::wire::{Bth, Deth, Grh, Lid, Lrh, Mad, NextHeader, Opcode, Qpn};
 const ICRC_LEN: usize = 4;
 const VCRC_LEN: usize = 2;
 
-/// One packet, from its LRH through its two CRCs. It prints as one decoded line.
+/// One packet, from its LRH through its two CRCs. It prints as one decoded line, for people.
+///
+/// ```
+/// use std::sync::mpsc;
+/// use hca_sim::mad_core::wire::AttributeId;
+/// use hca_sim::{Fabric, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1);
+/// let (log, packets) = mpsc::channel();
+/// fabric.on_packet(move |_, _, packet| log.send(packet.clone()).unwrap());
+/// fabric.bring_up()?;
+///
+/// let first = packets.recv()?;
+/// assert!(first.has_valid_crcs());
+/// assert_eq!(first.mad().unwrap().attribute_id(), AttributeId::NODE_INFO);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packet {
     bytes: Vec<u8>,

@@ -75,14 +75,14 @@ impl Rule {
 
 /// A driver's breach of the card's contract. It prints as its name and the particulars.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Breach {
     pub(super) rule: Rule,
     particulars: String,
 }
 
 impl Breach {
-    /// The name of the rule, such as `wqe-not-ready`. Names are stable; the particulars are not.
+    /// The name of the rule, such as `wqe-not-ready`. Names are stable, and later releases may add
+    /// some. The particulars are for people.
     pub const fn name(&self) -> &'static str {
         self.rule.name()
     }

@@ -12,10 +12,23 @@ use super::{Bus, Card};
 /// [`Fault`](crate::Fault)s.
 ///
 /// A fault that waits for a command outlasts a reset, so it can be aimed at any step of bring-up.
+///
+/// ```
+/// use hca_sim::card::CardFault;
+/// use hca_sim::{DriverKind, Fabric, topology::Topology};
+///
+/// let mut fabric = Fabric::new(Topology::fat_tree(1)?, 1).with_driver(DriverKind::Mthca);
+/// let card = fabric.tavor(fabric.first_host()).unwrap();
+/// card.inject(CardFault::fail_command(3, 1));
+/// assert!(card.restart().is_err());
+/// assert!(card.restart().is_ok());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CardFault {
     /// A firmware command does nothing and ends with a status.
+    #[non_exhaustive]
     FailCommand {
         /// Which command from now; 1 is the next.
         nth: u32,
@@ -23,6 +36,7 @@ pub enum CardFault {
         status: u8,
     },
     /// A firmware command never ends: the go bit stays set until a reset. Queues go on working.
+    #[non_exhaustive]
     Hang {
         /// Which command from now; 1 is the next.
         nth: u32,
@@ -34,15 +48,39 @@ pub enum CardFault {
     /// The card fills its error buffer, raises the event and does nothing more until a reset.
     CatastrophicError,
     /// The card writes a CQE of random bytes into one of its CQs, if it has any.
+    #[non_exhaustive]
     NonsenseCqe {
         /// Chooses the queue and the bytes.
         seed: u64,
     },
     /// The card writes an EQE of random bytes into one of its EQs, if it has any.
+    #[non_exhaustive]
     NonsenseEqe {
         /// Chooses the queue and the bytes.
         seed: u64,
     },
+}
+
+impl CardFault {
+    /// [`FailCommand`](Self::FailCommand): the `nth` command from now ends with `status`.
+    pub const fn fail_command(nth: u32, status: u8) -> Self {
+        Self::FailCommand { nth, status }
+    }
+
+    /// [`Hang`](Self::Hang): the `nth` command from now never ends.
+    pub const fn hang(nth: u32) -> Self {
+        Self::Hang { nth }
+    }
+
+    /// [`NonsenseCqe`](Self::NonsenseCqe), with its queue and bytes chosen by `seed`.
+    pub const fn nonsense_cqe(seed: u64) -> Self {
+        Self::NonsenseCqe { seed }
+    }
+
+    /// [`NonsenseEqe`](Self::NonsenseEqe), with its queue and bytes chosen by `seed`.
+    pub const fn nonsense_eqe(seed: u64) -> Self {
+        Self::NonsenseEqe { seed }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -16,9 +16,10 @@ pub(super) const HIDDEN_DDR_BASE: u64 = 0x00ff_ff00_0000_0000;
 /// Small, as a driver's few MTT entries lie far apart (policy).
 const CHUNK_LEN: usize = 256;
 
-/// All that a [`PciCard`](crate::PciCard) can reach of its machine.
+/// All that a [`PciCard`](crate::card::PciCard) can reach of its machine.
 ///
-/// A driver chooses the addresses, so they may be anything.
+/// A driver chooses the addresses, so they may be anything. Methods that are added later will have
+/// defaults.
 pub trait Bus {
     /// Reads the machine's memory. `false` means that the bytes are not all in it.
     fn read(&mut self, address: u64, into: &mut [u8]) -> bool;

@@ -17,7 +17,7 @@ const SPARE_GUIDS: u64 = 0x0200_0000_0000_0000;
 ///
 /// ```
 /// use hca_sim::topology::{Node, PortId, Topology};
-/// use mad_core::wire::{Guid, NodeType};
+/// use hca_sim::mad_core::wire::{Guid, NodeType};
 ///
 /// let mut builder = Topology::builder();
 /// let switch = builder.add(Node::new(NodeType::SWITCH, Guid::new(0x100), 8))?;

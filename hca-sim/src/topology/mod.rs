@@ -29,7 +29,7 @@ mod node;
 mod port_table;
 mod rate;
 mod read;
-mod text;
+pub(crate) mod text;
 mod write;
 
 pub use builder::Builder;
@@ -47,7 +47,7 @@ pub struct Command {
 }
 
 impl Command {
-    /// What follows the `do`, as it was written.
+    /// What follows the `do`, as it was written. It may hold terminal codes.
     pub fn text(&self) -> &str {
         &self.text
     }
@@ -63,6 +63,16 @@ impl Command {
 /// Two topologies are equal when they have the same nodes in the same order, LIDs and links
 /// included. Warnings, ibsim's names and `do` lines do not count.
 /// See also [`Topology::differences`].
+///
+/// ```
+/// use hca_sim::topology::{Format, Topology};
+///
+/// let tree = Topology::fat_tree(40)?;
+/// let mut dump = Vec::new();
+/// tree.write(Format::Ibnetdiscover, &mut dump)?;
+/// assert_eq!(Topology::read(&dump[..], "the dump")?, tree);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Topology {
     nodes: Vec<Node>,

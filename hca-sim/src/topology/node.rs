@@ -6,6 +6,16 @@ use super::LinkRate;
 use super::text::{hexadecimal, printable};
 
 /// A switch, a channel adapter or a router.
+///
+/// ```
+/// use hca_sim::mad_core::wire::{Guid, NodeDescription, NodeType};
+/// use hca_sim::topology::Node;
+///
+/// let description = NodeDescription::new("rack 1").unwrap();
+/// let switch = Node::new(NodeType::SWITCH, Guid::new(0x100), 36).with_description(description);
+/// assert_eq!(switch.id(), "S-0000000000000100");
+/// assert!(switch.port(36).is_some_and(|port| port.peer().is_none()));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     kind: NodeType,

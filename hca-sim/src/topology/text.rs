@@ -20,7 +20,7 @@ pub(super) fn printable_with(bytes: &[u8], substitute: char) -> String {
 }
 
 /// The text, with U+FFFD for whatever is not safe to print.
-pub(super) fn printable(bytes: &[u8]) -> String {
+pub fn printable(bytes: &[u8]) -> String {
     printable_with(bytes, char::REPLACEMENT_CHARACTER)
 }
 

@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use arbitrary::Arbitrary;
 use hca_mthca::{Bar, DmaBlock, Function, Mthca, PAGE_LEN, Platform, Profile};
+use hca_sim::Fabric;
+use hca_sim::card::{Bus, CardConfig, PciCard};
 use hca_sim::topology::{PortId, Topology};
-use hca_sim::{Bus, Ddr, Fabric};
 use mad_core::cm::{Cm, CmEventKind, CmSlot, Parameters, Request};
 use mad_core::driver::{Driver, QueueDepths, WorkId};
 use mad_core::qp::{Access, QpType};
@@ -115,7 +116,7 @@ struct Slot {
 }
 
 impl Slot {
-    fn with_card<T>(&self, access: impl FnOnce(&mut hca_sim::PciCard) -> T) -> T {
+    fn with_card<T>(&self, access: impl FnOnce(&mut PciCard) -> T) -> T {
         access(self.fabric.borrow_mut().card_mut(self.port).unwrap())
     }
 }
@@ -260,7 +261,7 @@ pub(crate) fn run(liar: Liar, mut lies: Vec<Lie>) {
     let machine = Rc::new(Machine { memory, liar, lies: lies.into(), allocated: Cell::new(0) });
     let mut fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), 1);
     let port = fabric.find("card").unwrap();
-    fabric.plug_card(port, Ddr::Visible, Dma(Rc::clone(&machine))).unwrap();
+    fabric.plug_card(port, CardConfig::new(), Dma(Rc::clone(&machine))).unwrap();
     // The link is down, so the manager tries again each second.
     fabric.bring_up().unwrap_err();
     let card = fabric.card_mut(port).unwrap();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use arbitrary::Arbitrary;
 use hca_sim::Fabric;
 use hca_sim::topology::Topology;
-use hca_sim_cli::{Listener, Server};
+use hca_sim_cli::__private::{Listener, Server};
 use mad_core::wire::{AttributeId, Class, DirectedPath, Mad, Method};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 

@@ -23,7 +23,7 @@ Switch 4 "far"
 fn chain(driver: DriverKind) -> (Fabric, [PortId; 3]) {
     let fabric = Fabric::new(CHAIN.parse::<Topology>().unwrap(), 1);
     let hosts = ["a", "b", "c"].map(|name| fabric.find(name).unwrap());
-    let mut fabric = fabric.with_driver_on(hosts[2].node(), driver);
+    let mut fabric = fabric.with_driver_on(hosts[2], driver);
     fabric.bring_up().unwrap();
     (fabric, hosts)
 }

@@ -12,9 +12,10 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use hca_sim::Fabric;
+use hca_sim::card::Ddr;
 use hca_sim::topology::PortId;
-use hca_sim::{Ddr, Fabric};
-use hca_sim_cli::{Listener, Server};
+use hca_sim_cli::__private::{Listener, Server};
 use mad_core::wire::PortState;
 use tempfile::TempDir;
 

@@ -15,8 +15,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use hca_sim::Fabric;
+use hca_sim::card::{Bus, PciCard};
 use hca_sim::topology::PortId;
-use hca_sim::{Bus, Fabric, PciCard};
 use rustix::net::SendFlags;
 
 use self::interrupts::Interrupts;
@@ -165,7 +166,7 @@ impl Guest {
         let breaches = fabric.card(self.port).map_or(&[][..], PciCard::breaches);
         for breach in &breaches[self.breaches_reported..] {
             let name = fabric.topology().nodes()[self.port.node()].description();
-            crate::report(format_args!("hca-sim: the driver of \"{name}\": {breach}"));
+            crate::output::report(format_args!("hca-sim: the driver of \"{name}\": {breach}"));
         }
         self.breaches_reported = breaches.len();
     }

@@ -7,6 +7,41 @@ use mad_core::Instant;
 use crate::chip::{Arrival, Chip};
 use crate::tavor::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
 
+/// Which variant of the card a [`PciCard`] is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CardConfig {
+    ddr: Ddr,
+}
+
+impl CardConfig {
+    /// The usual card.
+    pub const fn new() -> Self {
+        Self { ddr: Ddr::Visible }
+    }
+
+    /// Sets whether the host can reach the card's memory. The default is [`Ddr::Visible`].
+    #[must_use]
+    pub const fn with_ddr(mut self, ddr: Ddr) -> Self {
+        self.ddr = ddr;
+        self
+    }
+}
+
+/// Why a node cannot become a [`PciCard`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlugError {
+    /// It is a switch or a router.
+    #[error("the node is not a host")]
+    NotAHost,
+    /// It has more than two ports.
+    #[error("the node has more than a Tavor's two ports")]
+    TooManyPorts,
+    /// The built-in subnet manager lives there.
+    #[error("the built-in subnet manager runs on the node")]
+    HasManager,
+}
+
 /// A node's Tavor card model with no driver of ours on it, for a virtual machine or a test to drive.
 /// [`Fabric::plug_card`](crate::Fabric::plug_card) makes one.
 ///
@@ -14,7 +49,8 @@ use crate::tavor::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
 /// fabric's time passes. No access panics, whatever its address or value.
 ///
 /// ```
-/// use hca_sim::{Bus, Ddr, Fabric, topology::Topology};
+/// use hca_sim::card::{Bus, CardConfig};
+/// use hca_sim::{Fabric, topology::Topology};
 ///
 /// struct NoMemory;
 ///
@@ -25,7 +61,7 @@ use crate::tavor::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1);
 /// let host = fabric.find("host2")?;
-/// fabric.plug_card(host, Ddr::Visible, NoMemory)?;
+/// fabric.plug_card(host, CardConfig::new(), NoMemory)?;
 ///
 /// let card = fabric.card_mut(host).unwrap();
 /// assert_eq!(card.config_read(0, 4), 0x5a44_15b3);
@@ -42,9 +78,9 @@ pub struct PciCard {
 }
 
 impl PciCard {
-    pub(crate) fn new(mut chip: Chip, ddr: Ddr, bus: Box<dyn Bus>) -> Self {
+    pub(crate) fn new(mut chip: Chip, config: CardConfig, bus: Box<dyn Bus>) -> Self {
         Card::brand(&mut chip);
-        Self { card: Card::new(chip, ddr), bus, intx: false }
+        Self { card: Card::new(chip, config.ddr), bus, intx: false }
     }
 
     /// Reads `len` bytes of config space, up to 4, as a little-endian number.
@@ -80,7 +116,7 @@ impl PciCard {
         self.signal();
     }
 
-    /// The driver's first breaches of the hardware's contract, oldest first.
+    /// The driver's first 64 breaches of the hardware's contract, oldest first.
     pub fn breaches(&self) -> &[Breach] {
         self.card.breaches()
     }

@@ -1,0 +1,36 @@
+//! The memory of a simulated port.
+
+use std::fmt;
+
+use mad_core::Limits;
+
+/// The storage of a simulated port, which the fabric makes and
+/// [grows](crate::Fabric::port_with). Its name is needed only to write a
+/// [`Handler`](mad_core::Handler) for [`Fabric::attach`](crate::Fabric::attach).
+pub struct Arena(Box<[u8]>);
+
+impl Arena {
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self(vec![0; limits.arena_len()].into())
+    }
+}
+
+impl AsRef<[u8]> for Arena {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsMut<[u8]> for Arena {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl fmt::Debug for Arena {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arena").field("len", &self.0.len()).finish()
+    }
+}

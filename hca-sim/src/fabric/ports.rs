@@ -1,0 +1,116 @@
+//! Reaches the MAD layer and the data queue pairs of an end port.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use mad_core::driver::Driver;
+use mad_core::verbs::Verbs;
+use mad_core::{AgentId, Handler, Instant, Limits, Port};
+
+use super::Fabric;
+use crate::arena::Arena;
+use crate::resident::Resident;
+use crate::topology::PortId;
+
+impl Fabric {
+    /// The MAD layer of an end port, with at least [`Limits::DEFAULT`]. The fabric polls it, so
+    /// all that is left to do is to register, send and take events.
+    ///
+    /// # Panics
+    ///
+    /// If it is not an end port: a switch has only port 0.
+    #[track_caller]
+    pub fn port(&mut self, port: PortId) -> &mut Port<Arena> {
+        self.port_with(port, Limits::DEFAULT)
+    }
+
+    /// [`port`](Self::port), grown to at least these limits.
+    ///
+    /// # Panics
+    ///
+    /// If it is not an end port.
+    #[track_caller]
+    pub fn port_with(&mut self, port: PortId, limits: Limits) -> &mut Port<Arena> {
+        self.touch(port);
+        let port = self.open_port(port);
+        let limits = limits.max(port.limits());
+        if limits != port.limits() {
+            port.grow(limits, Arena::new(limits)).expect("the arena is made for these limits");
+        }
+        port
+    }
+
+    /// The data queue pairs of the host that has this port.
+    ///
+    /// # Panics
+    ///
+    /// If it is a switch.
+    #[track_caller]
+    pub fn verbs(&mut self, port: PortId) -> &mut dyn Verbs {
+        self.touch(port).driver.verbs().expect("a switch has no data queue pairs")
+    }
+
+    /// Has the fabric give the agent's events to a handler as they come, so that it can answer
+    /// while time passes.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use hca_sim::mad_core::{wire::*, *};
+    /// use hca_sim::{Arena, Fabric, topology::Topology};
+    ///
+    /// struct Echo;
+    ///
+    /// impl Handler<Arena> for Echo {
+    ///     fn on_receive(&mut self, port: &mut Port<Arena>, agent: AgentId, request: &Received) {
+    ///         port.send(agent, &request.mad().response(Status::OK), request.source()).unwrap();
+    ///     }
+    /// }
+    ///
+    /// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1);
+    /// fabric.bring_up()?;
+    /// let (client, server, class) = (fabric.find("host1")?, fabric.find("host2")?, Class::new(9));
+    /// let echo = Registration::gsi().class(class, 1).methods([Method::GET]);
+    /// let echo = fabric.port(server).register(echo)?;
+    /// fabric.attach(server, echo, Echo);
+    ///
+    /// let agent = fabric.port(client).register(Registration::gsi())?;
+    /// let options = SendOptions::to(Address::gsi(fabric.lid(server))).timeout(Duration::from_secs(1));
+    /// fabric.port(client).send(agent, &Mad::new(class, 1, Method::GET, AttributeId::new(0x10)), options)?;
+    /// let event = fabric.next_event(client, agent, Duration::from_secs(1));
+    /// assert!(matches!(event, Some(Event::Received(answer)) if answer.mad().status() == Status::OK));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// As [`port`](Self::port).
+    #[track_caller]
+    pub fn attach(&mut self, port: PortId, agent: AgentId, handler: impl Handler<Arena> + 'static) {
+        self.port(port);
+        self.house(port, Rc::new(RefCell::new(Attached { agent, handler })));
+    }
+
+    #[track_caller]
+    pub(super) fn open_port(&mut self, port: PortId) -> &mut Port<Arena> {
+        let running = self.nodes[port.node()].start(self.now, self.seed);
+        running
+            .stack
+            .port(port.number())
+            .expect("this is not an end port; a switch has only port 0")
+    }
+
+    pub(super) fn house(&mut self, port: PortId, resident: Rc<RefCell<dyn Resident>>) {
+        self.touch(port).residents.push((port.number(), resident));
+    }
+}
+
+struct Attached<H> {
+    agent: AgentId,
+    handler: H,
+}
+
+impl<H: Handler<Arena>> Resident for Attached<H> {
+    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
+        port.dispatch(self.agent, &mut self.handler, 64)
+    }
+}

@@ -1,0 +1,15 @@
+//! How the fabric runs agents of its own, such as the subnet manager.
+
+use mad_core::{Instant, Port};
+
+use crate::arena::Arena;
+
+/// Code that lives on a port and is run whenever its node has work.
+pub(crate) trait Resident {
+    /// Says how much it did.
+    fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize;
+
+    fn next_deadline(&self) -> Option<Instant> {
+        None
+    }
+}
