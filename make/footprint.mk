@@ -9,7 +9,7 @@ TEST_ON_POWERPC := CARGO_TARGET_POWERPC_UNKNOWN_LINUX_GNU_LINKER=powerpc-linux-g
 	CARGO_TARGET_POWERPC_UNKNOWN_LINUX_GNU_RUNNER="qemu-ppc -L /usr/powerpc-linux-gnu" \
 	scripts/cross-cargo powerpc-unknown-linux-gnu test --locked
 
-.PHONY: test-cross test-no-panic size bench-mmio lint-footprint
+.PHONY: test-cross test-no-panic size lint-footprint
 
 # The test that is skipped runs the compiler, and none of our code. `make test` has it.
 test-cross:
@@ -24,10 +24,6 @@ test-no-panic:
 
 size:
 	$(CARGO) run --locked -p footprint -- size
-
-bench: bench-mmio
-bench-mmio:
-	$(CARGO) bench --locked -p stack-tests --bench mmio
 
 lint: lint-footprint
 lint-footprint:

@@ -16,7 +16,7 @@ use stack_tests::{hca_sim, output_of};
 use self::measure::{Target, peak_mebibytes};
 use self::simulator::{Kind, Simulator};
 
-const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/ibsim");
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/bench");
 const TRIP_ROUNDS: usize = 7;
 const TRIP_MILLISECONDS: &str = "500";
 const FABRIC_ROUNDS: usize = 3;
