@@ -3,16 +3,20 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand, ValueEnum};
 use hca_sim::topology::{Format, Topology};
 
 use crate::output::{print, report};
 use crate::{control, ctl, demo, discover, exec, guest, places, serve, simulation};
 
+const EXIT_STATUS: &str =
+    "The exit status is 0 for success, 1 for a failure and 2 for a wrong call.
+Once run, exec or guest has started its command, the status is that command's.";
+
 /// Simulates an InfiniBand fabric, with a real MAD layer on every port.
 #[derive(Parser)]
-#[command(name = "hca-sim", version)]
+#[command(name = "hca-sim", version, after_help = EXIT_STATUS)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -50,6 +54,8 @@ enum Command {
         program: exec::Program,
     },
     /// Serve a fabric to programs that use libibumad, until a signal ends it
+    ///
+    /// It prints a line that starts with "ready" once they can attach.
     Serve {
         #[command(flatten)]
         fabric: serve::Options,
@@ -83,10 +89,10 @@ enum Command {
 enum Shape {
     /// A fat tree of one-port hosts
     FatTree {
-        /// How many hosts: 648 fill two levels of 36-port switches, and 11664 three
+        /// How many hosts, up to 47339: 648 fill two levels of 36-port switches, and 11664 three
         #[arg(long, value_name = "N", value_parser = fat_tree)]
         hosts: Topology,
-        /// How to print it
+        /// How to print the result
         #[arg(long, value_enum, default_value_t)]
         format: OutputFormat,
     },
@@ -94,14 +100,17 @@ enum Shape {
 
 /// Parses as far as the tree, so that a number of hosts that cannot be had is a wrong call.
 fn fat_tree(hosts: &str) -> Result<Topology> {
-    Ok(Topology::fat_tree(hosts.parse()?)?)
+    Ok(Topology::fat_tree(hosts.parse().context("expected a number of hosts from 1 to 47339")?)?)
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 enum OutputFormat {
+    /// What ibnetdiscover prints, which hca-sim and ibsim read
     #[default]
     Ibnetdiscover,
+    /// One object with the nodes and the links
     Json,
+    /// A graph for Graphviz
     Dot,
 }
 

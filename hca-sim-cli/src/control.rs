@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Parser};
+use hca_sim::__private::printable;
 use hca_sim::topology::PortId;
 use hca_sim::{Aim, Fabric, Fault};
 use mad_core::driver::PortCounter;
@@ -19,7 +20,7 @@ pub(crate) enum Control {
     Drop {
         #[command(flatten)]
         target: Target,
-        /// From 0 to 1
+        /// From 0 to 1; 0 ends the fault
         #[arg(value_parser = fraction, allow_negative_numbers = true)]
         rate: f64,
     },
@@ -27,7 +28,7 @@ pub(crate) enum Control {
     SendError {
         #[command(flatten)]
         target: Target,
-        /// From 0 to 1
+        /// From 0 to 1; 0 ends the fault
         #[arg(value_parser = fraction, allow_negative_numbers = true)]
         rate: f64,
     },
@@ -46,6 +47,7 @@ pub(crate) enum Control {
     /// Print counts of what a Tavor card and its driver have asked of each other, as JSON
     Card {
         /// The node's description, id or GUID
+        #[arg(value_parser = node_name)]
         node: String,
     },
 }
@@ -53,6 +55,7 @@ pub(crate) enum Control {
 #[derive(Args)]
 pub(crate) struct Target {
     /// The node's description, id or GUID
+    #[arg(value_parser = node_name)]
     pub(crate) node: String,
     /// The port's number
     pub(crate) port: u8,
@@ -61,6 +64,12 @@ pub(crate) struct Target {
 pub(crate) fn fraction(text: &str) -> Result<f64, String> {
     let fraction = text.parse().ok().filter(|rate| (0.0..=1.0).contains(rate));
     fraction.ok_or_else(|| "a rate is a fraction from 0 to 1, such as 0.05 for 5%".into())
+}
+
+/// The link takes an empty name for the first host, and an unset shell variable must not mean that.
+pub(crate) fn node_name(text: &str) -> Result<String> {
+    ensure!(!text.is_empty(), "expected a node's description, id or GUID");
+    Ok(text.into())
 }
 
 pub(crate) fn counter_named(name: &str) -> Result<PortCounter> {
@@ -76,9 +85,14 @@ pub(crate) fn find_node(fabric: &Fabric, name: &str) -> Result<usize> {
 }
 
 impl Target {
+    /// For a message, which the stand-in may print.
+    fn name(&self) -> String {
+        printable(self.node.as_bytes())
+    }
+
     fn any_port(&self, fabric: &Fabric) -> Result<PortId> {
-        let Self { node: name, port } = self;
-        let index = find_node(fabric, name)?;
+        let (name, port) = (self.name(), &self.port);
+        let index = find_node(fabric, &self.node)?;
         let node = &fabric.topology().nodes()[index];
         let (first, last) = (u8::from(node.kind() != NodeType::SWITCH), node.port_count());
         ensure!(
@@ -95,7 +109,7 @@ impl Target {
             port.is_some_and(|port| port.peer().is_some()),
             "port {} of \"{}\" has no cable in the topology; iblinkinfo lists those that have",
             self.port,
-            self.node
+            self.name()
         );
         Ok(id)
     }
@@ -106,7 +120,7 @@ impl Target {
         ensure!(
             !is_switch || self.port == 0,
             "\"{}\" is a switch, and sends MADs only from port 0",
-            self.node
+            self.name()
         );
         Ok(id)
     }

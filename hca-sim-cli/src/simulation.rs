@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use hca_sim::topology::Topology;
 use hca_sim::{DriverKind, Fabric, Fault};
@@ -28,10 +29,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = fraction, allow_negative_numbers = true)]
     send_error_rate: f64,
     /// Write every packet to a capture that tshark and Wireshark read
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(output_file))]
     pcap: Option<PathBuf>,
     /// Write counts of what was sent, lost, retried and recovered, as JSON
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(output_file))]
     stats: Option<PathBuf>,
     /// Print a decoded line for each MAD to standard error
     #[arg(short, long)]
@@ -45,6 +46,11 @@ enum Driver {
     Sim,
     /// The Tavor driver on a register-level model of the card
     Mthca,
+}
+
+fn output_file(path: PathBuf) -> Result<PathBuf> {
+    ensure!(path != Path::new("-"), "standard output has the results; name a file, or /dev/stdout");
+    Ok(path)
 }
 
 impl Options {

@@ -82,7 +82,7 @@ impl Fault {
 ///
 /// ```
 /// use hca_sim::mad_core::{Counter, wire::Method};
-/// use hca_sim::{Aim, Fabric, Fault, Packet, topology::Topology};
+/// use hca_sim::{Aim, Fabric, Fault, Packet, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
 /// let is_set = |packet: &Packet| packet.mad().is_some_and(|mad| mad.method() == Method::SET);

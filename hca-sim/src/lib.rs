@@ -2,12 +2,12 @@
 //!
 //! Every end port of a [`Fabric`] runs the real MAD layer of [`mad_core`] on a simulated device,
 //! and packets travel hop by hop through switches and cables. Build one from a
-//! [`Topology`](topology::Topology), register agents, inject a [`Fault`], let time pass and assert:
+//! [`Topology`], register agents, inject a [`Fault`], let time pass and assert:
 //!
 //! ```
 //! use std::time::Duration;
 //! use hca_sim::mad_core::{Address, Event, Registration, SendOptions, wire::*};
-//! use hca_sim::{Aim, Fabric, Fault, topology::Topology};
+//! use hca_sim::{Aim, Fabric, Fault, Topology};
 //!
 //! let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
 //! fabric.bring_up()?;
@@ -50,6 +50,8 @@ pub use fault::{Aim, Fault};
 pub use mad_core;
 pub use manager::{Discovery, SubnetError};
 pub use packet::Packet;
+#[doc(no_inline)]
+pub use topology::{PortId, Topology};
 
 /// Not API: it is for `hca-sim-cli`, which pins this crate's version.
 #[doc(hidden)]

@@ -86,18 +86,18 @@ fn connect(count: usize) {
         let verbs = fabric.verbs(host);
         QpConfig::new(QpType::Rc, verbs.alloc_pd().unwrap(), verbs.create_cq(1).unwrap())
     });
-    fabric.cm(passive).0.listen(SERVICE).unwrap();
+    fabric.cm(passive).listen(SERVICE).unwrap();
     let path = fabric.path(active, passive).unwrap();
     for _ in 0..count {
         let qp = fabric.verbs(active).create_qp(&configs[0]).unwrap();
-        let (cm, driver) = fabric.cm(active);
+        let (cm, driver) = fabric.cm_and_driver(active);
         cm.connect(driver, qp, &Request::new(SERVICE, &path)).unwrap();
     }
     for _ in 0..2 * count {
         let event = fabric.next_cm_event(passive, PATIENCE).unwrap();
         if event.kind() == CmEventKind::Request {
             let qp = fabric.verbs(passive).create_qp(&configs[1]).unwrap();
-            let (cm, driver) = fabric.cm(passive);
+            let (cm, driver) = fabric.cm_and_driver(passive);
             cm.accept(driver, event.id(), qp, &Parameters::new()).unwrap();
         } else {
             assert_eq!(event.kind(), CmEventKind::Established);

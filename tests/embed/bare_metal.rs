@@ -60,7 +60,7 @@ impl Peer {
             metal.console.assert_running();
             let mut fabric = lab.fabric();
             let now = fabric.now();
-            let (cm, driver) = fabric.cm(self.port);
+            let (cm, driver) = fabric.cm_and_driver(self.port);
             self.server.poll(now, cm, driver);
             let output = metal.console.output();
             let (_, call) = output[start..].split_once("path from")?;
@@ -88,7 +88,7 @@ fn it_answers_connects_and_recovers() {
     let (own, far) = (lab.lid(NODE), lab.lid("peer"));
     metal.console.read_until(&format!("path from LID {own} to LID {far},"));
     metal.console.read_until("failed after 0 messages: rejected");
-    let mut peer = Peer { port, server: EchoServer::listen(lab.fabric().cm(port).0).unwrap() };
+    let mut peer = Peer { port, server: EchoServer::listen(lab.fabric().cm(port)).unwrap() };
     peer.serve_a_call(&mut metal);
     assert!(peer.messages() >= 100);
 

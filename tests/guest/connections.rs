@@ -34,16 +34,16 @@ fn ask_linux(lab: &Lab, linux: &mut Linux, ours: &Endpoint<'_>, steps: &str, ret
     let terms = Parameters::new().private_data(&offer);
     let request = Request::new(ServiceId::new(SERVICE), &path).retry_count(RetryCount::new(6));
     let mut fabric = lab.fabric();
-    let (cm, driver) = fabric.cm(ours.port);
+    let (cm, driver) = fabric.cm_and_driver(ours.port);
     cm.connect(driver, ours.qp, &request.parameters(terms).max_retries(retries)).unwrap()
 }
 
 /// Our node listens, and Linux asks it for a connection.
 fn be_asked(lab: &Lab, linux: &mut Linux, ours: &Endpoint<'_>, steps: &str) -> CmEvent {
-    let listener = lab.fabric().cm(ours.port).0.listen(ServiceId::new(SERVICE)).unwrap();
+    let listener = lab.fabric().cm(ours.port).listen(ServiceId::new(SERVICE)).unwrap();
     start_peer(lab, linux, &format!("connect={} {steps}", gid(lab, ours.port)));
     let request = ours.expect(CmEventKind::Request);
-    lab.fabric().cm(ours.port).0.destroy(listener).unwrap();
+    lab.fabric().cm(ours.port).destroy(listener).unwrap();
     request
 }
 
@@ -86,7 +86,7 @@ pub(crate) fn linux_connects_and_disconnects(lab: &Lab, linux: &mut Linux, node:
     );
     {
         let mut fabric = lab.fabric();
-        let (cm, driver) = fabric.cm(ours.port);
+        let (cm, driver) = fabric.cm_and_driver(ours.port);
         cm.accept(driver, request.id(), ours.qp, &Parameters::new().private_data(&ours.offer()))
             .unwrap();
     }
@@ -107,7 +107,7 @@ pub(crate) fn each_rejects_the_other(lab: &Lab, linux: &mut Linux, node: &str) {
     linux.finish();
 
     let request = be_asked(lab, linux, &ours, "rejected");
-    lab.fabric().cm(ours.port).0.reject(request.id(), RejectReason::CONSUMER, b"nor I").unwrap();
+    lab.fabric().cm(ours.port).reject(request.id(), RejectReason::CONSUMER, b"nor I").unwrap();
     assert_peer_said(linux, &["rejected reason=28 data=nor I\n"]);
 
     // Now nobody listens, and the CMs answer by themselves.
@@ -116,7 +116,7 @@ pub(crate) fn each_rejects_the_other(lab: &Lab, linux: &mut Linux, node: &str) {
     let path = path(lab, ours.port, lab.port(linux.node));
     {
         let mut fabric = lab.fabric();
-        let (cm, driver) = fabric.cm(ours.port);
+        let (cm, driver) = fabric.cm_and_driver(ours.port);
         cm.connect(driver, ours.qp, &Request::new(ServiceId::new(SERVICE + 1), &path)).unwrap();
     }
     ours.expect(CmEventKind::Rejected(RejectReason::new(8)));
@@ -142,13 +142,13 @@ pub(crate) fn linux_parses_our_lap(lab: &Lab, linux: &mut Linux, node: &str) {
     alternate.set_rate(6).set_packet_life(20);
     {
         let mut fabric = lab.fabric();
-        let (cm, driver) = fabric.cm(ours.port);
+        let (cm, driver) = fabric.cm_and_driver(ours.port);
         cm.send_lap(driver, id, &alternate, &[]).unwrap();
     }
     ours.expect(CmEventKind::AlternateTimedOut);
     {
         let mut fabric = lab.fabric();
-        let connection = fabric.cm(ours.port).0.connection(id).unwrap();
+        let connection = fabric.cm(ours.port).connection(id).unwrap();
         assert_eq!(
             (connection.state(), connection.alternate_path()),
             (ConnectionState::Established, None)

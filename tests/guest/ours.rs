@@ -67,14 +67,14 @@ impl<'a> Endpoint<'a> {
         let is_news = |event: &CmEvent| {
             !matches!(event.kind(), CmEventKind::Delayed | CmEventKind::TimewaitEnded)
         };
-        let next = || self.lab.fabric().cm(self.port).0.next_event().filter(is_news);
+        let next = || self.lab.fabric().cm(self.port).next_event().filter(is_news);
         let event = self.lab.wait_for(&format!("the CM to say \"{kind}\""), next);
         assert_eq!(event.kind(), kind);
         event
     }
 
     pub(crate) fn disconnect(&self, id: CmId) {
-        self.lab.fabric().cm(self.port).0.disconnect(id).unwrap();
+        self.lab.fabric().cm(self.port).disconnect(id).unwrap();
     }
 
     #[track_caller]

@@ -149,7 +149,7 @@ impl Connections {
         let pds =
             world.hosts.map(|host| (host, world.fabric.verbs(host).alloc_pd().unwrap())).into();
         let listeners =
-            world.hosts.map(|host| (host, world.fabric.cm(host).0.listen(SERVICE).unwrap())).into();
+            world.hosts.map(|host| (host, world.fabric.cm(host).listen(SERVICE).unwrap())).into();
         Self { pds, ends: BTreeMap::new(), listeners, last_name: 0, survivors: BTreeMap::new() }
     }
 
@@ -175,7 +175,7 @@ impl Connections {
             .protected_every(ms(400))
             .response_timeout(14)
             .parameters(Parameters::new().private_data(&name));
-        let (cm, driver) = world.fabric.cm(host);
+        let (cm, driver) = world.fabric.cm_and_driver(host);
         match cm.connect(driver, end.qp, &request) {
             Ok(id) => {
                 self.keep(world, host, id, end);
@@ -197,7 +197,7 @@ impl Connections {
         for _ in 0..3 {
             let Some(key @ (host, id)) = world.pick(self.ends.keys().copied()) else { return };
             let choice = world.below(300);
-            let (cm, driver) = world.fabric.cm(host);
+            let (cm, driver) = world.fabric.cm_and_driver(host);
             match choice {
                 0 => _ = cm.disconnect(id),
                 1 => {
@@ -218,11 +218,11 @@ impl Connections {
 
     fn answer(&mut self, world: &mut World, host: PortId, id: CmId, name: u64) {
         let Some(end) = self.new_end(world, host, name) else {
-            let cm = world.fabric.cm(host).0;
+            let cm = world.fabric.cm(host);
             // The peer may have given up already.
             return cm.reject(id, RejectReason::NO_QP, &[]).or_else(|_| cm.destroy(id)).unwrap();
         };
-        let (cm, driver) = world.fabric.cm(host);
+        let (cm, driver) = world.fabric.cm_and_driver(host);
         match cm.accept(driver, id, end.qp, &Parameters::new()) {
             Ok(()) => self.keep(world, host, id, end),
             Err(_) => {
@@ -235,7 +235,7 @@ impl Connections {
 
     pub(crate) fn take_events(&mut self, world: &mut World) {
         for host in world.hosts {
-            while let Some(event) = world.fabric.cm(host).0.next_event() {
+            while let Some(event) = world.fabric.cm(host).next_event() {
                 let key = (host, event.id());
                 if event.kind() == CmEventKind::Request {
                     let name = u64::from_be_bytes(*event.private_data().first_chunk().unwrap());
@@ -267,7 +267,7 @@ impl Connections {
         for (&(host, id), end) in &mut self.ends {
             if !end.collect(world, host) && std::mem::take(&mut end.is_established) {
                 world.trace(format_args!("connection {} at {host:?} has failed work", end.name));
-                world.fabric.cm(host).0.disconnect(id).unwrap();
+                world.fabric.cm(host).disconnect(id).unwrap();
             }
         }
     }
@@ -276,7 +276,7 @@ impl Connections {
     pub(crate) fn start_final_round(&mut self, world: &mut World) {
         let mut by_name = BTreeMap::<u64, Vec<_>>::new();
         for (&key @ (host, id), end) in &self.ends {
-            let state = world.fabric.cm(host).0.connection(id).unwrap().state();
+            let state = world.fabric.cm(host).connection(id).unwrap().state();
             assert_eq!(
                 state,
                 ConnectionState::Established,
@@ -318,14 +318,14 @@ impl Connections {
     }
 
     pub(crate) fn leave(&mut self, world: &mut World) {
-        self.ends.keys().for_each(|&(host, id)| world.fabric.cm(host).0.disconnect(id).unwrap());
-        self.listeners.iter().for_each(|&(host, id)| world.fabric.cm(host).0.destroy(id).unwrap());
+        self.ends.keys().for_each(|&(host, id)| world.fabric.cm(host).disconnect(id).unwrap());
+        self.listeners.iter().for_each(|&(host, id)| world.fabric.cm(host).destroy(id).unwrap());
     }
 
     pub(crate) fn assert_gone(&self, world: &mut World) {
         assert!(self.ends.is_empty(), "a connection never ended");
         for (&host, &pd) in &self.pds {
-            assert_eq!(world.fabric.cm(host).0.slots_in_use(), 0);
+            assert_eq!(world.fabric.cm(host).slots_in_use(), 0);
             world.fabric.verbs(host).dealloc_pd(pd).unwrap();
         }
     }

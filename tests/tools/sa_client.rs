@@ -231,17 +231,17 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
         verbs.create_qp(&config).unwrap()
     });
     let expect = |host, kind| {
-        let event = lab.wait_for("an event", || lab.fabric().cm(host).0.next_event());
+        let event = lab.wait_for("an event", || lab.fabric().cm(host).next_event());
         assert_eq!(event.kind(), kind);
         event.id()
     };
-    lab.fabric().cm(peer).0.listen(SERVICE).unwrap();
+    lab.fabric().cm(peer).listen(SERVICE).unwrap();
     let request = Request::new(SERVICE, &primary)
         .alternate(&spare)
         .protected_every(Duration::from_millis(500));
     let with_cm = |host, call: &dyn Fn(&mut _, &mut dyn mad_core::driver::Driver)| {
         let mut fabric = lab.fabric();
-        let (cm, driver) = fabric.cm(host);
+        let (cm, driver) = fabric.cm_and_driver(host);
         call(cm, driver);
     };
     with_cm(client, &|cm: &mut mad_core::cm::Cm<_>, driver| {
@@ -257,7 +257,7 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
     lab.fabric().link_up(peer);
     expect_both(CmEventKind::AlternateLoaded);
     let mut fabric = lab.fabric();
-    let connection = fabric.cm(client).0.connection(connection).unwrap();
+    let connection = fabric.cm(client).connection(connection).unwrap();
     assert_eq!((connection.path(), connection.alternate_path()), (&spare, Some(&primary)));
 }
 

@@ -22,7 +22,7 @@ impl Lab {
         let mut fabric = Fabric::new(topology, 1).with_driver(DriverKind::Mthca);
         fabric.bring_up().unwrap();
         let home = fabric.find("host2").unwrap();
-        let server = EchoServer::listen(fabric.cm(home).0).unwrap();
+        let server = EchoServer::listen(fabric.cm(home)).unwrap();
         Self { fabric, home, server: Some(server), clients: Vec::new() }
     }
 
@@ -30,7 +30,7 @@ impl Lab {
     fn connect(&mut self, messages: u64) -> PortId {
         let host = self.fabric.find(&format!("host{}", 3 + self.clients.len())).unwrap();
         let path = self.fabric.path(host, self.home).unwrap();
-        let (cm, driver) = self.fabric.cm(host);
+        let (cm, driver) = self.fabric.cm_and_driver(host);
         let client = EchoClient::connect(cm, driver, &path, messages).unwrap();
         self.clients.push((host, Some(client), Vec::new()));
         host
@@ -40,10 +40,10 @@ impl Lab {
         for _ in 0..steps {
             self.fabric.run_for(Duration::from_millis(millis_each));
             let now = self.fabric.now();
-            let (cm, driver) = self.fabric.cm(self.home);
+            let (cm, driver) = self.fabric.cm_and_driver(self.home);
             self.server.iter_mut().for_each(|server| server.poll(now, cm, driver));
             for (host, client, reports) in &mut self.clients {
-                let (cm, driver) = self.fabric.cm(*host);
+                let (cm, driver) = self.fabric.cm_and_driver(*host);
                 reports.extend(client.as_mut().and_then(|client| client.poll(now, cm, driver)));
                 client.take_if(|_| reports.last() == Some(&Report::Closed));
             }
@@ -107,12 +107,12 @@ fn a_client_hears_of_a_server_that_closes() {
     let mut lab = Lab::new();
     lab.connect(u64::MAX);
     lab.run(20, 1);
-    let (cm, driver) = lab.fabric.cm(lab.home);
+    let (cm, driver) = lab.fabric.cm_and_driver(lab.home);
     lab.server.take().unwrap().close(cm, driver);
     lab.run(200, 50);
     let ended = Report::Failed(EchoFailure::Connection(CmEventKind::Disconnected));
     assert_eq!(lab.reports(0), [Report::Connected, ended, Report::Closed]);
-    assert_eq!(lab.fabric.cm(lab.home).0.slots_in_use(), 0);
+    assert_eq!(lab.fabric.cm(lab.home).slots_in_use(), 0);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use clap::Args;
 use rustix::io::FdFlags;
 
 use self::arguments::Machine;
+use crate::control::node_name;
 use crate::link;
 use crate::places::Socket;
 
@@ -20,7 +21,7 @@ use crate::places::Socket;
 #[group(skip)]
 pub(crate) struct Options {
     /// The host that becomes the card: its description, id or GUID
-    #[arg(long)]
+    #[arg(long, value_parser = node_name)]
     node: String,
     /// Make it a card whose memory is hidden from the driver, with no BAR4
     #[arg(long)]

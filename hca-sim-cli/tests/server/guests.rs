@@ -154,7 +154,7 @@ fn a_node_that_cannot_be_the_card_is_refused_with_the_reason() {
     // Reading the answer would close the descriptors that come with it, and so the port.
     rustix::net::recv(&program, &mut [0], rustix::net::RecvFlags::PEEK).unwrap();
     for (line, reason) in [
-        ("guest --node alpha -- true", "the built-in subnet manager runs on it"),
+        ("guest --node alpha -- true", "the built-in subnet manager runs on the node"),
         ("guest --node edge -- true", "not a host"),
         ("guest --node wide -- true", "two ports"),
         ("guest --node bravo -- true", "another guest has it"),

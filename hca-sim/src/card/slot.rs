@@ -50,7 +50,7 @@ pub enum PlugError {
 ///
 /// ```
 /// use hca_sim::card::{Bus, CardConfig};
-/// use hca_sim::{Fabric, topology::Topology};
+/// use hca_sim::{Fabric, Topology};
 ///
 /// struct NoMemory;
 ///

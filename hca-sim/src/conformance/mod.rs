@@ -1,8 +1,9 @@
 //! One suite that any driver must pass, a third party's included.
 //!
 //! It holds a driver to the contracts of [`Driver`] and, if it has them, of
-//! [`Verbs`](mad_core::verbs::Verbs). All traffic is from one port to its own LID, so the device
-//! needs no peer. Implement [`Rig`] for your device, or a model of it, and run:
+//! [`Management`](mad_core::driver::Management) and [`Verbs`](mad_core::verbs::Verbs). All traffic
+//! is from one port to its own LID, so the device needs no peer. Implement [`Rig`] for your device,
+//! or a model of it, and run:
 //!
 //! ```
 //! use hca_sim::DriverKind;
@@ -18,6 +19,7 @@ mod connected;
 mod datagram;
 mod lab;
 mod mad;
+mod management;
 mod objects;
 mod sim_rig;
 
@@ -54,9 +56,10 @@ pub trait Rig {
 /// Runs each case on a fresh rig. A later release may have more cases.
 pub fn run<R: Rig>(mut make_rig: impl FnMut() -> R) -> Report {
     let has_verbs = make_rig().driver().verbs().is_some();
+    let of_management = make_rig().driver().management().map(|_| management::CASES);
     let of_verbs =
         [objects::CASES, connected::CASES, datagram::CASES].into_iter().filter(|_| has_verbs);
-    let cases = std::iter::once(mad::CASES).chain(of_verbs).flatten();
+    let cases = std::iter::once(mad::CASES).chain(of_management).chain(of_verbs).flatten();
     let run_case =
         |&(name, case): &Case| (name, case(&mut make_rig()).err().map(|failure| failure.0));
     Report { outcomes: cases.map(run_case).collect() }

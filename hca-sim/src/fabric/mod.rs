@@ -50,7 +50,7 @@ pub enum DriverKind {
 /// ```
 /// use std::time::Duration;
 /// use hca_sim::mad_core::wire::PortState;
-/// use hca_sim::{Fabric, topology::Topology};
+/// use hca_sim::{Fabric, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
 /// let host = fabric.find("host3")?;

@@ -51,12 +51,12 @@ impl Fabric {
     }
 
     /// Has the fabric give the agent's events to a handler as they come, so that it can answer
-    /// while time passes.
+    /// while time passes. The fabric keeps the handler, so share what it records through an `Rc`.
     ///
     /// ```
     /// use std::time::Duration;
     /// use hca_sim::mad_core::{wire::*, *};
-    /// use hca_sim::{Arena, Fabric, topology::Topology};
+    /// use hca_sim::{Arena, Fabric, Topology};
     ///
     /// struct Echo;
     ///

@@ -20,7 +20,7 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// If a port has no room for it, or the node has more than four.
+    /// If a port has no room for it, or the node has more than four ports.
     #[track_caller]
     pub fn sa(&mut self, port: PortId) -> &mut SaClient<Vec<SaSlot>> {
         if self.touch(port).stack.sa().capacity() == 0 {
@@ -30,14 +30,16 @@ impl Fabric {
         self.touch(port).stack.sa()
     }
 
-    /// The connection manager of the node that has this port, with 256 slots, and the driver that
-    /// its calls take. The fabric polls it.
+    /// The connection manager of the node that has this port, with 256 slots. The fabric polls it.
+    ///
+    /// A node has none until it is asked for. A connection to such a node times out, where one to
+    /// a node that has a CM and no listener is rejected.
     ///
     /// # Panics
     ///
     /// As [`sa`](Self::sa).
     #[track_caller]
-    pub fn cm(&mut self, port: PortId) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
+    pub fn cm(&mut self, port: PortId) -> &mut Cm<Vec<CmSlot>> {
         let slots = match self.touch(port).stack.cm().capacity() {
             0 => DEFAULT_SLOTS,
             has => has,
@@ -49,13 +51,10 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// Also if the node's CM has been started with another number.
+    /// Also if `slots` is 0, or the node's CM has been started with another number.
     #[track_caller]
-    pub fn cm_with(
-        &mut self,
-        port: PortId,
-        slots: usize,
-    ) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
+    pub fn cm_with(&mut self, port: PortId, slots: usize) -> &mut Cm<Vec<CmSlot>> {
+        assert_ne!(slots, 0, "a CM needs at least one slot");
         match self.touch(port).stack.cm().capacity() {
             0 => {
                 let seed = self.seed ^ self.chip_with(port).node.node_guid().get();
@@ -64,6 +63,17 @@ impl Fabric {
             }
             has => assert_eq!(has, slots, "choose the size of a node's CM before it is used"),
         }
+        self.touch(port).stack.cm()
+    }
+
+    /// [`cm`](Self::cm), and the driver that calls such as [`Cm::connect`] take.
+    ///
+    /// # Panics
+    ///
+    /// As [`sa`](Self::sa).
+    #[track_caller]
+    pub fn cm_and_driver(&mut self, port: PortId) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
+        self.cm(port);
         let Running { stack, driver, .. } = self.touch(port);
         (stack.cm(), driver)
     }

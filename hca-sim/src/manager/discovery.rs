@@ -12,7 +12,7 @@ use crate::topology::{Node, Topology, TopologyError};
 /// What a walk of the fabric found.
 ///
 /// ```
-/// use hca_sim::{Fabric, topology::Topology};
+/// use hca_sim::{Fabric, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(4)?, 1);
 /// fabric.link_down(fabric.find("host4")?);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// Why a subnet could not be brought up or discovered.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct SubnetError {
     problems: Vec<String>,
 }
@@ -38,6 +38,13 @@ impl fmt::Display for SubnetError {
             [only] => f.write_str(only),
             [first, others @ ..] => write!(f, "{first} (and {} more)", others.len()),
         }
+    }
+}
+
+/// The message, since that is what `unwrap` and `?` show in a test.
+impl fmt::Debug for SubnetError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 

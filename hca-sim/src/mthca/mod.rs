@@ -143,7 +143,7 @@ unsafe impl Platform for Machine {
 ///
 /// ```
 /// use hca_sim::card::CardFault;
-/// use hca_sim::{DriverKind, Fabric, topology::Topology};
+/// use hca_sim::{DriverKind, Fabric, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1).with_driver(DriverKind::Mthca);
 /// fabric.bring_up()?;

@@ -14,7 +14,7 @@ const VCRC_LEN: usize = 2;
 /// ```
 /// use std::sync::mpsc;
 /// use hca_sim::mad_core::wire::AttributeId;
-/// use hca_sim::{Fabric, topology::Topology};
+/// use hca_sim::{Fabric, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(2)?, 1);
 /// let (log, packets) = mpsc::channel();

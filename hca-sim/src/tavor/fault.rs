@@ -15,7 +15,7 @@ use super::{Bus, Card};
 ///
 /// ```
 /// use hca_sim::card::CardFault;
-/// use hca_sim::{DriverKind, Fabric, topology::Topology};
+/// use hca_sim::{DriverKind, Fabric, Topology};
 ///
 /// let mut fabric = Fabric::new(Topology::fat_tree(1)?, 1).with_driver(DriverKind::Mthca);
 /// let card = fabric.tavor(fabric.first_host()).unwrap();

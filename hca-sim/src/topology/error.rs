@@ -43,9 +43,16 @@ impl fmt::Display for Message {
 /// Why a topology could not be read or built.
 ///
 /// It prints as one line, `FILE: line N: CAUSE`, that is safe on a terminal.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error("{0}")]
 pub struct TopologyError(Message);
+
+/// The message, since that is what `unwrap` and `?` show in a test.
+impl fmt::Debug for TopologyError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
 
 impl TopologyError {
     pub(super) fn new(cause: impl Into<String>) -> Self {

@@ -1,5 +1,7 @@
 //! Finds the node that a person means.
 
+use std::fmt;
+
 use mad_core::wire::Guid;
 
 use super::node::parse_id;
@@ -10,10 +12,17 @@ use super::{Node, Topology};
 const CANDIDATES: usize = 5;
 
 /// A name that fits no node, or several. It prints with a few candidates.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct FindError {
     message: String,
+}
+
+/// The message, since that is what `unwrap` and `?` show in a test.
+impl fmt::Debug for FindError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Topology {

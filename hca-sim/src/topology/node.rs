@@ -265,6 +265,12 @@ impl PortId {
     pub const fn number(self) -> u8 {
         self.number
     }
+
+    /// Another port of the same node.
+    #[must_use]
+    pub const fn with_number(self, number: u8) -> Self {
+        Self { number, ..self }
+    }
 }
 
 /// A cable between two ports, which may be on one node.

@@ -37,7 +37,7 @@ impl Rig {
     }
 
     pub(super) fn migrate(&mut self, host: PortId, id: CmId) -> Result<(), CmError> {
-        let (cm, driver) = self.fabric.cm(host);
+        let (cm, driver) = self.fabric.cm_and_driver(host);
         cm.migrate(driver, id)
     }
 
@@ -136,10 +136,10 @@ fn a_lap_straight_after_the_rtu_is_not_einval(driver: DriverKind) {
 fn connecting_two_qps_takes_no_hand_built_attributes(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (path, (a, p)) = (rig.primary, rig.ends(QpType::Rc));
-    let (cm, driver) = rig.fabric.cm(a.host);
+    let (cm, driver) = rig.fabric.cm_and_driver(a.host);
     cm.connect(driver, a.qp, &Request::new(SERVICE, &path)).unwrap();
     let request = rig.expect(p.host, Kind::Request);
-    let (cm, driver) = rig.fabric.cm(p.host);
+    let (cm, driver) = rig.fabric.cm_and_driver(p.host);
     cm.accept(driver, request.id(), p.qp, &Parameters::new()).unwrap();
     rig.expect(a.host, Kind::Established);
     assert!(rig.carries(a, p, 1) && rig.carries(p, a, 2));

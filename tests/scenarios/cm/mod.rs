@@ -98,7 +98,7 @@ impl Rig {
         let [active, passive, stranger] =
             ["active", "passive", "stranger"].map(|name| fabric.find(name).unwrap());
         fabric.cm_with(active, slots);
-        let listener = fabric.cm_with(passive, slots).0.listen(SERVICE).unwrap();
+        let listener = fabric.cm_with(passive, slots).listen(SERVICE).unwrap();
         let primary = fabric.path(active, passive).unwrap();
         let spare = fabric.path(second(active), second(passive)).unwrap();
         let messages = Registration::gsi()
@@ -111,7 +111,7 @@ impl Rig {
     }
 
     fn cm(&mut self, host: PortId) -> &mut Cm<Vec<CmSlot>> {
-        self.fabric.cm(host).0
+        self.fabric.cm(host)
     }
 
     fn connection(&mut self, host: PortId, id: CmId) -> &Connection {
@@ -155,27 +155,27 @@ impl Rig {
     }
 
     fn connect(&mut self, end: End, request: &Request<'_>) -> Result<CmId, CmError> {
-        let (cm, driver) = self.fabric.cm(end.host);
+        let (cm, driver) = self.fabric.cm_and_driver(end.host);
         cm.connect(driver, end.qp, request)
     }
 
     fn accept(&mut self, end: End, id: CmId, parameters: &Parameters<'_>) -> Result<(), CmError> {
-        let (cm, driver) = self.fabric.cm(end.host);
+        let (cm, driver) = self.fabric.cm_and_driver(end.host);
         cm.accept(driver, id, end.qp, parameters)
     }
 
     fn send_req(&mut self, end: End, request: &Request<'_>) -> Result<CmId, CmError> {
-        let (cm, driver) = self.fabric.cm(end.host);
+        let (cm, driver) = self.fabric.cm_and_driver(end.host);
         cm.send_req(driver, end.qp.qp_type(), end.qp.number(), request)
     }
 
     fn send_rep(&mut self, end: End, id: CmId, parameters: &Parameters<'_>) -> Result<(), CmError> {
-        let (cm, driver) = self.fabric.cm(end.host);
+        let (cm, driver) = self.fabric.cm_and_driver(end.host);
         cm.send_rep(driver, id, end.qp.number(), parameters)
     }
 
     fn send_lap(&mut self, host: PortId, id: CmId, path: &PathRecord) -> Result<(), CmError> {
-        let (cm, driver) = self.fabric.cm(host);
+        let (cm, driver) = self.fabric.cm_and_driver(host);
         cm.send_lap(driver, id, path, b"lap")
     }
 

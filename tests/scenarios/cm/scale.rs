@@ -16,7 +16,7 @@ fn open_from_both_ends(rig: &mut Rig, mut qp: impl FnMut(&mut Rig, usize) -> (Qp
     let paths = [rig.primary, rig.fabric.path(hosts[1], hosts[0]).unwrap()];
     for side in (0..2).cycle().take(2 * EACH_WAY) {
         let (request, (number, managed)) = (Request::new(SERVICE, &paths[side]), qp(rig, side));
-        let (cm, driver) = rig.fabric.cm(hosts[side]);
+        let (cm, driver) = rig.fabric.cm_and_driver(hosts[side]);
         match managed {
             Some(qp) => cm.connect(driver, qp, &request),
             None => cm.send_req(driver, QpType::Rc, number, &request),
@@ -32,7 +32,7 @@ fn open_from_both_ends(rig: &mut Rig, mut qp: impl FnMut(&mut Rig, usize) -> (Qp
                 match event.kind() {
                     Kind::Request => {
                         let (number, managed) = qp(rig, side);
-                        let (cm, driver) = rig.fabric.cm(host);
+                        let (cm, driver) = rig.fabric.cm_and_driver(host);
                         match managed {
                             Some(qp) => cm.accept(driver, event.id(), qp, &Parameters::new()),
                             None => cm.send_rep(driver, event.id(), number, &Parameters::new()),

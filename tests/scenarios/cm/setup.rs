@@ -230,14 +230,14 @@ fn private_data_has_each_messages_limit(driver: DriverKind) {
     });
     check(224, p.host, Kind::Established, &mut |rig, data| rig.cm(a.host).send_rtu(a_id, data));
     check(168, p.host, Kind::AlternateProposed, &mut |rig, data| {
-        let (cm, driver) = rig.fabric.cm(a.host);
+        let (cm, driver) = rig.fabric.cm_and_driver(a.host);
         cm.send_lap(driver, a_id, &spare, data)
     });
     check(148, a.host, Kind::AlternateLoaded, &mut |rig, data| {
         rig.cm(p.host).send_apr(p_id, wire::AprStatus::LOADED, data)
     });
     let p_sidr = check(216, p.host, Kind::SidrRequest, &mut |rig, data| {
-        let (cm, driver) = rig.fabric.cm(a.host);
+        let (cm, driver) = rig.fabric.cm_and_driver(a.host);
         cm.send_sidr_req(driver, &with(&path, data)).map(drop)
     });
     let answer = Ok((Qpn::new(9), QKey::new(10)));

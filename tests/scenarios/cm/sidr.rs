@@ -11,7 +11,7 @@ fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (path, active, passive) = (rig.spare, rig.active, rig.passive);
     let ask = |rig: &mut Rig, service| {
-        let (cm, driver) = rig.fabric.cm(active);
+        let (cm, driver) = rig.fabric.cm_and_driver(active);
         cm.send_sidr_req(driver, &Request::new(service, &path).max_retries(2)).unwrap()
     };
 

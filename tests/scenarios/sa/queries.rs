@@ -233,7 +233,7 @@ fn a_path_record_becomes_an_address(driver: DriverKind) {
 
     let mut desk = Desk::new(driver);
     desk.set_pkeys(&[0xffff, 0x0005, 0x0006, 0x8005]);
-    let (_, driver) = desk.fabric.cm(desk.client);
+    let (_, driver) = desk.fabric.cm_and_driver(desk.client);
     let found =
         [0x0005, 0x8006, 0x8007, 0x8000].map(|pkey| find_pkey(driver, 1, PKey::new(pkey)).ok());
     assert_eq!(found, [Some(3), Some(2), None, None]);

@@ -99,13 +99,13 @@ impl Story<'_> {
         self.note(
             "bravo asks the SA for two paths to alpha: between their ports 2, and their ports 1",
         );
-        let listener = self.fabric.cm(passive.host).0.listen(SERVICE)?;
+        let listener = self.fabric.cm(passive.host).listen(SERVICE)?;
         let request = Request::new(SERVICE, &primary)
             .alternate(&spare)
             .protected()
             .response_timeout(14)
             .parameters(Parameters::new().receive_psn(Psn::new(PSNS[0])));
-        let (cm, driver) = self.fabric.cm(active.host);
+        let (cm, driver) = self.fabric.cm_and_driver(active.host);
         let connection = cm.connect(driver, active.qp, &request)?;
         self.until("the connection", |story| story.both_heard(CmEventKind::Established))?;
         self.note("bravo starts to stream numbered messages of 5,000 bytes");
@@ -121,9 +121,9 @@ impl Story<'_> {
 
         self.is_streaming = false;
         self.until("the last message", |story| story.stream.is_drained())?;
-        self.fabric.cm(active.host).0.disconnect(connection)?;
+        self.fabric.cm(active.host).disconnect(connection)?;
         self.until("the end", |story| story.both_heard(CmEventKind::TimewaitEnded))?;
-        self.fabric.cm(passive.host).0.destroy(listener)?;
+        self.fabric.cm(passive.host).destroy(listener)?;
         self.fabric.link_up(near);
         let sent = self.stream.sent;
         self.note(format_args!("all {sent} messages have arrived, once each and in order"));
@@ -190,10 +190,10 @@ impl Story<'_> {
     /// Plays one side's user, and tells what has become of its QP.
     fn look_at(&mut self, side: usize) -> Result<()> {
         let (End { host, qp, .. }, name) = (self.ends[side], NAMES[side]);
-        while let Some(event) = self.fabric.cm(host).0.next_event() {
+        while let Some(event) = self.fabric.cm(host).next_event() {
             match event.kind() {
                 CmEventKind::Request => {
-                    let (cm, driver) = self.fabric.cm(host);
+                    let (cm, driver) = self.fabric.cm_and_driver(host);
                     cm.accept(
                         driver,
                         event.id(),
