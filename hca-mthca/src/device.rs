@@ -30,6 +30,25 @@ const TOO_SHORT: DriverError =
 /// [`restart`](Self::restart). Objects can still be released.
 ///
 /// Dropping it does a [`shutdown`](Self::shutdown).
+///
+/// ```
+/// # use hca_mthca::{Mthca, Platform};
+/// # use mad_core::{driver::{Driver, DriverError}, *};
+/// /// The work that an interrupt or a timer starts, under the embedder's lock.
+/// fn attend(
+///     now: Instant,
+///     card: &mut Mthca<impl Platform, impl Storage>,
+///     port: &mut Port<impl Storage>,
+/// ) -> Result<Option<Instant>, DriverError> {
+///     card.handle_interrupt();
+///     if card.fault().is_some() {
+///         card.restart()?;
+///     }
+///     port.poll(now, card, 16);
+///     card.arm(port.number())?;
+///     Ok(port.next_deadline())
+/// }
+/// ```
 pub struct Mthca<P: Platform, S: Storage> {
     platform: P,
     storage: S,

@@ -4,7 +4,7 @@ use core::fmt;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::wire::{Gid, Grh, Lid, PathRecord, QKey, Qpn};
+use crate::wire::{Gid, Grh, Lid, PathRecord, QKey, Qpn, Rate};
 
 /// What a global route header needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,15 +133,15 @@ impl Route {
         self
     }
 
-    /// The highest rate at which to send, coded as in a path record; 0 is the port's own.
-    pub const fn static_rate(&self) -> u8 {
-        self.0.static_rate
+    /// The highest rate at which to send.
+    pub const fn static_rate(&self) -> Rate {
+        Rate::new(self.0.static_rate)
     }
 
     /// Changes the static rate.
     #[must_use]
-    pub const fn with_static_rate(mut self, static_rate: u8) -> Self {
-        self.0.static_rate = static_rate;
+    pub const fn with_static_rate(mut self, static_rate: Rate) -> Self {
+        self.0.static_rate = static_rate.get();
         self
     }
 

@@ -2,9 +2,22 @@
 //!
 //! A [`Port`](crate::Port) applies them to all that it sends and receives. They are public for a
 //! switch that forwards SMPs without a trip through its queues.
+//!
+//! ```
+//! use mad_core::directed::{Hop, Station, arrive};
+//! use mad_core::wire::{AttributeId, DirectedPath, Mad, Method};
+//!
+//! let path = DirectedPath::from_ports(&[1, 7]).unwrap();
+//! let mut get = Mad::directed_smp(Method::GET, AttributeId::NODE_INFO, 0, &path);
+//! let mut smp = get.directed_mut().unwrap();
+//! // It has made its first hop, and comes to port 3 of a switch.
+//! smp.set_hop_pointer(1);
+//! assert_eq!(arrive(&mut smp, Station::switch(36), 3), Ok(Hop::Out(7)));
+//! ```
 
 use core::fmt;
 
+use crate::Errno;
 use crate::wire::{DirectedPath, DirectedSmp, Lid, Mad};
 
 /// The node at which an SMP is.
@@ -112,6 +125,13 @@ impl fmt::Display for RouteError {
 }
 
 impl core::error::Error for RouteError {}
+
+impl RouteError {
+    /// The nearest error number.
+    pub const fn errno(&self) -> Errno {
+        Errno::EINVAL
+    }
+}
 
 fn pointer_and_count(smp: &DirectedSmp<&mut Mad>) -> Result<(u8, u8), RouteError> {
     match smp.hop_count() {

@@ -3,6 +3,13 @@
 
 /// A wire code: a newtype with named constants, so that an unknown value passes through.
 macro_rules! code {
+    ($(#[$meta:meta])* pub struct $($rest:tt)*) => {
+        unordered_code! { $(#[$meta])* #[derive(PartialOrd, Ord)] pub struct $($rest)* }
+    };
+}
+
+/// A [`code!`] whose numbers are in no useful order.
+macro_rules! unordered_code {
     (
         $(#[$meta:meta])*
         pub struct $name:ident($raw:ty) {
@@ -10,7 +17,7 @@ macro_rules! code {
         }
     ) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
         pub struct $name($raw);
 
         impl $name {

@@ -16,6 +16,28 @@ struct Submission {
 ///
 /// An interrupt handler [submits](Self::submit); whoever holds the port
 /// [delivers](Self::deliver) before each poll.
+///
+/// ```
+/// # use mad_core::{driver::Driver, wire::Mad, *};
+/// # struct MaskInterrupts;
+/// # impl CriticalSection for MaskInterrupts {
+/// #     fn enter<R>(body: impl FnOnce() -> R) -> R { body() }
+/// # }
+/// static URGENT: Mailbox<MaskInterrupts, 4> = Mailbox::new();
+///
+/// fn in_the_interrupt(agent: AgentId, trap: &Mad, to: Address) -> Result<(), MailboxFull> {
+///     URGENT.submit(agent, trap, to)
+/// }
+///
+/// fn in_the_work_item(now: Instant, port: &mut Port<impl Storage>, driver: &mut dyn Driver) {
+///     URGENT.deliver(port, |_, result| {
+///         if let Err(error) = result {
+///             println!("not sent: {error}");
+///         }
+///     });
+///     port.poll(now, driver, 16);
+/// }
+/// ```
 pub struct Mailbox<C, const N: usize> {
     waiting: Shared<heapless::Deque<Submission, N>, C>,
 }

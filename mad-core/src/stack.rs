@@ -197,7 +197,7 @@ where
             work = work.saturating_add(entry.poll(now, driver, budget));
             let Some(port) = &mut entry.port else { continue };
             if self.sa.capacity() != 0 {
-                work = work.saturating_add(self.sa.poll(now, port, driver));
+                work = work.saturating_add(self.sa.poll(now, port, driver, budget));
             }
             if self.cm.capacity() != 0 {
                 work = work.saturating_add(self.cm.poll(now, port, driver, budget));

@@ -5,8 +5,8 @@ use std::net::Ipv6Addr;
 use hca_sim::topology::PortId;
 use mad_core::cm::{CmEvent, CmEventKind, CmId, ConnectionState, Parameters, Request};
 use mad_core::qp::{MigrationState, QpState, RetryCount};
-use mad_core::wire::ServiceId;
 use mad_core::wire::connection::RejectReason;
+use mad_core::wire::{Rate, ServiceId};
 use stack_tests::rig::Lab;
 
 use crate::linux::Linux;
@@ -139,7 +139,7 @@ pub(crate) fn linux_parses_our_lap(lab: &Lab, linux: &mut Linux, node: &str) {
         .set_flow_label(0x1_2345)
         .set_traffic_class(0x5a)
         .set_hop_limit(9);
-    alternate.set_rate(6).set_packet_life(20);
+    alternate.set_rate(Rate::GBPS_20).set_packet_life(20);
     {
         let mut fabric = lab.fabric();
         let (cm, driver) = fabric.cm_and_driver(ours.port);

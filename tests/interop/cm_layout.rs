@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mad_core::wire::connection::*;
-use mad_core::wire::{Gid, Lid, Mad, QKey, Qpn, ServiceId};
+use mad_core::wire::{Gid, Lid, Mad, QKey, Qpn, Rate, ServiceId};
 use stack_tests::output_of;
 
 const SOURCE: &str = "/usr/src/linux-source-6.12.tar.xz";
@@ -50,8 +50,8 @@ fn fields_that_tshark_lacks_are_where_linux_has_them() {
     }
     check! {
         Req "REQ" {
-            "PRIMARY_PACKET_RATE": set_primary(*ReqPath::default().set_rate(!0));
-            "ALTERNATE_PACKET_RATE": set_alternate(*ReqPath::default().set_rate(!0));
+            "PRIMARY_PACKET_RATE": set_primary(*ReqPath::default().set_rate(Rate::new(!0)));
+            "ALTERNATE_PACKET_RATE": set_alternate(*ReqPath::default().set_rate(Rate::new(!0)));
         }
         Lap "LAP" {
             "LOCAL_COMM_ID": set_local_id(!0);
@@ -65,7 +65,7 @@ fn fields_that_tshark_lacks_are_where_linux_has_them() {
             "ALTERNATE_FLOW_LABEL": set_flow_label(!0);
             "ALTERNATE_TRAFFIC_CLASS": set_traffic_class(!0);
             "ALTERNATE_HOP_LIMIT": set_hop_limit(!0);
-            "ALTERNATE_PACKET_RATE": set_rate(!0);
+            "ALTERNATE_PACKET_RATE": set_rate(Rate::new(!0));
             "ALTERNATE_SL": set_service_level(!0);
             "ALTERNATE_SUBNET_LOCAL": set_subnet_local(true);
             "ALTERNATE_LOCAL_ACK_TIMEOUT": set_ack_timeout(!0);

@@ -83,7 +83,7 @@ fn each_req() {
                 }
                 // tshark 4.0 takes the rate from the first byte of its word, not the last. The
                 // capture's path record says 3 too, and `cm_layout` has Linux's offset.
-                assert_eq!(real.rate(), if name == "prim" { 3 } else { 0 });
+                assert_eq!(real.rate().get(), if name == "prim" { 3 } else { 0 });
                 *path.set_rate(real.rate())
             });
         assert_private_data(frame, "infiniband.cm.req.private", real.private_data());
@@ -155,7 +155,7 @@ fn the_path_query_and_its_answer() {
             "mtuselector": mtu_selector, set_mtu_selector, Selector::get;
             "mtu": mtu, set_mtu, Mtu::get;
             "rateselector": rate_selector, set_rate_selector, Selector::get;
-            "rate": rate, set_rate, same;
+            "rate": rate, set_rate, Rate::get;
             "packetlifetimeselector": packet_life_selector, set_packet_life_selector, Selector::get;
             "packetlifetime": packet_life, set_packet_life, same;
             "preference": preference, set_preference, same;

@@ -46,8 +46,7 @@ impl Queries {
     pub(crate) fn take_events(&mut self, world: &mut World) {
         for host in world.hosts {
             while let Some(event) = world.fabric.sa(host).next_event() {
-                let asked =
-                    self.open.remove(&(host.node(), event.request())).expect("it ends once");
+                let asked = self.open.remove(&(host.node(), event.id())).expect("it ends once");
                 let port = PortId::new(host.node(), event.port());
                 match (event.kind(), asked) {
                     (SaEventKind::Answered, Some(gid)) => {

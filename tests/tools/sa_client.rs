@@ -67,7 +67,7 @@ impl Site {
     #[track_caller]
     fn expect(&self, request: SaId, kind: SaEventKind) -> SaEvent {
         let event = self.next();
-        assert_eq!((event.request(), event.kind()), (request, kind));
+        assert_eq!((event.id(), event.kind()), (request, kind));
         event
     }
 
@@ -96,9 +96,9 @@ impl Site {
     }
 
     fn register(&self) -> SaId {
-        let mut service = ServiceRecord::new(SERVICE, "our-echo");
+        let mut service = ServiceRecord::new(SERVICE, "our-echo").unwrap();
         service.data_mut()[0] = 0x5a;
-        self.ask(|sa| sa.register(1, &service))
+        self.ask(|sa| sa.register_service(1, &service))
     }
 
     /// Checks that pulling the peer's second cable is reported.
@@ -132,7 +132,7 @@ fn every_kind_of_request_is_served(driver: DriverKind) {
     names.sort();
     assert_eq!(names, ["client", "client", "first", "peer", "peer", "second", "switch"]);
     assert_eq!(site.table(Query::<PathRecord>::all()).len(), 7 * 7);
-    assert_eq!(site.table(Query::service_named("our-echo")), []);
+    assert_eq!(site.table(Query::service_named("our-echo").unwrap()), []);
 
     let without_keys = site.ask(|sa| sa.join(1, &Query::group(GROUP), JoinState::FULL_MEMBER));
     site.expect(without_keys, refused(Status::SA_INSUFFICIENT_COMPONENTS));
@@ -157,7 +157,7 @@ fn every_kind_of_request_is_served(driver: DriverKind) {
         "{listed}"
     );
     assert_eq!(site.get(Query::service_with_id(SERVICE)).unwrap().gid(), site.gid(site.client));
-    assert_eq!(site.table(Query::service_named("our-echo")).len(), 1);
+    assert_eq!(site.table(Query::service_named("our-echo").unwrap()).len(), 1);
     site.lab.fabric().sa(site.client).cancel(service).unwrap();
     site.expect(service, Withdrawn);
     assert!(!site.saquery("SR").contains("our-echo"));
@@ -192,10 +192,10 @@ fn the_client_follows_a_handover(driver: DriverKind) {
         let asked = site.ask(|sa| sa.get(1, &query));
         loop {
             match site.next() {
-                event if event.request() == asked => {
+                event if event.id() == asked => {
                     break assert_eq!(event.kind(), SaEventKind::Answered);
                 }
-                event => told.push((event.request(), event.kind())),
+                event => told.push((event.id(), event.kind())),
             }
         }
         expected.iter().all(|event| told.contains(event)).then_some(())
@@ -211,7 +211,7 @@ fn the_client_follows_a_handover(driver: DriverKind) {
     });
     assert!(site.saquery("SR").contains("our-echo"));
     let member = site.join();
-    while site.next().request() != member {}
+    while site.next().id() != member {}
     assert!(site.is_member());
     site.assert_subscribed(subscription);
 }

@@ -2,14 +2,12 @@
 
 use mad_core::driver::{Block, Management, PortEvent, PortEvents};
 use mad_core::wire::{
-    Gid, Guid, Mad, Mtu, NodeDescription, NodeInfo, NodeType, PKey, PhysicalState, PortInfo,
-    PortState, Status,
+    Gid, Guid, LinkSpeeds, LinkWidths, Mad, Mtu, NodeDescription, NodeInfo, NodeType, PKey,
+    PhysicalState, PortInfo, PortState, Status,
 };
 
 use crate::Link;
 
-const WIDTH_4X: u8 = 2;
-const SPEED_SDR: u8 = 1;
 const ONE_LANE: u8 = 1;
 
 #[derive(Debug)]
@@ -29,12 +27,12 @@ impl<L: Link> Registers<L> {
             .set_link_down_default_state(PhysicalState::POLLING)
             .set_gid_prefix(Gid::DEFAULT_PREFIX)
             .set_guid_capacity(1)
-            .set_width_supported(WIDTH_4X)
-            .set_width_enabled(WIDTH_4X)
-            .set_width_active(WIDTH_4X)
-            .set_speed_supported(SPEED_SDR)
-            .set_speed_enabled(SPEED_SDR)
-            .set_speed_active(SPEED_SDR)
+            .set_width_supported(LinkWidths::X4)
+            .set_width_enabled(LinkWidths::X4)
+            .set_width_active(LinkWidths::X4)
+            .set_speed_supported(LinkSpeeds::SDR)
+            .set_speed_enabled(LinkSpeeds::SDR)
+            .set_speed_active(LinkSpeeds::SDR)
             .set_mtu_capability(Mtu::BYTES_256)
             .set_neighbor_mtu(Mtu::BYTES_256)
             .set_vl_capability(ONE_LANE)

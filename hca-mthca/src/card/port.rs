@@ -3,7 +3,7 @@
 use mad_core::Route;
 use mad_core::driver::{DriverError, PortAttributes, PortEvents};
 use mad_core::wire::{
-    AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, PKey, PKeyTable, PortInfo,
+    AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, LinkWidths, PKey, PKeyTable, PortInfo,
 };
 
 use super::Card;
@@ -11,8 +11,6 @@ use super::firmware_agents::SmpData;
 use crate::Result;
 use crate::hw::address::LocalRoute;
 use crate::hw::command::{self, InitIb, SetIb};
-
-const WIDTH_1X: u8 = 1;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct PortRecord {
@@ -30,7 +28,7 @@ pub(super) struct PortRecord {
 
 impl PortRecord {
     pub(super) fn update(&mut self, info: &PortInfo) {
-        self.is_narrow = info.width_active() == WIDTH_1X;
+        self.is_narrow = info.width_active() == LinkWidths::X1;
         self.lid_and_lmc = (info.lid(), info.lmc());
         self.sm_lid_and_level = (info.sm_lid(), info.sm_service_level());
         self.gid_prefix = info.gid_prefix();

@@ -2,12 +2,8 @@
 
 use mad_core::driver::Interface;
 use mad_core::qp::AckTimeout;
-use mad_core::wire::{Bth, Deth, Gid, Grh, Lid, Lrh, Mad, NextHeader, Opcode, PKey, QKey};
+use mad_core::wire::{Bth, Deth, Gid, Grh, Lid, Lrh, Mad, NextHeader, Opcode, PKey, QKey, Rate};
 use mad_core::{Address, GlobalRoute, Route};
-
-/// Static rates as a path record codes them.
-const RATE_2_5_GBPS: u8 = 2;
-const RATE_5_GBPS: u8 = 5;
 
 pub(crate) const HAS_GRH: u8 = 0x80;
 pub(crate) const ICRC_LEN: usize = 4;
@@ -47,7 +43,7 @@ impl AddressVector {
     /// The part that datagrams and paths share.
     pub(crate) fn along(LocalRoute { route, gid_index, is_narrow }: LocalRoute<'_>) -> Self {
         // The card has two rates, the link's own and 1x.
-        let is_slowed = !is_narrow && matches!(route.static_rate(), RATE_2_5_GBPS | RATE_5_GBPS);
+        let is_slowed = !is_narrow && matches!(route.static_rate(), Rate::GBPS_2_5 | Rate::GBPS_5);
         let (mut path, mut flow) = (route.path_bits(), u32::from(route.service_level()) << 28);
         let mut vector = Self::ZERO;
         if let Some(global) = route.global() {
@@ -99,7 +95,11 @@ impl AddressVector {
         let route = Route::to(Lid::new(self.get(Self::LID)))
             .with_service_level((flow >> 28) as u8)
             .with_path_bits(path)
-            .with_static_rate(if self.get(Self::RATE) & 7 == 0 { 0 } else { RATE_2_5_GBPS });
+            .with_static_rate(if self.get(Self::RATE) & 7 == 0 {
+                Rate::PORT
+            } else {
+                Rate::GBPS_2_5
+            });
         if path & HAS_GRH == 0 {
             return route;
         }

@@ -97,8 +97,8 @@ impl Poster {
         };
         let mut wqe = Wqe::next_in(&queues.send, queues.buffer, "the send queue")?;
         let flags = Control::ALWAYS
-            | bits_if(work.signaled(), Control::SIGNALED)
-            | bits_if(work.solicited(), Control::SOLICITED);
+            | bits_if(work.is_signaled(), Control::SIGNALED)
+            | bits_if(work.is_solicited(), Control::SOLICITED);
         let mut control = Control::ZERO;
         control.set(Control::FLAGS, flags).set(Control::IMMEDIATE, work.immediate().unwrap_or(0));
         wqe.put(bus, &control.0);
@@ -127,8 +127,8 @@ impl Poster {
             Payload::Inline(bytes) => wqe.put_inline(bus, bytes),
             _ => wqe.put_data(bus, data),
         }
-        let slot = wqe.slot(work.id(), opcode, if work.signaled() { Slot::SIGNALED } else { 0 });
-        self.link_send((bus, slots, queues), slot, work.fenced())
+        let slot = wqe.slot(work.id(), opcode, if work.is_signaled() { Slot::SIGNALED } else { 0 });
+        self.link_send((bus, slots, queues), slot, work.is_fenced())
     }
 
     /// Adds a send to QP0 or QP1. `data` is the whole packet, from these headers to the MAD.

@@ -8,7 +8,7 @@ use mad_core::qp::{
     RetryCount, RnrRetryCount, RnrTimer, ToError, ToReset, management, rc,
 };
 use mad_core::verbs::{QpConfig, Verbs};
-use mad_core::wire::{AttributeId, Gid, Guid, Lid, Mad, Method, Mtu, Qpn};
+use mad_core::wire::{AttributeId, Gid, Guid, Lid, Mad, Method, Mtu, Qpn, Rate};
 use mad_core::{Address, GlobalRoute, Route};
 
 use super::mock::{BUNDLED, NODE_GUID, be, hex};
@@ -96,8 +96,9 @@ fn a_drained_qp_takes_new_paths_and_a_query_reads_them_back() {
     let (_, _, qp) = ready_qp(&mut hca, QpType::Rc).unwrap();
     let local = Gid::new(Gid::DEFAULT_PREFIX, Guid::new(NODE_GUID + 2));
     let global = GlobalRoute::new(local, Gid::new(1, Guid::new(2))).with_flow_label(5);
-    let route =
-        Route::to(Lid::new(7)).with_static_rate(2).with_global(global.with_traffic_class(9));
+    let route = Route::to(Lid::new(7))
+        .with_static_rate(Rate::GBPS_2_5)
+        .with_global(global.with_traffic_class(9));
     let other = AlternatePath::new(2, route, AckTimeout::new(3)).with_pkey_index(63);
     let change = rc::SqdToSqd::new().port(2).route(route).alternate_path(other).initiator_depth(3);
 

@@ -4,7 +4,7 @@ use std::format;
 use std::vec::Vec;
 
 use mad_core::driver::CompletionStatus;
-use mad_core::wire::{Gid, Lid};
+use mad_core::wire::{Gid, Lid, Rate};
 use mad_core::{GlobalRoute, Route};
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ pub(super) fn route_of(av: &Value) -> Route {
     let route = Route::to(Lid::new(number(&av["dlid"]) as u16))
         .with_service_level(number(&av["sl"]) as u8)
         .with_path_bits(number(&av["path_bits"]) as u8)
-        .with_static_rate(rate);
+        .with_static_rate(Rate::new(rate));
     let (grh, gid) = (&av["grh"], |text| Gid::from_octets(hex(text).try_into().unwrap()));
     if grh.is_null() {
         return route;

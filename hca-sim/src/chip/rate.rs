@@ -1,6 +1,8 @@
 //! How PortInfo spells a link's width and speed, and how two ends agree on them.
 
-use mad_core::wire::{Capabilities, Capabilities2, PortInfo};
+use mad_core::wire::{
+    Capabilities, Capabilities2, ExtendedSpeeds, ExtendedSpeeds2, LinkSpeeds, LinkWidths, PortInfo,
+};
 
 use super::ChipPort;
 use crate::topology::{LinkRate, LinkSpeed, LinkWidth};
@@ -8,12 +10,12 @@ use crate::topology::{LinkRate, LinkSpeed, LinkWidth};
 /// The value of LinkSpeedExtEnabled that is no mask, and turns them all off.
 const NO_EXTENDED_SPEEDS: u8 = 30;
 
-const WIDTHS: [(LinkWidth, u8); 5] = [
-    (LinkWidth::X1, 1),
-    (LinkWidth::X4, 2),
-    (LinkWidth::X8, 4),
-    (LinkWidth::X12, 8),
-    (LinkWidth::X2, 16),
+const WIDTHS: [(LinkWidth, LinkWidths); 5] = [
+    (LinkWidth::X1, LinkWidths::X1),
+    (LinkWidth::X4, LinkWidths::X4),
+    (LinkWidth::X8, LinkWidths::X8),
+    (LinkWidth::X12, LinkWidths::X12),
+    (LinkWidth::X2, LinkWidths::X2),
 ];
 
 /// The active speed, extended speed and second extended speed. FDR10 looks like QDR here.
@@ -36,9 +38,9 @@ fn code_of<K: PartialEq + Copy, V: Copy + Default>(table: &[(K, V)], key: K) -> 
 fn set_active(rate: LinkRate, info: &mut PortInfo) {
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     info.set_width_active(code_of(&WIDTHS, rate.width()))
-        .set_speed_active(speed)
-        .set_extended_speed_active(extended)
-        .set_extended_speed2_active(extended2);
+        .set_speed_active(LinkSpeeds::from_bits(speed))
+        .set_extended_speed_active(ExtendedSpeeds::from_bits(extended))
+        .set_extended_speed2_active(ExtendedSpeeds2::from_bits(extended2));
 }
 
 /// Makes `rate` the port's active one. Every slower speed is supported too, and so are 1x and, on
@@ -46,39 +48,44 @@ fn set_active(rate: LinkRate, info: &mut PortInfo) {
 pub(super) fn advertise(rate: LinkRate, info: &mut PortInfo) {
     set_active(rate, info);
     let widths = [LinkWidth::X1, LinkWidth::X4.min(rate.width()), rate.width()];
-    let widths = widths.into_iter().fold(0, |mask, width| mask | code_of(&WIDTHS, width));
+    let widths =
+        widths.into_iter().fold(LinkWidths::NONE, |mask, width| mask | code_of(&WIDTHS, width));
     info.set_width_supported(widths).set_width_enabled(widths);
 
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     let up_to = |bit: u8| (bit << 1).saturating_sub(1);
-    info.set_speed_supported(up_to(speed))
-        .set_speed_enabled(up_to(speed))
-        .set_extended_speed_supported(up_to(extended))
-        .set_extended_speed_enabled(up_to(extended))
+    let speeds = LinkSpeeds::from_bits(up_to(speed));
+    let extended = ExtendedSpeeds::from_bits(up_to(extended));
+    let extended2 = ExtendedSpeeds2::from_bits(extended2);
+    info.set_speed_supported(speeds)
+        .set_speed_enabled(speeds)
+        .set_extended_speed_supported(extended)
+        .set_extended_speed_enabled(extended)
         .set_extended_speed2_supported(extended2)
         .set_extended_speed2_enabled(extended2);
 }
 
 impl ChipPort {
     fn enables(&self, speed: LinkSpeed) -> bool {
-        let extended = match self.info.extended_speed_enabled() {
+        let extended = match self.info.extended_speed_enabled().bits() {
             NO_EXTENDED_SPEEDS => 0,
             mask => mask,
         };
         match code_of(&SPEEDS, speed) {
             _ if speed == LinkSpeed::Fdr10 && self.best_rate.speed() != speed => false,
-            [bit, 0, 0] => self.info.speed_enabled() & bit != 0,
+            [bit, 0, 0] => self.info.speed_enabled().bits() & bit != 0,
             [_, bit, 0] => extended & bit != 0,
             [_, below, bit] => {
-                extended & below != 0 && self.info.extended_speed2_enabled() & bit != 0
+                extended & below != 0 && self.info.extended_speed2_enabled().bits() & bit != 0
             }
         }
     }
 
     /// The best width and the best speed that both ends enable; `None` if they share none.
     pub(crate) fn negotiate(&self, far: &Self) -> Option<LinkRate> {
-        let shared = self.info.width_enabled() & far.info.width_enabled();
-        let widths = WIDTHS.iter().filter(|(_, bit)| shared & bit != 0).map(|&(width, _)| width);
+        let is_shared =
+            |width| [self, far].iter().all(|end| end.info.width_enabled().contains(width));
+        let widths = WIDTHS.iter().filter(|(_, bit)| is_shared(*bit)).map(|&(width, _)| width);
         let speeds = SPEEDS.iter().map(|&(speed, _)| speed);
         let speed = speeds.filter(|&speed| self.enables(speed) && far.enables(speed)).max()?;
         Some(LinkRate::new(widths.max()?, speed))
@@ -123,11 +130,12 @@ pub(crate) fn active_rate(info: &PortInfo, end_port: &PortInfo) -> Option<LinkRa
     let has_extended2 = has_extended
         && end_port.capabilities().contains(Capabilities::CAPABILITIES2)
         && end_port.capabilities2().contains(Capabilities2::EXTENDED_SPEEDS2);
-    let (field, code) = match (info.extended_speed2_active(), info.extended_speed_active()) {
-        (code @ 1.., _) if has_extended2 => (2, code),
-        (_, code @ 1..) if has_extended => (1, code),
-        _ => (0, info.speed_active()),
-    };
+    let (field, code) =
+        match (info.extended_speed2_active().bits(), info.extended_speed_active().bits()) {
+            (code @ 1.., _) if has_extended2 => (2, code),
+            (_, code @ 1..) if has_extended => (1, code),
+            _ => (0, info.speed_active().bits()),
+        };
     let (width, _) = WIDTHS.iter().find(|(_, code)| *code == info.width_active())?;
     let (speed, _) = SPEEDS.iter().find(|(_, codes)| codes[field] == code)?;
     Some(LinkRate::new(*width, *speed))

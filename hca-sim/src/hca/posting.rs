@@ -133,9 +133,9 @@ impl SimHca {
         let tag = self.hold(qp, Queue::Send, work.id(), segments, address_handle)?;
         let send = Send {
             immediate: work.immediate(),
-            signaled: work.signaled(),
-            solicited: work.solicited(),
-            fenced: work.fenced(),
+            signaled: work.is_signaled(),
+            solicited: work.is_solicited(),
+            fenced: work.is_fenced(),
             ..Send::new(tag, action, pieces)
         };
         self.engine.post_send(qpn, send);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Selector};
+use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Rate, Selector};
 
 use super::lids::LidRange;
 use super::routes::Routes;
@@ -11,32 +11,6 @@ use crate::topology::{LinkRate, PortId};
 
 /// About 17 ms, so that a QP notices a dead path in a quarter of a second (policy).
 const PACKET_LIFE: u8 = 12;
-
-/// Each rate's code, by its nominal Gb/s.
-const RATE_CODES: [(u32, u8); 22] = [
-    (2, 2),
-    (5, 5),
-    (10, 3),
-    (14, 11),
-    (20, 6),
-    (25, 15),
-    (28, 19),
-    (30, 4),
-    (40, 7),
-    (50, 20),
-    (56, 12),
-    (60, 8),
-    (80, 9),
-    (100, 16),
-    (112, 13),
-    (120, 10),
-    (168, 14),
-    (200, 17),
-    (300, 18),
-    (400, 21),
-    (600, 22),
-    (800, 23),
-];
 
 #[derive(Clone, Copy)]
 pub(super) struct EndPort {
@@ -118,8 +92,6 @@ impl Directory {
         let mtu = mtus.map(|info| info.mtu_capability()).min().unwrap_or(Mtu::BYTES_256);
         let rates = exits.iter().filter_map(|&exit| self.survey.rate(exit));
         let gigabits = rates.map(LinkRate::nominal_gigabits).min().unwrap_or(0);
-        let rate =
-            RATE_CODES.iter().rfind(|(least, _)| *least <= gigabits).unwrap_or(&RATE_CODES[0]);
         Some(
             *PathRecord::default()
                 .set_source_gid(from.gid())
@@ -131,7 +103,7 @@ impl Directory {
                 .set_mtu_selector(Selector::EXACTLY)
                 .set_mtu(mtu)
                 .set_rate_selector(Selector::EXACTLY)
-                .set_rate(rate.1)
+                .set_rate(Rate::at_most(gigabits))
                 .set_packet_life_selector(Selector::EXACTLY)
                 .set_packet_life(PACKET_LIFE),
         )

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use mad_core::wire::{
-    DirectedPath, Guid, Mad, MlnxExtPortInfo, NodeDescription, NodeInfo, NodeType, PortInfo,
-    PortState, SwitchInfo,
+    DirectedPath, Guid, LinkSpeeds, Mad, MlnxExtPortInfo, NodeDescription, NodeInfo, NodeType,
+    PortInfo, PortState, SwitchInfo,
 };
 
 use super::requests::{Answer, Requests};
@@ -173,7 +173,7 @@ impl Survey {
         else {
             return;
         };
-        if info.speed_active() == QDR && info.extended_speed_active() == 0 {
+        if info.speed_active() == LinkSpeeds::QDR && info.extended_speed_active().is_empty() {
             requests.get::<MlnxExtPortInfo>(path, id.number().into(), Purpose::Fdr10(id));
         }
         // An SMP passes through no adapter but the one that sends it.
@@ -189,5 +189,3 @@ impl Survey {
         }
     }
 }
-
-const QDR: u8 = 4;

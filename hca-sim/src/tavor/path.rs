@@ -1,14 +1,12 @@
 //! The address of a peer, which an address vector and a QP's paths hold in nearly one layout.
 
-use mad_core::wire::{Gid, Guid, Lid};
+use mad_core::wire::{Gid, Guid, Lid, Rate};
 use mad_core::{GlobalRoute, Route};
 
 use super::bytes::{bit, bits, put_word, word};
 use crate::chip::{Chip, GUID_TABLE_LEN};
 
 pub(super) const PATH_LEN: usize = 32;
-/// The verbs code of the one reduced rate that the card has.
-const RATE_1X: u8 = 2;
 
 pub(super) fn port(path: &[u8]) -> u8 {
     bits(word(path, 0), 25, 24) as u8
@@ -19,7 +17,7 @@ pub(super) fn route(path: &[u8], chip: &Chip, port: u8) -> Route {
     let [local, limits, flow] = [4, 8, 12].map(|at| word(path, at));
     let route = Route::to(Lid::new(local as u16))
         .with_path_bits(bits(local, 22, 16) as u8)
-        .with_static_rate(if bits(limits, 10, 8) == 0 { 0 } else { RATE_1X })
+        .with_static_rate(if bits(limits, 10, 8) == 0 { Rate::PORT } else { Rate::GBPS_2_5 })
         .with_service_level(bits(flow, 31, 28) as u8);
     if !bit(local, 23) {
         return route;
@@ -39,7 +37,7 @@ pub(super) fn route(path: &[u8], chip: &Chip, port: u8) -> Route {
 /// Writes what [`route`] reads.
 pub(super) fn put_route(path: &mut [u8], chip: &Chip, port: u8, route: &Route) {
     let mut local = u32::from(route.path_bits()) << 16 | u32::from(route.lid().to_u16());
-    let mut limits = u32::from(route.static_rate() != 0) << 8;
+    let mut limits = u32::from(route.static_rate() != Rate::PORT) << 8;
     let mut flow = u32::from(route.service_level()) << 28;
     if let Some(global) = route.global() {
         let gid_index = chip.gid_index(port, global.local()).unwrap_or(0);

@@ -203,7 +203,7 @@ impl Connection {
     }
 
     /// Whether this side sent the REQ.
-    pub const fn is_active(&self) -> bool {
+    pub const fn is_active_side(&self) -> bool {
         self.is_active
     }
 

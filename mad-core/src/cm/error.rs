@@ -108,8 +108,8 @@ impl fmt::Display for CmError {
             }
             Self::NotArmed => "the QP is not armed yet; that takes a packet each way after a rearm",
             Self::AlreadyEstablished => "the connection is already established",
-            Self::Path(error) => return write!(f, "the path {error}"),
-            Self::AlternatePath(error) => return write!(f, "the alternate path {error}"),
+            Self::Path(error) => return error.fmt(f),
+            Self::AlternatePath(error) => return write!(f, "the alternate path {}", error.flaw()),
             Self::QpInUse => "the QP is in use; wait for its connection's last event or destroy that, or take it to RESET",
             Self::WrongQpType(qp_type) => {
                 return write!(f, "the QP is {qp_type}; both ends must be RC, or both UC");
@@ -122,19 +122,31 @@ impl fmt::Display for CmError {
     }
 }
 
-/// The rest of a sentence that starts "the path".
-impl fmt::Display for PathError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+impl PathError {
+    /// The nearest error number.
+    pub const fn errno(&self) -> Errno {
+        Errno::EINVAL
+    }
+
+    const fn flaw(self) -> &'static str {
+        match self {
             Self::UnknownGid => "has a source GID that none of the CM's ports has",
             Self::WrongLid => "has a LID that is not its port's; ask the SA again",
             Self::UnknownPKey => "is in a partition that its port is not in",
             Self::InvalidMtu => "has an MTU that the device does not have",
             Self::DifferentPKey => "must have the same P_Key as the primary",
             Self::DifferentMtu => "must have the same MTU as the primary",
-        })
+        }
     }
 }
+
+impl fmt::Display for PathError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the path {}", self.flaw())
+    }
+}
+
+impl core::error::Error for PathError {}
 
 impl core::error::Error for CmError {}
 

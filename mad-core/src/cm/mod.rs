@@ -72,6 +72,22 @@ use crate::{AgentId, Instant, Port, Storage};
 /// `S` holds its [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector. Each listener takes one,
 /// and so does each connection, until its [last event](CmEvent::is_last) is taken. There is room
 /// for as many waiting events as there are slots; while that is full, the CM reads no messages.
+///
+/// ```
+/// use mad_core::cm::{Cm, CmError, CmId, CmSlot, Request};
+/// use mad_core::wire::{PathRecord, ServiceId};
+/// use mad_core::{driver::Driver, verbs::Qp};
+///
+/// /// Both paths come from the SA, and the QP is in RESET. `Established` follows.
+/// fn call(
+///     cm: &mut Cm<[CmSlot; 4]>,
+///     driver: &mut dyn Driver,
+///     qp: Qp,
+///     [primary, spare]: &[PathRecord; 2],
+/// ) -> Result<CmId, CmError> {
+///     cm.connect(driver, qp, &Request::new(ServiceId::new(0x1234), primary).alternate(spare).protected())
+/// }
+/// ```
 pub struct Cm<S> {
     state: State,
     slots: S,

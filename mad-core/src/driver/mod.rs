@@ -31,6 +31,57 @@ const NO_TABLES: DriverError = DriverError::Unsupported("reading GUIDs and P_Key
 ///
 /// Ports are numbered from 1; a switch has only port 0. No method may panic or wait without
 /// bound, whatever the device does.
+///
+/// ```
+/// use mad_core::driver::*;
+/// use mad_core::qp::{QpAttributes, QpState};
+/// use mad_core::wire::PortState;
+///
+/// /// A device with no cable: each send leaves at once, and nothing arrives.
+/// struct Unplugged {
+///     states: [QpState; 2],
+///     sent: Option<WorkId>,
+/// }
+///
+/// impl Driver for Unplugged {
+///     fn open_port(&mut self, _: u8, depths: QueueDepths) -> Result<OpenedPort, DriverError> {
+///         *self = Self { states: [QpState::Reset; 2], sent: None };
+///         Ok(OpenedPort::new(depths))
+///     }
+///
+///     fn query_port(&mut self, _: u8) -> Result<PortAttributes, DriverError> {
+///         Ok(PortAttributes::new(PortState::DOWN))
+///     }
+///
+///     fn close_port(&mut self, _: u8) {}
+///
+///     fn modify_qp(&mut self, qp: MadQp, attributes: &QpAttributes) -> Result<(), DriverError> {
+///         let state = &mut self.states[usize::from(qp.interface() == Interface::Gsi)];
+///         *state = attributes.check(qp.interface().qp_type(), *state)?.to();
+///         Ok(())
+///     }
+///
+///     fn post_send(&mut self, _: MadQp, sends: &[SendRequest<'_>]) -> Result<usize, DriverError> {
+///         if self.sent.is_some() {
+///             return Err(DriverError::Again);
+///         }
+///         self.sent = sends.first().map(SendRequest::id);
+///         Ok(sends.len().min(1))
+///     }
+///
+///     fn post_recv(&mut self, _: MadQp, ids: &[WorkId]) -> Result<usize, DriverError> {
+///         Ok(ids.len())
+///     }
+///
+///     fn poll_cq(&mut self, _: u8, batch: &mut Completions<'_>) -> Result<(), DriverError> {
+///         self.sent.take_if(|id| batch.push(Completion::sent(*id)).is_some());
+///         Ok(())
+///     }
+/// }
+/// # use mad_core::*;
+/// # let driver = &mut Unplugged { states: [QpState::Reset; 2], sent: None };
+/// # Port::open(Instant::ZERO, driver, PortConfig::new(1, Limits::SMALL), [0; Limits::SMALL.arena_len()]).unwrap();
+/// ```
 pub trait Driver {
     /// Creates the port's QP0 and QP1, in RESET, and one completion queue for both with room for
     /// [`QueueDepths::completion_entries`].

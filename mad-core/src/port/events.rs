@@ -9,6 +9,22 @@ use crate::wire::{Mad, RmppStatus};
 use crate::{Address, Errno};
 
 /// One entry of an agent's queue.
+///
+/// ```
+/// # use mad_core::{wire::Status, *};
+/// fn serve(port: &mut Port<impl Storage>, agent: AgentId) -> Result<(), Error> {
+///     while let Some(event) = port.next_event(agent) {
+///         match event {
+///             Event::Received(request) if request.request().is_none() => {
+///                 port.send(agent, &request.mad().response(Status::OK), request.source())?;
+///             }
+///             Event::SendDone(done) => done.result().unwrap_or_else(|why| println!("{why}")),
+///             _ => {}
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {

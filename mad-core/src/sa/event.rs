@@ -38,8 +38,8 @@ pub struct SaEvent {
 }
 
 impl SaEvent {
-    /// The request.
-    pub const fn request(&self) -> SaId {
+    /// Whose it is.
+    pub const fn id(&self) -> SaId {
         self.request
     }
 

@@ -63,6 +63,7 @@ impl Client<'_> {
         now: Instant,
         port: &mut Port<S>,
         driver: &mut dyn Driver,
+        budget: usize,
     ) -> usize {
         self.state.now = self.state.now.max(now);
         let number = port.number();
@@ -71,7 +72,8 @@ impl Client<'_> {
         while self.state.holder.is_none() && self.take_event(port, agent, driver).is_some() {
             work = work.wrapping_add(1);
         }
-        while let Some(index) = self.state.timers.expired(self.state.now) {
+        for _ in 0..budget {
+            let Some(index) = self.state.timers.expired(self.state.now) else { break };
             self.enter(index, Phase::Queued);
             work = work.wrapping_add(1);
         }

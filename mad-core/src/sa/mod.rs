@@ -47,6 +47,18 @@ use crate::{Address, AgentId, Instant, Port, Route, Storage};
 ///
 /// `S` holds its [`SaSlot`]s: an array, a `&mut [SaSlot]` or any vector. Each request takes one
 /// until its [last event](SaEvent::is_last) is taken.
+///
+/// ```
+/// use mad_core::sa::{Query, SaClient, SaError, SaSlot};
+/// use mad_core::wire::{Gid, JoinState, TrapNumber};
+///
+/// /// Each stands until it is cancelled, and reports through `next_event`.
+/// fn settle_in(sa: &mut SaClient<[SaSlot; 4]>, group: Gid) -> Result<(), SaError> {
+///     sa.join(1, &Query::group(group), JoinState::FULL_MEMBER)?;
+///     sa.subscribe(1, TrapNumber::PORT_OUT_OF_SERVICE)?;
+///     Ok(())
+/// }
+/// ```
 pub struct SaClient<S> {
     state: State,
     slots: S,
@@ -101,13 +113,16 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
 
     /// Takes the port's answers and events, sends what is due, and says how much it did. Call it
     /// after each [`Port::poll`] of each attached port.
+    ///
+    /// It handles at most `budget` timers.
     pub fn poll<P: Storage>(
         &mut self,
         now: Instant,
         port: &mut Port<P>,
         driver: &mut dyn Driver,
+        budget: usize,
     ) -> usize {
-        self.client().poll(now, port, driver)
+        self.client().poll(now, port, driver, budget.max(1))
     }
 
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the
@@ -159,7 +174,7 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
     /// # Errors
     ///
     /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
-    pub fn register(&mut self, port: u8, service: &ServiceRecord) -> Result<SaId, SaError> {
+    pub fn register_service(&mut self, port: u8, service: &ServiceRecord) -> Result<SaId, SaError> {
         self.submit(port, Kind::Registration, &Query::registering(service))
     }
 

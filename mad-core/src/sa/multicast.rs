@@ -84,7 +84,7 @@ impl SaSlot {
         ];
         let comparisons = [
             (member::MTU_SELECTOR, asked.mtu_selector(), group.mtu().cmp(&asked.mtu())),
-            (member::RATE_SELECTOR, asked.rate_selector(), speed(group).cmp(&speed(&asked))),
+            (member::RATE_SELECTOR, asked.rate_selector(), group.rate().cmp(&asked.rate())),
             (
                 member::LIFE_SELECTOR,
                 asked.packet_life_selector(),
@@ -100,14 +100,6 @@ impl SaSlot {
                 _ => true,
             })
     }
-}
-
-/// A group's rate in Gb/s, rounded down, as the codes are not in order. A later code is faster.
-fn speed(group: &McMemberRecord) -> u16 {
-    const FROM_CODE_2: [u16; 21] =
-        [2, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400, 600];
-    let known = FROM_CODE_2.get(usize::from(group.rate().wrapping_sub(2)));
-    known.copied().unwrap_or(u16::from(group.rate()) << 8)
 }
 
 impl Client<'_> {

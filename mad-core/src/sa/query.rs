@@ -240,9 +240,9 @@ impl Query<ServiceRecord> {
         Self::all().with(SERVICE_ID, |record| record.set_service(service))
     }
 
-    /// The services with this name.
-    pub fn service_named(name: &str) -> Self {
-        Self::new(ServiceRecord::new(ServiceId::new(0), name), SERVICE_NAME)
+    /// The services with this name; `None` if it is over 64 bytes.
+    pub fn service_named(name: &str) -> Option<Self> {
+        Some(Self::new(ServiceRecord::new(ServiceId::new(0), name)?, SERVICE_NAME))
     }
 
     pub(super) fn registering(service: &ServiceRecord) -> Self {

@@ -16,6 +16,21 @@ use crate::{AgentId, Error, Instant, Port, Storage};
 ///
 /// Like firmware, it sees Get, Set and TrapRepress before any registered agent, so a subnet
 /// manager can share its port. SMInfo and vendors' attributes go past it.
+///
+/// ```
+/// # use mad_core::{driver::{Driver, Management}, *};
+/// fn serve<D>(port: &mut Port<impl Storage>, device: &mut D, clock: fn() -> Instant) -> Result<(), Error>
+/// where
+///     D: Driver + Management,
+/// {
+///     let (mut sma, mut pma) = (Sma::attach(port)?, Pma::attach(port)?);
+///     loop {
+///         port.poll(clock(), device, 16);
+///         sma.poll(clock(), port, device);
+///         pma.poll(port, device);
+///     }
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Sma {
     agent: AgentId,

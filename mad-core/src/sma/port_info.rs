@@ -2,7 +2,10 @@
 
 use super::responder::Target;
 use crate::driver::PortEvent;
-use crate::wire::{Lid, Mtu, PhysicalState, PortInfo, PortState, Status};
+use crate::wire::{
+    ExtendedSpeeds, ExtendedSpeeds2, Lid, LinkSpeeds, LinkWidths, Mtu, PhysicalState, PortInfo,
+    PortState, Status,
+};
 
 const ALL_WIDTHS: u8 = 0xff;
 const ALL_SPEEDS: u8 = 0xf;
@@ -66,7 +69,7 @@ fn merge_addresses(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status>
 
 /// The new value of an "enabled" mask, in which 0 changes nothing and `all` is all that is
 /// supported.
-fn enabled(wanted: u8, all: u8, current: u8, supported: u8) -> Result<u8, Status> {
+fn enabled(all: u8, [wanted, current, supported]: [u8; 3]) -> Result<u8, Status> {
     match wanted {
         0 => Ok(current),
         _ if wanted == all => Ok(supported),
@@ -76,33 +79,33 @@ fn enabled(wanted: u8, all: u8, current: u8, supported: u8) -> Result<u8, Status
 
 fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
     let old = *info;
-    info.set_width_enabled(enabled(
-        wanted.width_enabled(),
-        ALL_WIDTHS,
-        old.width_enabled(),
-        old.width_supported(),
-    )?);
-    info.set_speed_enabled(enabled(
-        wanted.speed_enabled(),
-        ALL_SPEEDS,
-        old.speed_enabled(),
-        old.speed_supported(),
-    )?);
-    info.set_extended_speed_enabled(match wanted.extended_speed_enabled() {
-        NO_EXTENDED_SPEEDS => NO_EXTENDED_SPEEDS,
-        mask => enabled(
-            mask,
+    macro_rules! merged {
+        ($type:ident, $all:ident, $enabled:ident, $supported:ident) => {{
+            let masks = [wanted.$enabled().bits(), old.$enabled().bits(), old.$supported().bits()];
+            $type::from_bits(enabled($all, masks)?)
+        }};
+    }
+    let widths = merged!(LinkWidths, ALL_WIDTHS, width_enabled, width_supported);
+    let speeds = merged!(LinkSpeeds, ALL_SPEEDS, speed_enabled, speed_supported);
+    let extended = match wanted.extended_speed_enabled() {
+        none if none.bits() == NO_EXTENDED_SPEEDS => none,
+        _ => merged!(
+            ExtendedSpeeds,
             ALL_EXTENDED_SPEEDS,
-            old.extended_speed_enabled(),
-            old.extended_speed_supported(),
-        )?,
-    });
-    info.set_extended_speed2_enabled(enabled(
-        wanted.extended_speed2_enabled(),
+            extended_speed_enabled,
+            extended_speed_supported
+        ),
+    };
+    let extended2 = merged!(
+        ExtendedSpeeds2,
         ALL_EXTENDED_SPEEDS2,
-        old.extended_speed2_enabled(),
-        old.extended_speed2_supported(),
-    )?);
+        extended_speed2_enabled,
+        extended_speed2_supported
+    );
+    info.set_width_enabled(widths)
+        .set_speed_enabled(speeds)
+        .set_extended_speed_enabled(extended)
+        .set_extended_speed2_enabled(extended2);
 
     require(wanted.neighbor_mtu() <= old.mtu_capability())?;
     if wanted.neighbor_mtu() >= Mtu::BYTES_256 {

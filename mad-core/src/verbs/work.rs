@@ -94,9 +94,9 @@ pub struct SendWork<'a> {
     payload: Payload<'a>,
     immediate: Option<u32>,
     destination: Option<Datagram>,
-    signaled: bool,
-    solicited: bool,
-    fenced: bool,
+    is_signaled: bool,
+    is_solicited: bool,
+    is_fenced: bool,
 }
 
 impl<'a> SendWork<'a> {
@@ -107,9 +107,9 @@ impl<'a> SendWork<'a> {
             payload,
             immediate: None,
             destination: None,
-            signaled: true,
-            solicited: false,
-            fenced: false,
+            is_signaled: true,
+            is_solicited: false,
+            is_fenced: false,
         }
     }
 
@@ -194,12 +194,12 @@ impl<'a> SendWork<'a> {
     properties! {
         /// Whether success gives a completion; a failure always does. One that is not signaled
         /// keeps its place in the queue until a later one's completion is polled.
-        signaled, with_signaled: bool;
+        is_signaled, with_signaled: bool;
         /// Whether it wakes a receiver that is armed with
         /// [`Notify::Solicited`](super::Notify::Solicited).
-        solicited, with_solicited: bool;
+        is_solicited, with_solicited: bool;
         /// Whether it waits for earlier reads and atomics to complete.
-        fenced, with_fenced: bool;
+        is_fenced, with_fenced: bool;
     }
 }
 

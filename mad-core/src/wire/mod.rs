@@ -28,6 +28,7 @@ pub mod connection;
 mod codes;
 mod headers;
 mod ids;
+mod link;
 mod node;
 mod notice;
 mod performance;
@@ -40,8 +41,9 @@ mod tables;
 pub use codes::{AttributeId, Class, Method, Status};
 pub use headers::{Bth, Deth, Grh, Lrh, NextHeader, Opcode};
 pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, ServiceId};
+pub use link::{ExtendedSpeeds, ExtendedSpeeds2, LinkSpeeds, LinkWidths, Rate};
 pub use mad::{Attribute, Mad};
-pub use node::{NodeDescription, NodeInfo, NodeType, SmInfo, SwitchInfo};
+pub use node::{NodeDescription, NodeInfo, NodeType, SmInfo, SmState, SwitchInfo};
 pub use notice::{Notice, TrapNumber};
 pub use performance::{ClassPortInfo, PortCounters, PortCountersExtended};
 pub use port_info::{

@@ -49,7 +49,14 @@ attribute!(NodeInfo, NODE_INFO);
 wire_struct! {
     /// A node's name: up to 64 bytes that should be UTF-8, but that come from the fabric.
     ///
-    /// It prints with U+FFFD for each control character or invalid byte, so it is safe to log.
+    /// It prints with U+FFFD for each invalid byte, and for each character that controls a terminal
+    /// or the direction of text. So it is safe to log:
+    ///
+    /// ```
+    /// # use mad_core::wire::NodeDescription;
+    /// let name = NodeDescription::new("a\x1b[2J\u{202e}b").unwrap();
+    /// assert_eq!(name.to_string(), "a\u{fffd}[2J\u{fffd}b");
+    /// ```
     pub struct NodeDescription[64] {
         other 0 + 512;
     }
@@ -72,11 +79,20 @@ impl NodeDescription {
     }
 }
 
+/// Whether a character could move a terminal's cursor, break the line or reorder what is round it.
+fn is_disruptive(character: char) -> bool {
+    character.is_control()
+        || matches!(
+            character,
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+        )
+}
+
 impl fmt::Display for NodeDescription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.text().utf8_chunks() {
             for character in chunk.valid().chars() {
-                let printable = !character.is_control();
+                let printable = !is_disruptive(character);
                 f.write_char(if printable { character } else { char::REPLACEMENT_CHARACTER })?;
             }
             chunk.invalid().iter().try_for_each(|_| f.write_char(char::REPLACEMENT_CHARACTER))?;
@@ -141,8 +157,18 @@ wire_struct! {
         128 + 32 => activity, set_activity: u32;
         /// The SM with the highest priority becomes master.
         160 + 4 => priority, set_priority: u8;
-        /// 0 not active, 1 discovering, 2 standby, 3 master.
-        164 + 4 => state, set_state: u8;
+        /// Its part in the subnet.
+        164 + 4 => state, set_state: SmState;
+    }
+}
+
+code! {
+    /// The state of a subnet manager.
+    pub struct SmState(u8) {
+        NOT_ACTIVE = 0, "not active";
+        DISCOVERING = 1, "discovering";
+        STANDBY = 2, "standby";
+        MASTER = 3, "master";
     }
 }
 

@@ -1,6 +1,6 @@
 //! The subnet management attributes that describe one port.
 
-use super::Lid;
+use super::{ExtendedSpeeds, ExtendedSpeeds2, Lid, LinkSpeeds, LinkWidths};
 
 code! {
     /// The logical state of a port.
@@ -97,10 +97,6 @@ flags! {
 
 wire_struct! {
     /// A port's addresses, state and link.
-    ///
-    /// Widths and speeds are bit masks. Width: 1 is 1x, 2 is 4x, 4 is 8x, 8 is 12x, 16 is 2x.
-    /// Speed: 1 is SDR, 2 DDR, 4 QDR. Extended speed: 1 is FDR, 2 EDR, 4 HDR, 8 NDR. Second
-    /// extended speed: 1 is XDR.
     pub struct PortInfo[64] {
         /// The key that SMPs must carry; 0 turns the check off.
         0 + 64 => m_key, set_m_key: u64;
@@ -119,13 +115,13 @@ wire_struct! {
         /// The physical port at which the request arrived.
         224 + 8 => local_port, set_local_port: u8;
         /// The widths that the link may train to.
-        232 + 8 => width_enabled, set_width_enabled: u8;
+        232 + 8 => width_enabled, set_width_enabled: LinkWidths;
         /// The widths that the port has.
-        240 + 8 => width_supported, set_width_supported: u8;
+        240 + 8 => width_supported, set_width_supported: LinkWidths;
         /// The width in use.
-        248 + 8 => width_active, set_width_active: u8;
+        248 + 8 => width_active, set_width_active: LinkWidths;
         /// The speeds that the port has.
-        256 + 4 => speed_supported, set_speed_supported: u8;
+        256 + 4 => speed_supported, set_speed_supported: LinkSpeeds;
         /// The logical state.
         260 + 4 => state, set_state: PortState;
         /// The physical state.
@@ -137,9 +133,9 @@ wire_struct! {
         /// The port has two to this power LIDs.
         277 + 3 => lmc, set_lmc: u8;
         /// The speed in use, unless an extended one is.
-        280 + 4 => speed_active, set_speed_active: u8;
+        280 + 4 => speed_active, set_speed_active: LinkSpeeds;
         /// The speeds that the link may train to.
-        284 + 4 => speed_enabled, set_speed_enabled: u8;
+        284 + 4 => speed_enabled, set_speed_enabled: LinkSpeeds;
         /// The MTU in use on the link.
         288 + 4 => neighbor_mtu, set_neighbor_mtu: Mtu;
         /// The service level on which to reach the master SM.
@@ -194,22 +190,22 @@ wire_struct! {
         428 + 4 => overrun_error_threshold, set_overrun_error_threshold: u8;
         /// The most credits that a lane can have.
         432 + 16 => max_credit_hint, set_max_credit_hint: u16;
-        /// The second extended speed in use; 0 is none.
-        449 + 2 => extended_speed2_active, set_extended_speed2_active: u8;
+        /// The second extended speed in use, if any.
+        449 + 2 => extended_speed2_active, set_extended_speed2_active: ExtendedSpeeds2;
         /// The second extended speeds that the port has.
-        451 + 2 => extended_speed2_supported, set_extended_speed2_supported: u8;
+        451 + 2 => extended_speed2_supported, set_extended_speed2_supported: ExtendedSpeeds2;
         /// The second extended speeds that the link may train to.
-        453 + 3 => extended_speed2_enabled, set_extended_speed2_enabled: u8;
+        453 + 3 => extended_speed2_enabled, set_extended_speed2_enabled: ExtendedSpeeds2;
         /// The link's round trip, in units of 4 ns.
         456 + 24 => round_trip_latency, set_round_trip_latency: u32;
         /// More of what the port can do.
         480 + 16 => capabilities2, set_capabilities2: Capabilities2;
-        /// The extended speed in use; 0 is none.
-        496 + 4 => extended_speed_active, set_extended_speed_active: u8;
+        /// The extended speed in use, if any.
+        496 + 4 => extended_speed_active, set_extended_speed_active: ExtendedSpeeds;
         /// The extended speeds that the port has.
-        500 + 4 => extended_speed_supported, set_extended_speed_supported: u8;
+        500 + 4 => extended_speed_supported, set_extended_speed_supported: ExtendedSpeeds;
         /// The extended speeds that the link may train to.
-        507 + 5 => extended_speed_enabled, set_extended_speed_enabled: u8;
+        507 + 5 => extended_speed_enabled, set_extended_speed_enabled: ExtendedSpeeds;
         other 274 + 3, 416 + 3, 448 + 1, 504 + 3;
     }
 }

@@ -4,7 +4,8 @@ use core::borrow::{Borrow, BorrowMut};
 
 use super::field::copy_prefix;
 use super::{
-    Class, Gid, Lid, Mad, Mtu, NodeDescription, NodeInfo, PKey, QKey, Qpn, ServiceId, TrapNumber,
+    Class, Gid, Lid, Mad, Mtu, NodeDescription, NodeInfo, PKey, QKey, Qpn, Rate, ServiceId,
+    TrapNumber,
 };
 
 impl Mad {
@@ -88,8 +89,8 @@ wire_struct! {
         434 + 6 => mtu, set_mtu: Mtu;
         /// How the rate is compared.
         440 + 2 => rate_selector, set_rate_selector: Selector;
-        /// The code of the lowest rate on the way: 2 is 2.5 Gb/s and 3 is 10.
-        442 + 6 => rate, set_rate: u8;
+        /// The lowest rate on the way.
+        442 + 6 => rate, set_rate: Rate;
         /// How the packet lifetime is compared.
         448 + 2 => packet_life_selector, set_packet_life_selector: Selector;
         /// A packet takes at most 4.096 µs times two to this power.
@@ -150,8 +151,8 @@ wire_struct! {
         320 + 16 => pkey, set_pkey: PKey;
         /// How the rate is compared.
         336 + 2 => rate_selector, set_rate_selector: Selector;
-        /// The rate, coded as in a [`PathRecord`].
-        338 + 6 => rate, set_rate: u8;
+        /// The group's rate.
+        338 + 6 => rate, set_rate: Rate;
         /// How the packet lifetime is compared.
         344 + 2 => packet_life_selector, set_packet_life_selector: Selector;
         /// A packet takes at most 4.096 µs times two to this power.
@@ -188,12 +189,12 @@ wire_struct! {
 }
 
 impl ServiceRecord {
-    /// A service in the default partition that lasts for ever. A name is cut to 64 bytes.
-    pub fn new(service: ServiceId, name: &str) -> Self {
+    /// A service in the default partition that lasts for ever. `None` if the name is over 64 bytes.
+    pub fn new(service: ServiceId, name: &str) -> Option<Self> {
         let mut record = Self::default();
         record.set_service(service).set_pkey(PKey::DEFAULT).set_lease(u32::MAX);
-        copy_prefix(record.0.get_mut(48..112).unwrap_or_default(), name.as_bytes());
-        record
+        copy_prefix(record.0.get_mut(48..112)?.get_mut(..name.len())?, name.as_bytes());
+        Some(record)
     }
 
     /// The name, up to its first zero. It comes from the fabric, so need not be UTF-8.
@@ -203,6 +204,11 @@ impl ServiceRecord {
     }
 
     /// The 16 bytes of the key that an SA may require for this name.
+    pub fn key(&self) -> &[u8] {
+        self.0.get(32..48).unwrap_or_default()
+    }
+
+    /// The key, to be written.
     pub fn key_mut(&mut self) -> &mut [u8] {
         self.0.get_mut(32..48).unwrap_or_default()
     }

@@ -231,7 +231,10 @@ impl Node {
             0 => sa.get(1, &Query::path_to_lid(PEER_LID)),
             1 => sa.get_table(1, &Query::<NodeRecord>::all()),
             2 => sa.join(1, &group, JoinState::from_bits(number / 2)),
-            3 => sa.register(1, ServiceRecord::new(SERVICE, "").set_lease(number.into())),
+            3 => sa.register_service(
+                1,
+                ServiceRecord::new(SERVICE, "").unwrap().set_lease(number.into()),
+            ),
             4 => sa.subscribe(
                 1,
                 if number == 0 { TrapNumber::ANY } else { TrapNumber::new(number.into()) },
@@ -301,14 +304,14 @@ impl Node {
             }
         }
         while let Some(event) = self.stack.sa().next_event() {
-            assert!(self.requests.contains(&event.request()), "{event:?} follows the last");
+            assert!(self.requests.contains(&event.id()), "{event:?} follows the last");
             event
                 .table::<NodeRecord, _>(self.stack.port(1).unwrap())
                 .into_iter()
                 .flatten()
                 .for_each(drop);
             if event.is_last() {
-                self.requests.remove(&event.request());
+                self.requests.remove(&event.id());
             }
         }
         while let Some(event) = self.stack.cm().next_event() {

@@ -50,7 +50,7 @@ fn paths_have_the_worst_link_on_the_way(driver: DriverKind) {
     {
         let path = fabric.path(from, to).unwrap();
         assert_eq!((path.source_lid(), path.destination_lid()), (fabric.lid(from), fabric.lid(to)));
-        assert_eq!((path.rate(), path.mtu(), path.pkey()), (rate, mtu, PKey::DEFAULT));
+        assert_eq!((path.rate().get(), path.mtu(), path.pkey()), (rate, mtu, PKey::DEFAULT));
     }
     let by_lid = outcome(&mut fabric, c, &Query::path_to_lid(Lid::new(10))).unwrap();
     assert_eq!(

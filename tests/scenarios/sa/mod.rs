@@ -120,7 +120,7 @@ impl Desk {
     fn events_in(&mut self, millis: u64) -> Vec<(SaId, SaEventKind)> {
         self.fabric.run_for(ms(millis));
         std::iter::from_fn(|| self.sa().next_event())
-            .map(|event| (event.request(), event.kind()))
+            .map(|event| (event.id(), event.kind()))
             .collect()
     }
 

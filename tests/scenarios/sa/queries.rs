@@ -185,7 +185,7 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
             .unwrap()
             .map(|path| path.source_lid().to_u16())
             .collect();
-        assert_eq!((event.request(), lids), (id, Vec::from_iter(0..count)));
+        assert_eq!((event.id(), lids), (id, Vec::from_iter(0..count)));
         assert_eq!(event.table::<NodeRecord, _>(port).err(), Some(SaError::NotThatTable));
         assert_eq!(event.record::<PathRecord>(), None);
         if let Some(earlier) = earlier.replace(event) {
@@ -221,9 +221,12 @@ fn two_answers_to_a_table_are_never_mixed(driver: DriverKind) {
 fn a_path_record_becomes_an_address(driver: DriverKind) {
     let mut path =
         *PathRecord::default().set_source_lid(Lid::new(0x1e)).set_destination_lid(Lid::new(5));
-    path.set_service_level(4).set_rate(7).set_flow_label(0x12345).set_traffic_class(8);
+    path.set_service_level(4).set_rate(Rate::GBPS_40).set_flow_label(0x12345).set_traffic_class(8);
     let route = Route::along(&path, 3);
-    assert_eq!((route.lid(), route.service_level(), route.static_rate()), (Lid::new(5), 4, 7));
+    assert_eq!(
+        (route.lid(), route.service_level(), route.static_rate()),
+        (Lid::new(5), 4, Rate::GBPS_40)
+    );
     assert_eq!(
         (route.path_bits(), route.global(), Route::along(&path, 0).path_bits()),
         (6, None, 0)

@@ -47,7 +47,7 @@ fn members_share_a_join_and_leave_only_what_nobody_needs(driver: DriverKind) {
     );
     for id in [first, second] {
         let event = desk.next();
-        assert_eq!((event.request(), event.kind(), event.record()), (id, InForce, Some(record)));
+        assert_eq!((event.id(), event.kind(), event.record()), (id, InForce, Some(record)));
     }
 
     let third = desk.sa().join(1, &Query::group(GROUP), FULL | JoinState::NON_MEMBER).unwrap();
@@ -61,7 +61,7 @@ fn members_share_a_join_and_leave_only_what_nobody_needs(driver: DriverKind) {
     for (id, state) in [(third, 2), (second, 1)] {
         let asked = desk.grant();
         assert_eq!((summary(&asked), asked.mask()), ((Method::DELETE, state), 0x1_0003));
-        assert_eq!(desk.next().request(), id);
+        assert_eq!(desk.next().id(), id);
     }
     assert_eq!((desk.requests_in(5000).len(), desk.sa().slots_in_use()), (0, 0));
 }
@@ -70,11 +70,12 @@ fn a_second_member_is_checked_against_the_groups_record(driver: DriverKind) {
     let mut desk = Desk::new(driver);
     desk.sa().join(1, &group(0xffff), FULL).unwrap();
     let asked = desk.only_request();
-    let mut record = *asked.mad.attribute::<McMemberRecord>().set_rate(3);
+    let mut record = *asked.mad.attribute::<McMemberRecord>().set_rate(Rate::GBPS_10);
     desk.send(asked.mad.response(Status::OK).set_attribute(&record), asked.from);
     desk.next();
     // Rate 5 is 5 Gb/s, and so slower than rate 3.
-    let mut by_rate = |selector| Query::new(*record.set_rate(5).set_rate_selector(selector), 0x300);
+    let mut by_rate =
+        |selector| Query::new(*record.set_rate(Rate::GBPS_5).set_rate_selector(selector), 0x300);
     for (query, kind) in [
         (Query::group(GROUP), InForce),
         (Query::group(GROUP).keys(PKey::DEFAULT, QKey::new(0x78)), Failed(SaFailure::Conflict)),
@@ -140,8 +141,10 @@ fn changes_to_the_port_end_the_memberships_that_they_touch(driver: DriverKind) {
 
 fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
     let mut desk = Desk::new(driver);
-    let id =
-        desk.sa().register(1, ServiceRecord::new(ServiceId::new(5), "echo").set_lease(60)).unwrap();
+    let id = desk
+        .sa()
+        .register_service(1, ServiceRecord::new(ServiceId::new(5), "echo").unwrap().set_lease(60))
+        .unwrap();
     let record = desk.grant().mad.attribute::<ServiceRecord>();
     assert_eq!(
         (record.name(), Some(record.gid())),
@@ -149,8 +152,8 @@ fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
     );
     assert_eq!(desk.events_in(29_999), [(id, InForce)]);
     assert!(desk.requests_in(0).is_empty());
-    let same = ServiceRecord::new(ServiceId::new(5), "again");
-    assert_eq!(desk.sa().register(1, &same), Err(SaError::AlreadyHeld));
+    let same = ServiceRecord::new(ServiceId::new(5), "again").unwrap();
+    assert_eq!(desk.sa().register_service(1, &same), Err(SaError::AlreadyHeld));
     desk.fabric.run_for(ms(1));
     desk.grant();
     assert_eq!(desk.events_in(1), [], "a renewal is no news");
@@ -198,7 +201,7 @@ fn notices_are_acknowledged_and_told_once_each(driver: DriverKind) {
     for (id, guid) in [(ids[0], 1), (ids[1], 2), (ids[0], 3)] {
         let event = desk.next();
         assert_eq!(
-            (event.request(), event.notice().unwrap().gid()),
+            (event.id(), event.notice().unwrap().gid()),
             (id, Some(Gid::new(0, Guid::new(guid))))
         );
     }
@@ -249,13 +252,13 @@ impl Desk {
 
 fn a_retried_withdrawal_does_not_undo_a_newer_registration(driver: DriverKind) {
     let mut desk = Desk::new(driver);
-    let service = ServiceRecord::new(ServiceId::new(1), "disk");
-    let old = desk.sa().register(1, &service).unwrap();
+    let service = ServiceRecord::new(ServiceId::new(1), "disk").unwrap();
+    let old = desk.sa().register_service(1, &service).unwrap();
     desk.grant();
     desk.next();
     desk.sa().cancel(old).unwrap();
     let _lost = desk.only_request();
-    desk.sa().register(1, &service).unwrap();
+    desk.sa().register_service(1, &service).unwrap();
     assert_eq!(desk.grant_all().unwrap().method(), Method::SET, "{:?}", desk.events_in(1));
 }
 

@@ -4,7 +4,7 @@ use core::borrow::{Borrow, BorrowMut};
 
 use super::{AprStatus, Failover, RejectReason, SidrStatus, Subject, Transport, start, tail_of};
 use crate::wire::field::copy_prefix;
-use crate::wire::{AttributeId, Class, Gid, Guid, Lid, Mad, Mtu, PKey, QKey, Qpn, ServiceId};
+use crate::wire::{AttributeId, Class, Gid, Guid, Lid, Mad, Mtu, PKey, QKey, Qpn, Rate, ServiceId};
 
 wire_struct! {
     /// One of the two paths of a [`Req`].
@@ -19,8 +19,8 @@ wire_struct! {
         160 + 128 => remote_gid, set_remote_gid: Gid;
         /// The flow label.
         288 + 20 => flow_label, set_flow_label: u32;
-        /// The rate, coded as in a path record.
-        314 + 6 => rate, set_rate: u8;
+        /// The lowest rate on the way.
+        314 + 6 => rate, set_rate: Rate;
         /// The traffic class.
         320 + 8 => traffic_class, set_traffic_class: u8;
         /// The hop limit.
@@ -211,8 +211,8 @@ message! {
         472 + 8 => traffic_class, set_traffic_class: u8;
         /// The hop limit.
         480 + 8 => hop_limit, set_hop_limit: u8;
-        /// The rate, coded as in a path record.
-        490 + 6 => rate, set_rate: u8;
+        /// The lowest rate on the way.
+        490 + 6 => rate, set_rate: Rate;
         /// The service level.
         496 + 4 => service_level, set_service_level: u8;
         /// Whether both ports are in one subnet.

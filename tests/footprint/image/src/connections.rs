@@ -26,7 +26,7 @@ pub(crate) fn reach() {
         SaClient::get::<PathRecord>,
         SaClient::get_table::<PathRecord>,
         SaClient::join,
-        SaClient::register,
+        SaClient::register_service,
         SaClient::subscribe,
         SaClient::cancel,
         SaEvent::record::<PathRecord>,
