@@ -39,8 +39,15 @@ pub fn write_port_counters(out: &mut dyn fmt::Write, port: &Port<impl Storage>) 
 
 /// A path in one line, for a log.
 pub fn describe_path(path: &PathRecord) -> impl fmt::Display {
-    fmt::from_fn(|f| {
+    PathLine(*path)
+}
+
+struct PathLine(PathRecord);
+
+impl fmt::Display for PathLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = &self.0;
         let (from, to) = (path.source_lid(), path.destination_lid());
         write!(f, "from LID {from} to LID {to}, SL {}, MTU {}", path.service_level(), path.mtu())
-    })
+    }
 }

@@ -1,7 +1,7 @@
 //! The firmware's SMA and PMA, which get their MADs from the host through MAD_IFC.
 
 use mad_core::driver::{DriverError, Incoming, Interface, MadOutcome, MadQp, PortEvent};
-use mad_core::wire::{AttributeId, Class, Lid, Mad, Method, PortInfo, Status};
+use mad_core::wire::{AttributeId, Class, Grh, Lid, Mad, Method, PortInfo, Status};
 use mad_core::{Address, GlobalRoute, Route};
 
 use super::Card;
@@ -17,7 +17,11 @@ const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
 
 fn smp_data(mad: &Mad) -> SmpData {
     const OFFSET: usize = 64;
-    mad.as_bytes().get(OFFSET..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; _])
+    mad.as_bytes()
+        .get(OFFSET..)
+        .and_then(<[u8]>::first_chunk)
+        .copied()
+        .unwrap_or([0; size_of::<SmpData>()])
 }
 
 fn is_for_firmware(mad: &Mad) -> bool {
@@ -41,7 +45,10 @@ fn details_of(incoming: &Incoming) -> ReceiveDetails {
             .with_flow_label(back.flow_label())
             .with_traffic_class(back.traffic_class());
         path |= HAS_GRH;
-        details.set(ReceiveDetails::GRH, grh_along(&there).as_bytes().try_into().unwrap_or([0; _]));
+        details.set(
+            ReceiveDetails::GRH,
+            grh_along(&there).as_bytes().try_into().unwrap_or([0; Grh::LEN]),
+        );
     }
     *details
         .set(ReceiveDetails::LOCAL_QP, Interface::of(incoming.mad().class()).qpn().get())

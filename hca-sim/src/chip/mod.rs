@@ -110,7 +110,7 @@ impl Chip {
                 info: initial_port_info(source, number, port, &rates),
                 guid: port.guid(),
                 events: PortEvents::new(),
-                counters: [0; _],
+                counters: [0; PortCounter::ALL.len()],
                 best_rate: port.rate().unwrap_or(IDLE_RATE),
                 rate: port.rate().unwrap_or(IDLE_RATE),
                 peer: port.peer(),

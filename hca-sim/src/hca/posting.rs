@@ -186,7 +186,9 @@ impl SimHca {
     pub(super) fn retire(&mut self, qp: Qp, queue: Queue, tag: u64) -> Result<WorkId, DriverError> {
         let posted = self.resources.qps.get(qp.handle())?.posted(queue);
         let mut id = WorkId::default();
-        while let Some(done) = posted.pop_front_if(|oldest| oldest.tag <= tag) {
+        while posted.front().is_some_and(|oldest| oldest.tag <= tag)
+            && let Some(done) = posted.pop_front()
+        {
             for region in done.regions {
                 self.resources.regions.get(region)?.holders -= 1;
             }

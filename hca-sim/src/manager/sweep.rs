@@ -55,10 +55,9 @@ impl Sweep {
         requests: &mut Requests<Purpose>,
     ) -> Option<Vec<String>> {
         loop {
-            match &mut self.phase {
-                Phase::Routing { next_switch }
-                    if let Some(routes) = &self.routes
-                        && *next_switch < routes.switches.len() =>
+            match (&mut self.phase, &self.routes) {
+                (Phase::Routing { next_switch }, Some(routes))
+                    if *next_switch < routes.switches.len() =>
                 {
                     if !requests.wants_more() {
                         return None;
@@ -67,7 +66,7 @@ impl Sweep {
                     *next_switch += 1;
                 }
                 _ if !requests.is_idle() => return None,
-                Phase::Surveying => match self.address(book, requests) {
+                (Phase::Surveying, _) => match self.address(book, requests) {
                     Ok(routes) => {
                         (self.routes, self.phase) =
                             (Some(routes), Phase::Routing { next_switch: 0 });
@@ -77,15 +76,15 @@ impl Sweep {
                         break;
                     }
                 },
-                Phase::Routing { .. } => {
+                (Phase::Routing { .. }, _) => {
                     self.raise_ports(PortState::ARMED, requests);
                     self.phase = Phase::Arming;
                 }
-                Phase::Arming => {
+                (Phase::Arming, _) => {
                     self.raise_ports(PortState::ACTIVE, requests);
                     self.phase = Phase::Activating;
                 }
-                Phase::Activating => break,
+                (Phase::Activating, _) => break,
             }
         }
         Some(std::mem::take(&mut self.survey.problems))

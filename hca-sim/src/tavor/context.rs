@@ -209,7 +209,7 @@ impl QpMailbox {
         let retries = u32::from(status.retry_count().get()) << 16;
         let rnr_timer = u32::from(status.min_rnr_timer().get()) << 24;
         let responder = depth(status.responder_resources()) | rights.iter().sum::<u32>();
-        let mut out = [0; _];
+        let mut out = [0; size_of::<QpMailbox>()];
         for (at, value) in [
             (FLAGS, flags(qp.service, status)),
             (MTU, u32::from(status.path_mtu().get()) << 29),

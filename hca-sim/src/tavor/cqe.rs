@@ -36,7 +36,7 @@ fn syndrome(status: CompletionStatus) -> u8 {
 /// `doorbells` is the number of DBD links that an error CQE reaches across.
 fn encode(qpn: Qpn, service: Service, done: &Done, doorbells: u16) -> Entry {
     let link = Tag::unpack(done.tag).link;
-    let mut entry: Entry = [0; _];
+    let mut entry = Entry::default();
     put_word(&mut entry, 0, qpn.get());
     put_word(&mut entry, 24, link.name());
     if done.status != CompletionStatus::SUCCESS {

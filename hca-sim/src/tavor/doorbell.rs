@@ -69,8 +69,8 @@ impl Card {
         };
         if let Err(breach) = result {
             let [first, second] = words;
-            let doorbell = format_args!("{name} doorbell {first:08x} {second:08x}");
-            self.breaches.record(breach.during(doorbell));
+            let breach = breach.during(format_args!("{name} doorbell {first:08x} {second:08x}"));
+            self.breaches.record(breach);
         }
         self.deliver_reports(bus);
     }

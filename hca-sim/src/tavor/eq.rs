@@ -44,7 +44,7 @@ pub(super) enum Event {
 
 impl Event {
     pub(super) fn encode(self) -> Entry {
-        let mut entry: Entry = [0; _];
+        let mut entry = Entry::default();
         let (kind, subject) = match self {
             Self::Completion { cqn } => (0x00, cqn),
             Self::CqError { cqn, error } => {

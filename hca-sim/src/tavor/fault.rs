@@ -121,7 +121,7 @@ fn choose<T: Copy>(random: &mut SplitMix64, choices: &[T]) -> Option<T> {
 /// Random bytes that belong to software, and whether to give them a header that a driver accepts,
 /// so that its later checks are tried too.
 fn nonsense(random: &mut SplitMix64) -> (Entry, bool) {
-    let mut entry: Entry = [0; _];
+    let mut entry = Entry::default();
     random.fill_bytes(&mut entry[..ENTRY_LEN - 1]);
     (entry, random.next_u64().is_multiple_of(2))
 }

@@ -63,7 +63,7 @@ impl Sparse {
         for (number, within, part) in chunks(offset, from.len()) {
             let from = &from[part];
             if self.0.contains_key(&number) || from.iter().any(|&byte| byte != 0) {
-                let chunk = self.0.entry(number).or_insert_with(|| Box::new([0; _]));
+                let chunk = self.0.entry(number).or_insert_with(|| Box::new([0; CHUNK_LEN]));
                 chunk[within..][..from.len()].copy_from_slice(from);
             }
         }

@@ -57,7 +57,7 @@ impl ConfigSpace {
     pub(super) fn new(ddr: Ddr) -> Self {
         let capability =
             |id: u32, next: usize, control: u32| id | (next as u32) << 8 | control << 16;
-        let mut space = Self { ddr, dwords: [0; _] };
+        let mut space = Self { ddr, dwords: Default::default() };
         for (offset, value) in [
             (0x00, DEVICE_ID << 16 | VENDOR_ID),
             // A capability list, 66 MHz, medium DEVSEL.

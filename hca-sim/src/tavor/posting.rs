@@ -125,7 +125,7 @@ impl Card {
         queue: &mut WorkQueue,
         mut link: Link,
     ) -> Result<(), Breach> {
-        let mut buffer = [0; _];
+        let mut buffer = [0; MAX_WQE_LEN];
         // The landmark moves up at each power of two, so a circle of any length comes back to it.
         let mut landmark = link.address;
         for count in 1u32.. {
@@ -138,8 +138,9 @@ impl Card {
                     }
                     _ => CompletionStatus::LOCAL_PROTECTION_ERROR,
                 };
-                let subject = format_args!("QP {qpn}: the send WQE at {:#x}", link.address);
-                self.breaches.record(breach.during(subject));
+                let at = link.address;
+                self.breaches
+                    .record(breach.during(format_args!("QP {qpn}: the send WQE at {at:#x}")));
                 Send::new(tag.pack(), Action::Invalid(status), Vec::new())
             });
             self.hca.engine.post_send(qpn, send);
@@ -200,7 +201,7 @@ impl Card {
         let (qpn, mut link) = (Qpn::new(words[1] >> 8), Link::in_receive_doorbell(words[0]));
         let qp = self.answer_doorbell(bus, page, qpn, Queue::Receive, link)?;
         Rule::UnknownObject.unless(qp.srqn.is_none(), "the QP has an SRQ for a receive queue")?;
-        let (mut queue, mut buffer) = (qp.receive, [0; _]);
+        let (mut queue, mut buffer) = (qp.receive, [0; MAX_WQE_LEN]);
         let walked = (0..receive_count(words[1])).try_for_each(|_| {
             let wqe = self.take_wqe(bus, &qp, &mut queue, link, &mut buffer)?;
             // Each receive ends a chain of its own, whatever its link says.

@@ -238,7 +238,11 @@ impl Card {
     fn describe_qp(&self, qpn: Qpn) -> Result<QpMailbox, Breach> {
         match self.find_qp(qpn) {
             Some((qp, status)) => Ok(QpMailbox::describing(qpn, &qp, &status, &self.chip)),
-            None => self.hca.qps.check_vacant(qpn.get()).map(|()| QpMailbox([0; _])),
+            None => self
+                .hca
+                .qps
+                .check_vacant(qpn.get())
+                .map(|()| QpMailbox([0; size_of::<QpMailbox>()])),
         }
     }
 

@@ -33,10 +33,10 @@ pub(super) const MAX_WQE_LEN: usize = 1008;
 /// of an address vector's port, and multicast. A real card adds memory windows.
 const FEATURES: u32 = 0b111 | 1 << 6 | 0b11 << 8 | 0b11 << 17 | 0b11 << 20;
 
-type Outbox = [u8; 256];
+const EMPTY_OUTBOX: [u8; 256] = [0; 256];
 
 pub(super) fn firmware(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out: Outbox = [0; _];
+    let mut out = EMPTY_OUTBOX;
     // Version 3.5.0, with the subminor number before the minor.
     (out[0x03], out[0x05], out[0x07]) = (3, 0, 5);
     // 64 commands at once.
@@ -50,7 +50,7 @@ pub(super) fn firmware(card: &mut Card, bus: &mut dyn Bus, command: &Command) ->
 }
 
 pub(super) fn ddr(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out: Outbox = [0; _];
+    let mut out = EMPTY_OUTBOX;
     put_quad(&mut out, 0x00, card.memory.ddr_base);
     put_quad(&mut out, 0x08, card.memory.ddr_base + (DDR_LEN - 1));
     out[0x13] = u8::from(card.config.ddr == Ddr::Hidden) << 4;
@@ -58,7 +58,7 @@ pub(super) fn ddr(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answ
 }
 
 pub(super) fn adapter(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out: Outbox = [0; _];
+    let mut out = EMPTY_OUTBOX;
     put_word(&mut out, 0x00, pci::VENDOR_ID);
     put_word(&mut out, 0x04, pci::DEVICE_ID);
     put_word(&mut out, 0x08, pci::REVISION);
@@ -67,7 +67,7 @@ pub(super) fn adapter(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> 
 }
 
 pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out: Outbox = [0; _];
+    let mut out = EMPTY_OUTBOX;
     for (offset, value) in [
         (0x10, LOG_MAX_WQES),
         (0x11, LOG_MAX_WQES),

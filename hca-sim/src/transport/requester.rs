@@ -160,11 +160,12 @@ impl Qp {
         let fetches_open = self.requester.begun.iter().filter(|begun| begun.send.fetches()).count();
         let depth = usize::from(self.attributes.initiator_depth().max(1));
         let is_allowed = self.state() == QpState::Rts;
-        let Some(send) = self.sends.pop_front_if(|send| {
+        let can_begin = self.sends.front().is_some_and(|send| {
             is_allowed
                 && !(send.fenced && fetches_open > 0)
                 && !(send.fetches() && fetches_open >= depth)
-        }) else {
+        });
+        let Some(send) = can_begin.then(|| self.sends.pop_front()).flatten() else {
             return false;
         };
         let count = self.packet_count(&send);
@@ -243,8 +244,8 @@ impl Qp {
         requester.unacknowledged = done;
         (requester.timer, requester.has_gone_back) = (None, false);
         (requester.retries_spent, requester.rnr_retries_spent) = (0, 0);
-        if let Some(begun) =
-            requester.begun.pop_front_if(|begun| begun.first.plus(begun.count) == done)
+        if requester.begun.front().is_some_and(|begun| begun.first.plus(begun.count) == done)
+            && let Some(begun) = requester.begun.pop_front()
         {
             env.host.complete(self.number, begun.send.done(CompletionStatus::SUCCESS));
         }

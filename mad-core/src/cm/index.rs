@@ -48,7 +48,7 @@ pub(super) struct Entry {
 pub(super) struct Entries([Entry; KEYS as usize]);
 
 impl Entries {
-    pub(super) const NONE: Self = Self([Entry { key: None, next: NIL, first: NIL }; _]);
+    pub(super) const NONE: Self = Self([Entry { key: None, next: NIL, first: NIL }; KEYS as usize]);
 }
 
 impl Connection {
@@ -58,7 +58,7 @@ impl Connection {
         let (node, terms) = (self.remote_node, &self.terms);
         let remote_id = terms.remote_qpn.map(|_| Key::RemoteId(node, self.remote_id));
         match self.state {
-            State::Idle | State::SidrReqSent => [None; _],
+            State::Idle | State::SidrReqSent => [None; KEYS as usize],
             State::Listening => {
                 [Some(Key::Listener(self.service, terms.qp_type == QpType::Ud)), None, None]
             }

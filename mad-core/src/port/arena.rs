@@ -1,6 +1,5 @@
 //! Cuts the caller's bytes into tables.
 
-use core::hint::cold_path;
 use core::ops::{Index, IndexMut};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -69,10 +68,7 @@ impl<T: Unaligned, const USES_SPARE: bool> Index<u32> for Table<T, USES_SPARE> {
     #[inline]
     fn index(&self, index: u32) -> &T {
         debug_assert!(index < self.len());
-        self.records.get(index as usize).unwrap_or_else(|| {
-            cold_path();
-            &self.spare
-        })
+        self.records.get(index as usize).unwrap_or(&self.spare)
     }
 }
 
@@ -80,10 +76,7 @@ impl<T: Unaligned, const USES_SPARE: bool> IndexMut<u32> for Table<T, USES_SPARE
     #[inline]
     fn index_mut(&mut self, index: u32) -> &mut T {
         debug_assert!(index < self.len());
-        self.records.get_mut(index as usize).unwrap_or_else(|| {
-            cold_path();
-            &mut self.spare
-        })
+        self.records.get_mut(index as usize).unwrap_or(&mut self.spare)
     }
 }
 

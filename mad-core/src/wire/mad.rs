@@ -37,7 +37,7 @@ impl Mad {
     pub const BASE_VERSION: u8 = 1;
     /// The length of the common header, in bytes.
     pub const HEADER_LEN: usize = 24;
-    pub(crate) const ZERO: Self = Self([0; _]);
+    pub(crate) const ZERO: Self = Self([0; Self::LEN]);
 
     /// A MAD with this header and zeros elsewhere.
     pub fn new(class: Class, class_version: u8, method: Method, attribute: AttributeId) -> Self {

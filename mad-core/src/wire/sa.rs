@@ -252,7 +252,7 @@ wire_struct! {
 }
 
 impl PathRecord {
-    pub(crate) const ZERO: Self = Self([0; _]);
+    pub(crate) const ZERO: Self = Self([0; Self::LEN]);
 }
 
 attribute!(PathRecord, PATH_RECORD, Mad::SA_DATA_OFFSET);

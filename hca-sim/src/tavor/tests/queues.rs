@@ -38,7 +38,7 @@ pub(super) fn send_at(index: u32) -> u32 {
 }
 
 pub(super) fn mailbox(fields: &[(usize, u32)]) -> [u8; 0x108] {
-    let mut bytes = [0; _];
+    let mut bytes = [0; 0x108];
     fields.iter().for_each(|&(at, value)| put_word(&mut bytes, at, value));
     bytes
 }

@@ -263,7 +263,8 @@ pub(super) fn fit_description(
     NodeDescription::new(text).unwrap_or_else(|| {
         let message = || format!("the description \"{}\" is cut to {LENGTH} bytes", excerpt(text));
         builder.warnings.add(Some(place), message);
-        let end = str::from_utf8(text).map_or(LENGTH, |text| text.floor_char_boundary(LENGTH));
+        let boundary = |text: &str| (0..=LENGTH).rfind(|&end| text.is_char_boundary(end));
+        let end = str::from_utf8(text).ok().and_then(boundary).unwrap_or(LENGTH);
         NodeDescription::new(&text[..end]).unwrap_or_default()
     })
 }
