@@ -2,9 +2,9 @@
 
 use core::marker::PhantomData;
 
-use crate::cm::{Cm, CmSlot};
+use crate::cm::{Cm, CmSlot, CmSlots};
 use crate::driver::Driver;
-use crate::sa::{SaClient, SaSlot};
+use crate::sa::{SaClient, SaSlot, SaSlots};
 use crate::time::earliest;
 use crate::{
     AgentId, Error, Event, Instant, Pma, Port, PortConfig, RegistrationError, Sma, Storage,
@@ -69,7 +69,9 @@ impl<S: Storage> StackPort<S> {
         let Some(device) = driver.management() else { return polled };
         let by_sma = self.sma.as_mut().map_or(0, |sma| sma.poll(now, port, device));
         let by_pma = self.pma.as_mut().map_or(0, |pma| pma.poll(port, device));
-        polled.saturating_add(by_sma).saturating_add(by_pma)
+        let served = by_sma.saturating_add(by_pma);
+        let posted = if served == 0 { 0 } else { port.post_queued(driver, budget) };
+        polled.saturating_add(served).saturating_add(posted)
     }
 
     fn next_deadline(&self) -> Option<Instant> {
@@ -90,11 +92,13 @@ impl<S: Storage> StackPort<S> {
 ///
 /// ```
 /// # use mad_core::{cm::*, driver::Driver, sa::*, *};
+/// const LIMITS: Limits = Limits::SMALL.with_agents(6).with_receives(16);
+///
 /// fn run(driver: &mut dyn Driver, clock: fn() -> Instant, arenas: [&mut [u8]; 2]) -> Error {
 ///     let [first, second] = arenas;
 ///     let mut stack = Stack::new([
-///         StackPort::new(PortConfig::new(1, Limits::SMALL), first),
-///         StackPort::new(PortConfig::new(2, Limits::SMALL), second),
+///         StackPort::new(PortConfig::new(1, LIMITS), first),
+///         StackPort::new(PortConfig::new(2, LIMITS), second),
 ///     ])
 ///     .with_sa(SaClient::new([SaSlot::EMPTY; 2]))
 ///     .with_cm(Cm::new([CmSlot::EMPTY; 4], clock().as_nanos()));
@@ -142,8 +146,8 @@ impl<S, P, A, C> Stack<S, P, A, C>
 where
     S: Storage,
     P: AsRef<[StackPort<S>]> + AsMut<[StackPort<S>]>,
-    A: AsRef<[SaSlot]> + AsMut<[SaSlot]>,
-    C: AsRef<[CmSlot]> + AsMut<[CmSlot]>,
+    A: SaSlots,
+    C: CmSlots,
 {
     /// Opens every port, in order, and attaches the services to it. What is open or attached
     /// already is left as it is.

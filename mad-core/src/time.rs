@@ -1,6 +1,6 @@
 //! Time as the caller tells it. Nothing in this crate reads a clock.
 
-use core::ops::Add;
+use core::ops::{Add, AddAssign};
 use core::time::Duration;
 
 /// A point on the caller's monotonic clock, in nanoseconds from any origin. Sums saturate.
@@ -36,6 +36,12 @@ impl Add<Duration> for Instant {
 
     fn add(self, duration: Duration) -> Self {
         self.plus_nanos(nanos(duration))
+    }
+}
+
+impl AddAssign<Duration> for Instant {
+    fn add_assign(&mut self, duration: Duration) {
+        *self = self.plus_nanos(nanos(duration));
     }
 }
 

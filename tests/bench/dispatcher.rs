@@ -4,8 +4,10 @@
 //! request, polls again and takes the events. Timeouts are mixed, and one trip in sixteen cancels
 //! instead of answering. The count includes this loop and a device that only copies.
 
+#[expect(dead_code, reason = "the other benchmarks use the rest")]
+mod measure;
+
 use std::hint::black_box;
-use std::process::Command;
 use std::time::Duration;
 
 use mad_core::driver::*;
@@ -114,17 +116,8 @@ fn run(open_requests: usize, trips: u64) -> Duration {
     start.elapsed()
 }
 
-/// The instructions of a whole run of this program.
 fn instructions(open_requests: usize, trips: u64) -> u64 {
-    let output = Command::new("valgrind")
-        .args(["--tool=callgrind", "--callgrind-out-file=/dev/null"])
-        .arg(std::env::current_exe().unwrap())
-        .args(["run".into(), open_requests.to_string(), trips.to_string()])
-        .output()
-        .expect("the benchmark counts instructions with valgrind; `make deps` installs it");
-    let report = String::from_utf8_lossy(&output.stderr);
-    let total = report.lines().find_map(|line| line.split_once("Collected : ")?.1.parse().ok());
-    total.filter(|_| output.status.success()).unwrap_or_else(|| panic!("valgrind said: {report}"))
+    measure::instructions(&["run", &open_requests.to_string(), &trips.to_string()])
 }
 
 fn main() {

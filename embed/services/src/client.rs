@@ -4,13 +4,13 @@ use core::fmt;
 use core::time::Duration;
 
 use mad_core::Instant;
-use mad_core::cm::{Cm, CmError, CmEvent, CmEventKind, CmId, Parameters, Request};
+use mad_core::cm::{Cm, CmError, CmEvent, CmEventKind, CmId, CmSlots, Parameters, Request};
 use mad_core::driver::{CompletionStatus, Driver, DriverError};
 use mad_core::verbs::{Verbs, WorkKind};
 use mad_core::wire::PathRecord;
 
 use crate::endpoint::{self, Endpoint};
-use crate::{CmSlots, ECHO_SERVICE, MESSAGE_LEN};
+use crate::{ECHO_SERVICE, MESSAGE_LEN};
 
 const OUTGOING: usize = 0;
 const INCOMING: usize = 1;

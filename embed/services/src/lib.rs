@@ -14,7 +14,6 @@ mod server;
 use core::fmt;
 
 pub use client::{EchoClient, EchoFailure, Report};
-use mad_core::cm::CmSlot;
 use mad_core::wire::{PathRecord, ServiceId};
 use mad_core::{Counter, Port, Storage};
 pub use ping::Ping;
@@ -24,11 +23,6 @@ pub use server::EchoServer;
 pub const ECHO_SERVICE: ServiceId = ServiceId::new(0x0200_0000_6563_686f);
 /// The longest message that is echoed.
 pub const MESSAGE_LEN: usize = 4096;
-
-/// Whatever holds a connection manager's slots.
-pub trait CmSlots: AsRef<[CmSlot]> + AsMut<[CmSlot]> {}
-
-impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> CmSlots for S {}
 
 /// Writes a line of a name and a number for each of a port's counters.
 pub fn write_port_counters(out: &mut dyn fmt::Write, port: &Port<impl Storage>) -> fmt::Result {

@@ -4,13 +4,13 @@ use core::fmt;
 use core::time::Duration;
 
 use mad_core::Instant;
-use mad_core::cm::{Cm, CmError, CmEventKind, CmId, Parameters};
+use mad_core::cm::{Cm, CmError, CmEventKind, CmId, CmSlots, Parameters};
 use mad_core::driver::{Driver, DriverError};
 use mad_core::verbs::{Notify, WorkKind};
 use mad_core::wire::connection::RejectReason;
 
+use crate::ECHO_SERVICE;
 use crate::endpoint::{self, BUFFERS, Endpoint};
-use crate::{CmSlots, ECHO_SERVICE};
 
 /// Policy: a peer that has died sends no DREQ, so silence ends a connection.
 const IDLE_LIMIT: Duration = Duration::from_secs(60);

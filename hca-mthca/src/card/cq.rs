@@ -70,12 +70,12 @@ impl Card<'_> {
     }
 
     pub(crate) fn arm_cq(&mut self, cq: Cq, notify: Notify) -> Result {
+        // The event of an earlier arming may be waiting.
+        self.drain_events()?;
         self.arm(self.tables.cqs.index_of(cq.handle())?, notify)
     }
 
     pub(super) fn arm(&mut self, index: u32, notify: Notify) -> Result {
-        // The event of an earlier arming may be waiting.
-        self.drain_events()?;
         let cq = self.tables.cqs.at(index)?;
         if cq.armed != arm_command(notify) && cq.armed != arm_command(Notify::Any) {
             cq.armed = arm_command(notify);

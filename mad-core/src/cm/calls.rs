@@ -1,7 +1,7 @@
 //! What a user can ask of the connection manager. A call that is refused changes nothing.
 
 use super::offer::LocalQp;
-use super::{Cm, CmError, CmId, CmSlot, Parameters, Request};
+use super::{Cm, CmError, CmId, CmSlots, Parameters, Request};
 use crate::driver::Driver;
 use crate::qp::QpType;
 use crate::verbs::Qp;
@@ -9,7 +9,7 @@ use crate::wire::connection::{AprStatus, RejectReason, SidrStatus};
 use crate::wire::{PathRecord, QKey, Qpn, ServiceId};
 
 /// Both levels.
-impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
+impl<S: CmSlots> Cm<S> {
     /// Takes the REQs for a service, on every port, until it is
     /// [destroyed](Self::destroy). Each comes as an event with a new id.
     ///
@@ -83,7 +83,7 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
 }
 
 /// Managed connections, whose QPs the CM moves.
-impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
+impl<S: CmSlots> Cm<S> {
     /// Connects an RC or UC queue pair that is in RESET, INIT or ERR. It is in INIT on return, so
     /// receives can be posted; sends can from [`Established`](super::CmEventKind::Established) on.
     ///
@@ -144,7 +144,7 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
 }
 
 /// Single messages, for a user who moves the QP.
-impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
+impl<S: CmSlots> Cm<S> {
     /// Asks for a connection for this RC or UC queue pair. The answer is
     /// [`Reply`](super::CmEventKind::Reply), a rejection or a timeout.
     ///

@@ -91,7 +91,7 @@ impl fmt::Display for CmError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Stale => "the id has ended, or is another CM's",
-            Self::Full => "every CmSlot is in use; take each connection's last event, or give more",
+            Self::Full => "every CmSlot is in use; take each last event, or give more with Stack::with_cm",
             Self::ServiceTaken => "that service already has a listener",
             Self::PrivateDataTooLong(room) => {
                 return write!(f, "this message has room for {room} bytes of private data");

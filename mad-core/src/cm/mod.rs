@@ -66,12 +66,17 @@ use self::table::Table;
 use crate::driver::Driver;
 use crate::{AgentId, Instant, Port, Storage};
 
+/// Whatever holds the [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector.
+pub trait CmSlots: AsRef<[CmSlot]> + AsMut<[CmSlot]> {}
+
+impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> CmSlots for S {}
+
 /// The connection manager of one device. It serves all the ports, as a path can migrate between
 /// them.
 ///
-/// `S` holds its [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector. Each listener takes one,
-/// and so does each connection, until its [last event](CmEvent::is_last) is taken. There is room
-/// for as many waiting events as there are slots; while that is full, the CM reads no messages.
+/// Each listener takes one of its [slots](CmSlots), and so does each connection, until its
+/// [last event](CmEvent::is_last) is taken. There is room for as many waiting events as there are
+/// slots; while that is full, the CM reads no messages.
 ///
 /// ```
 /// use mad_core::cm::{Cm, CmError, CmId, CmSlot, Request};
@@ -99,7 +104,7 @@ impl Cm<[CmSlot; 0]> {
     pub(crate) const NONE: Self = Self { state: State::new(0), slots: [] };
 }
 
-impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> Cm<S> {
+impl<S: CmSlots> Cm<S> {
     /// A connection manager on no port. Whatever the slots held is forgotten.
     ///
     /// The seed varies its communication ids and PSNs. Give a random number, or the time: a peer

@@ -5,7 +5,7 @@ use super::{AgentId, Counter, Dispatcher, Error, SendId, SendOptions, TidPolicy}
 use crate::Address;
 use crate::directed::{self, Hop, RouteError};
 use crate::driver::Interface;
-use crate::wire::{Class, Lid, Mad, Method};
+use crate::wire::{Class, Lid, Mad, Method, Qpn};
 
 /// Whether a response to this MAD is possible. CM messages are answered by other Sends.
 fn can_be_answered(mad: &Mad) -> bool {
@@ -17,6 +17,15 @@ fn can_be_answered(mad: &Mad) -> bool {
 fn is_limited(class: Class) -> bool {
     class.is_subnet_management()
         || matches!(class, Class::SUBNET_ADMINISTRATION | Class::CONNECTION_MANAGEMENT)
+}
+
+/// Whether a request could arrive. A directed route needs no LID, and neither does a GRH's.
+#[inline]
+fn is_reachable(address: &Address, class: Class) -> bool {
+    let has_way = address.lid() != Lid::UNASSIGNED
+        || class == Class::SUBNET_DIRECTED_ROUTE
+        || address.route().global().is_some();
+    has_way && (address.qpn() == Qpn::SMI) == class.is_subnet_management()
 }
 
 impl Dispatcher<'_> {
@@ -32,6 +41,9 @@ impl Dispatcher<'_> {
             && let Some(rmpp) = self.state.rmpp.filter(|_| mad.is_rmpp())
         {
             return (rmpp.send)(self, id, mad.as_bytes(), options);
+        }
+        if options.retries != 0 && options.timeout == 0 && !options.retry_on_send_error {
+            return Err(Error::RetriesWithoutTimeout);
         }
         let send = self.admit(agent, mad, options, Traits::empty())?;
         self.schedule(send.index);
@@ -50,6 +62,10 @@ impl Dispatcher<'_> {
         let (class, interface) = (mad.class(), self.tables.agents[agent].interface());
         if Interface::of(class) != interface {
             return Err(Error::WrongInterface(class));
+        }
+        // A response goes wherever its request came from, which is not its sender's mistake.
+        if !is_reachable(&options.address, class) && !mad.is_response() {
+            return Err(Error::BadAddress);
         }
         if self.state.sends_in_use >= self.state.config.limits().sends {
             return Err(Error::TooManySends);

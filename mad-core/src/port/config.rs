@@ -17,7 +17,7 @@ pub(super) const fn blocks_for(bytes: usize) -> u32 {
 /// use mad_core::Limits;
 ///
 /// const LIMITS: Limits = Limits::SMALL.with_sends(32);
-/// static ARENA: [u8; LIMITS.arena_len()] = [0; LIMITS.arena_len()];
+/// let arena = [0u8; LIMITS.arena_len()];
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -31,6 +31,8 @@ pub struct Limits {
 
 impl Limits {
     /// For firmware, in less than 8 KiB: 4 agents, 4 sends, 6 receives, 4 replies and no RMPP.
+    /// That serves an SMA, a PMA and an agent or two. With an SA client and a CM too, add agents
+    /// and receives.
     pub const SMALL: Self =
         Self { agents: 4, sends: 4, receives: 6, replies: 4, blocks: 0, transfers: 2 };
     /// For a host: 16 agents, 256 sends, 512 receives, 128 replies, 64 transfers and 384 KiB of
@@ -44,7 +46,8 @@ impl Limits {
         (if count > Self::MAX { Self::MAX } else { count }) as u32
     }
 
-    /// The agents that can be registered at once. A software SMA and PMA take one each.
+    /// The agents that can be registered at once. The SMA, the PMA, the SA client and the CM take
+    /// one each.
     pub const fn agents(&self) -> usize {
         self.agents as usize
     }

@@ -38,6 +38,10 @@ pub enum Error {
     DuplicateTid(u64),
     /// The send awaits nothing, so it has no timeout to change.
     NoTimeout,
+    /// The send has retries, and nothing that could ever spend one.
+    RetriesWithoutTimeout,
+    /// No port could receive a request at this address: it has LID 0, or the other interface's QP.
+    BadAddress,
     /// The directed route cannot start here.
     Route(RouteError),
     /// The QP failed and has been given up.
@@ -75,6 +79,8 @@ impl Error {
             | Self::WrongInterface(_)
             | Self::DuplicateTid(_)
             | Self::NoTimeout
+            | Self::RetriesWithoutTimeout
+            | Self::BadAddress
             | Self::AgentHasNoRmpp
             | Self::ClassHasNoRmpp(_)
             | Self::MessageTooShort(_)
@@ -120,11 +126,21 @@ impl fmt::Display for Error {
             Self::NoTimeout => {
                 f.write_str("the send was made without a timeout, so awaits nothing")
             }
+            Self::RetriesWithoutTimeout => {
+                f.write_str("retries need SendOptions::timeout; without it no response is awaited")
+            }
+            Self::BadAddress => f.write_str(
+                "the address has LID 0, as before the subnet is up, or the wrong QP; SMPs go to \
+                 Address::smi and other MADs to Address::gsi",
+            ),
             Self::Route(error) => error.fmt(f),
             Self::AgentHasNoRmpp => {
                 f.write_str("a long message needs an agent registered with Registration::rmpp")
             }
-            Self::ClassHasNoRmpp(class) => RegistrationError::ClassHasNoRmpp(*class).fmt(f),
+            Self::ClassHasNoRmpp(class) => {
+                let cause = RegistrationError::ClassHasNoRmpp(*class);
+                write!(f, "{cause}; a long message starts with its MAD header")
+            }
             Self::MessageTooShort(len) => {
                 write!(f, "a long message of this class starts with {len} bytes of headers")
             }

@@ -269,9 +269,8 @@ impl<S: Storage> Port<S> {
 
     /// Copies a long message in, and sends it as an RMPP transfer.
     ///
-    /// The message has the MAD, RMPP and class headers once, as
-    /// [`Class::rmpp_header_len`](crate::wire::Class::rmpp_header_len) counts them, and then all
-    /// the data. The port fills in the RMPP header.
+    /// The message has the MAD, RMPP and class headers once, as [`Mad::headers`] gives them, and
+    /// then all the data. The port fills in the RMPP header.
     ///
     /// The options' timeout, or at most two seconds, is the wait for each acknowledgement, and any
     /// progress restores the retries. A request with a timeout then awaits its response; any other

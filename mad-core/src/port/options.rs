@@ -36,6 +36,7 @@ pub struct SendOptions {
     pub(super) timeout: u64,
     pub(crate) context: u64,
     pub(super) retries: u32,
+    pub(super) has_retries: bool,
     pub(super) tid: TidPolicy,
     pub(super) retry_on_send_error: bool,
 }
@@ -51,6 +52,7 @@ impl SendOptions {
             timeout: 0,
             context: 0,
             retries: 0,
+            has_retries: false,
             tid: TidPolicy::Assign,
             retry_on_send_error: false,
         }
@@ -73,17 +75,18 @@ impl SendOptions {
         self
     }
 
-    /// Sends the same bytes again, up to this many times, when the timeout passes.
+    /// Sends the same bytes again, up to this many times, when the timeout passes. By default a
+    /// MAD has no retries, and a [long message](crate::Port::send_long) has 3.
     #[must_use]
     pub const fn retries(mut self, retries: u16) -> Self {
-        self.retries = retries as u32;
+        (self.retries, self.has_retries) = (retries as u32, true);
         self
     }
 
     /// Sends again after every timeout, until it is answered or cancelled.
     #[must_use]
     pub const fn retry_until_cancelled(mut self) -> Self {
-        self.retries = UNLIMITED_RETRIES;
+        (self.retries, self.has_retries) = (UNLIMITED_RETRIES, true);
         self
     }
 

@@ -312,8 +312,8 @@ impl fmt::Display for RegistrationError {
                 write!(f, "this class and version already have {MAX_OUIS} OUIs registered")
             }
             Self::TooManyAgents => f.write_str(
-                "every place for an agent is in use; take an unregistered agent's events as far as \
-                 Closed, or raise Limits::agents",
+                "Limits::agents is used up; the SMA, PMA, SA client and CM take one each, and an \
+                 unregistered agent keeps its own until Closed is taken",
             ),
             Self::QuotaUnavailable { available } => write!(
                 f,

@@ -6,7 +6,7 @@ use super::{
     Storage,
 };
 use crate::Address;
-use crate::driver::{Incoming, MadOutcome};
+use crate::driver::{Driver, Incoming, Interface, MadOutcome};
 use crate::wire::{AttributeId, Class, Mad, Method};
 
 /// An agent that stands in for firmware. Like firmware it sees its requests before any
@@ -71,6 +71,13 @@ impl<S: Storage> Port<S> {
 
     pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
         Ok(self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.register_service(service)?)
+    }
+
+    /// Posts what the services have queued since the poll, so that it need not wait for the next.
+    pub(crate) fn post_queued(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let Some(dispatcher) = &mut self.dispatcher() else { return 0 };
+        let smps = dispatcher.post_sends(driver, Interface::Smi, budget);
+        smps.saturating_add(dispatcher.post_sends(driver, Interface::Gsi, budget))
     }
 
     /// Sends a MAD from the room kept for replies, which agents cannot use up.

@@ -49,7 +49,8 @@ impl fmt::Display for SaError {
             Self::NotAttached(port) => {
                 return write!(
                     f,
-                    "the SA client is not on port {port}; give the Stack one and open it"
+                    "the SA client is not on port {port}; an adapter's ports count from 1, and a \
+                     Stack needs with_sa and open"
                 );
             }
             Self::NoSubnetManager(port) => {
@@ -132,7 +133,7 @@ impl fmt::Display for SaFailure {
             Self::Refused(status) => return write!(f, "the SA answered: {status}"),
             Self::TimedOut => "the SA did not answer",
             Self::Cancelled => "the request was cancelled",
-            Self::NoSubnetManager => "the port has lost its subnet manager",
+            Self::NoSubnetManager => "the port has no subnet manager",
             Self::Send(failure) => return failure.fmt(f),
             Self::Driver(error) => return error.fmt(f),
             Self::Conflict => "the port is in the group, whose values differ from those asked for",

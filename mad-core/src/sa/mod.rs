@@ -43,10 +43,14 @@ use crate::wire::{
 };
 use crate::{Address, AgentId, Instant, Port, Route, Storage};
 
+/// Whatever holds the [`SaSlot`]s: an array, a `&mut [SaSlot]` or any vector.
+pub trait SaSlots: AsRef<[SaSlot]> + AsMut<[SaSlot]> {}
+
+impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaSlots for S {}
+
 /// The SA client of one device, for all its ports.
 ///
-/// `S` holds its [`SaSlot`]s: an array, a `&mut [SaSlot]` or any vector. Each request takes one
-/// until its [last event](SaEvent::is_last) is taken.
+/// Each request takes one of its [slots](SaSlots) until its [last event](SaEvent::is_last) is taken.
 ///
 /// ```
 /// use mad_core::sa::{Query, SaClient, SaError, SaSlot};
@@ -70,7 +74,7 @@ impl SaClient<[SaSlot; 0]> {
     pub(crate) const NONE: Self = Self { state: State::NEW, slots: [] };
 }
 
-impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaClient<S> {
+impl<S: SaSlots> SaClient<S> {
     /// A client on no port. Whatever the slots held is forgotten.
     pub fn new(slots: S) -> Self {
         let mut sa = Self { state: State::NEW, slots };

@@ -1,5 +1,7 @@
 //! The management datagram and its common header.
 
+use core::ops::Range;
+
 use super::field::{Span, copy_prefix};
 use super::{AttributeId, Class, Method, Status};
 
@@ -29,6 +31,7 @@ wire_struct! {
     }
 }
 
+const CONGESTION_CONTROL: Class = Class::new(0x21);
 const DIRECTION_BIT: u16 = 0x8000;
 const OUI: Span = Span { offset: 37 * 8, width: 24 };
 
@@ -112,6 +115,42 @@ impl Mad {
     /// All that follows the common header, to change in place.
     pub fn payload_mut(&mut self) -> &mut [u8] {
         self.0.get_mut(Self::HEADER_LEN..).unwrap_or_default()
+    }
+
+    /// The common header and those of the MAD's class, with which a
+    /// [long message](crate::Port::send_long) starts.
+    pub fn headers(&self) -> &[u8] {
+        self.0.get(..self.data_span().start).unwrap_or_default()
+    }
+
+    /// The data that follows the [headers](Self::headers). In an SMP it is 64 bytes.
+    ///
+    /// ```
+    /// # use mad_core::wire::*;
+    /// let mut vendors = Mad::new(Class::new(0x32), 1, Method::GET, AttributeId::new(1));
+    /// vendors.set_oui(0x00_1405).data_mut().fill(0xff);
+    /// assert_eq!((vendors.headers().len(), vendors.oui()), (40, Some(0x00_1405)));
+    ///
+    /// let mut smp = Mad::lid_routed_smp(Method::SET, AttributeId::NODE_DESCRIPTION, 0);
+    /// let name = NodeDescription::new("leaf").unwrap();
+    /// assert_eq!(smp.set_attribute(&name).data(), name.as_bytes());
+    /// ```
+    pub fn data(&self) -> &[u8] {
+        self.0.get(self.data_span()).unwrap_or_default()
+    }
+
+    /// The [data](Self::data), to change in place.
+    pub fn data_mut(&mut self) -> &mut [u8] {
+        let span = self.data_span();
+        self.0.get_mut(span).unwrap_or_default()
+    }
+
+    fn data_span(&self) -> Range<usize> {
+        match self.class() {
+            class if class.is_subnet_management() => DATA_OFFSET..2 * DATA_OFFSET,
+            Class::PERFORMANCE | Class::BASEBOARD | CONGESTION_CONTROL => DATA_OFFSET..Self::LEN,
+            class => class.rmpp_header_len().unwrap_or(Self::HEADER_LEN)..Self::LEN,
+        }
     }
 
     /// Reads the data as an `A`, whatever [`Mad::attribute_id`] says.

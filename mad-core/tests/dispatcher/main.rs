@@ -3,6 +3,7 @@
 mod directed_route;
 mod embedding;
 mod every_send_ends_once;
+mod mistakes;
 mod mock;
 mod receiving;
 mod recovery;

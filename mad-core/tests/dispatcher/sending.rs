@@ -293,10 +293,10 @@ fn open_requests_are_a_fraction_of_the_receive_depth() {
     ] {
         let mut rig = Rig::new();
         let agent = rig.port.register(registration).unwrap();
+        let address = if class == smp { Address::smi(PEER) } else { Address::gsi(PEER) };
+        let options = SendOptions::to(address).timeout(ms(timeout));
         for _ in 0..1000 {
-            rig.port
-                .send(agent, &mad(class, Method::SEND), to_peer().timeout(ms(timeout)))
-                .unwrap();
+            rig.port.send(agent, &mad(class, Method::SEND), options).unwrap();
         }
         rig.run();
         assert_eq!(rig.mock.wire.len(), expected, "{registration:?} sending {class}");

@@ -25,6 +25,9 @@ impl Transfer {
     }
 }
 
+/// Without any, one lost segment would end a transfer (policy).
+const DEFAULT_RETRIES: u32 = 3;
+
 impl Dispatcher<'_> {
     #[inline(never)]
     pub(in crate::port) fn send_long(
@@ -57,6 +60,9 @@ impl Dispatcher<'_> {
             return Err(Error::DuplicateTid(mad.tid()));
         }
         let id = self.admit(agent, &mad, options, Traits::LONG)?;
+        if !options.has_retries {
+            self.tables.slots[id.index].retries_allowed = DEFAULT_RETRIES;
+        }
 
         let mut chain = Chain::EMPTY;
         let pieces = data.chunks(segment_len).chain(data.is_empty().then_some(data));

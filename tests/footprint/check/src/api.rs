@@ -18,8 +18,9 @@ const IMAGE_SOURCE: &str = "tests/footprint/image/src";
 
 /// The traits whose implementations are linked too. The rest are derived. So is most of `Debug`,
 /// for which `core` keeps an assertion.
-const TRAITS: [(&str, &str); 5] = [
+const TRAITS: [(&str, &str); 6] = [
     ("Add", "core::ops::Add"),
+    ("AddAssign", "core::ops::AddAssign"),
     ("Attribute", "mad_core::wire::Attribute"),
     ("Default", "Default"),
     ("Display", "core::fmt::Display"),
