@@ -55,6 +55,12 @@ impl FaultyDriver {
         self.device.set_time(now);
     }
 
+    /// Itself, or the device's own driver while there is no fault to strike.
+    pub(crate) fn for_poll(&mut self) -> &mut dyn Driver {
+        let is_sound = self.slow.is_empty() && self.device.chip().faults.is_empty();
+        if is_sound { self.device.driver() } else { self }
+    }
+
     fn strike(&mut self, port: u8, site: Site) -> Option<Fault> {
         let chip = self.device.chip_mut();
         chip.has_port(port).then(|| chip.strike(port, site, None))?

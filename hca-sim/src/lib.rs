@@ -33,6 +33,7 @@ pub mod topology;
 mod arena;
 mod capture;
 mod chip;
+mod deadline;
 mod device;
 mod fabric;
 mod fault;

@@ -99,16 +99,13 @@ impl Rings {
         let unread = (ring.written.0.load(SeqCst) >> 1).wrapping_sub(self.taken);
         ensure!(unread <= RING_LEN as u64, "it damaged its ring");
         for (start, length) in runs(self.taken, unread as usize) {
-            let end = into.len();
-            into.resize(end + length, 0);
-            // SAFETY: `runs` stays within the ring, and the target is ours and `length` long. A
-            // client that writes meanwhile only garbles its own message.
+            into.reserve(length);
+            // SAFETY: `runs` stays within the ring, and the copy fills room that was just reserved.
+            // A client that writes meanwhile only garbles its own message.
             unsafe {
-                ptr::copy_nonoverlapping(
-                    ring.bytes.get().cast::<u8>().add(start),
-                    into[end..].as_mut_ptr(),
-                    length,
-                );
+                let source = ring.bytes.get().cast::<u8>().add(start);
+                ptr::copy_nonoverlapping(source, into.as_mut_ptr().add(into.len()), length);
+                into.set_len(into.len() + length);
             };
         }
         ring.taken.0.store(self.taken + unread, SeqCst);

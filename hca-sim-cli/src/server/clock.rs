@@ -6,7 +6,7 @@ use hca_sim::Fabric;
 
 /// What is due this soon is a packet in flight and not a timer, so nobody should wait for it.
 const IN_FLIGHT: Duration = Duration::from_micros(20);
-/// The instants that are simulated before the clients get a turn (policy).
+/// The things that may happen in the fabric before the clients get a turn (policy).
 pub(super) const SLICE: usize = 1024;
 
 pub(super) struct Clock {
@@ -26,13 +26,13 @@ impl Clock {
     /// Brings the fabric up to the present, or as near as one slice of work takes it.
     pub(super) fn advance(&mut self, fabric: &mut Fabric) {
         let present = self.now();
-        for _ in 0..SLICE {
-            match fabric.next_deadline() {
-                Some(next) if next <= present.max(fabric.now() + IN_FLIGHT) => {
-                    fabric.run_for(next.since(fabric.now()));
-                }
-                _ => return fabric.run_for(present.since(fabric.now())),
-            }
+        let mut steps = 0..SLICE;
+        let is_caught_up = |fabric: &Fabric| {
+            fabric.next_deadline().is_none_or(|next| next > present.max(fabric.now() + IN_FLIGHT))
+        };
+        fabric.run_until(Duration::MAX, |fabric| is_caught_up(fabric) || steps.next().is_none());
+        if is_caught_up(fabric) {
+            return fabric.run_for(present.since(fabric.now()));
         }
         // Time that the simulation could not keep up with does not count. Making it up later
         // would run out the timeouts of requests that their receivers had only just been shown.

@@ -6,6 +6,19 @@ use mad_core::wire::{Lid, Lrh, Notice, PhysicalState, PortState};
 use super::{Chip, ChipPort};
 use crate::Packet;
 
+const TRANSMITTED: [PortCounter; 4] = [
+    PortCounter::TransmitData,
+    PortCounter::TransmitPackets,
+    PortCounter::UnicastTransmitPackets,
+    PortCounter::MulticastTransmitPackets,
+];
+const RECEIVED: [PortCounter; 4] = [
+    PortCounter::ReceiveData,
+    PortCounter::ReceivePackets,
+    PortCounter::UnicastReceivePackets,
+    PortCounter::MulticastReceivePackets,
+];
+
 /// Where a packet in the outbox goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -25,6 +38,15 @@ pub(crate) enum LinkChange {
     Retrain,
     /// Bring the link up or down only if that is now called for.
     Review,
+}
+
+/// Where a packet that has come off a cable goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Way {
+    /// To the queue pairs of this end port.
+    In(u8),
+    /// Out of this port of a switch.
+    Out(u8),
 }
 
 /// A packet for this node's own queue pairs.
@@ -59,8 +81,7 @@ impl ChipPort {
         self.is_plugged && self.is_powered && self.info.physical_state() != PhysicalState::DISABLED
     }
 
-    fn count_packet(&mut self, packet: &Packet, [data, all, unicast, multicast]: [PortCounter; 4]) {
-        let lrh = packet.lrh();
+    fn count_packet(&mut self, lrh: Lrh, [data, all, unicast, multicast]: [PortCounter; 4]) {
         self.count(data, lrh.packet_words().into());
         self.count(all, 1);
         self.count(if lrh.destination().is_multicast() { multicast } else { unicast }, 1);
@@ -79,10 +100,10 @@ impl Chip {
             return self.outbox.push((Exit::Loopback(end_port), packet));
         }
         if self.is_switch() {
-            return match exit_port {
-                Some(exit) => self.transmit(0, exit, packet),
-                None => self.forward(0, packet),
-            };
+            if let Some(exit) = exit_port.or_else(|| self.route(0, &packet)) {
+                self.transmit(0, exit, packet);
+            }
+            return;
         }
         if destination.is_multicast() {
             self.outbox.push((Exit::Echo(end_port), packet.clone()));
@@ -90,10 +111,19 @@ impl Chip {
         self.transmit(0, end_port, packet);
     }
 
-    /// Puts a packet on a cable, if the port's state allows. `input` is 0 for the node's own.
+    /// Puts a packet in the outbox, if it may leave. `input` is 0 for the node's own.
     pub(super) fn transmit(&mut self, input: u8, number: u8, mut packet: Packet) {
+        if self.lets_out(input, number, &mut packet) {
+            let exit = if input == 0 { Exit::Own(number) } else { Exit::Transit(number) };
+            self.outbox.push((exit, packet));
+        }
+    }
+
+    /// Gives a packet its lane, and counts it. It says whether the port's state lets it leave.
+    #[inline(always)]
+    fn lets_out(&mut self, input: u8, number: u8, packet: &mut Packet) -> bool {
         if !self.has_port(number) {
-            return;
+            return false;
         }
         let mut may_leave = self.port(number).has_link;
         if !packet.is_management() {
@@ -102,25 +132,17 @@ impl Chip {
             may_leave &=
                 lane != Lrh::MANAGEMENT_LANE && self.port(number).info.state() == PortState::ACTIVE;
         }
-        let port = self.port_mut(number);
-        if !may_leave {
-            return port.count(PortCounter::TransmitDiscards, 1);
+        match may_leave {
+            true => self.port_mut(number).count_packet(packet.lrh(), TRANSMITTED),
+            false => self.port_mut(number).count(PortCounter::TransmitDiscards, 1),
         }
-        use PortCounter as C;
-        let counters = [
-            C::TransmitData,
-            C::TransmitPackets,
-            C::UnicastTransmitPackets,
-            C::MulticastTransmitPackets,
-        ];
-        port.count_packet(&packet, counters);
-        self.outbox
-            .push((if input == 0 { Exit::Own(number) } else { Exit::Transit(number) }, packet));
+        may_leave
     }
 
-    /// Takes a packet off a cable. It is dropped, passed on, or given back as the node's own.
-    pub(crate) fn accept(&mut self, number: u8, packet: Packet) -> Option<Arrival> {
-        let port = self.port_mut(number);
+    /// Takes a packet off a cable. It has no way on if it is dropped, or copied to the outbox.
+    #[inline]
+    pub(crate) fn accept(&mut self, number: u8, packet: &mut Packet) -> Option<Way> {
+        let (port, lrh) = (self.port_mut(number), packet.lrh());
         if !packet.is_whole() {
             port.count(PortCounter::ReceiveErrors, 1);
             return None;
@@ -128,27 +150,18 @@ impl Chip {
         if !packet.is_management() && port.info.state() < PortState::ARMED {
             return None;
         }
-        use PortCounter as C;
-        let counters = [
-            C::ReceiveData,
-            C::ReceivePackets,
-            C::UnicastReceivePackets,
-            C::MulticastReceivePackets,
-        ];
-        port.count_packet(&packet, counters);
+        port.count_packet(lrh, RECEIVED);
         if self.is_switch() {
-            return self.switch_packet(number, packet);
+            return match self.switch_packet(number, packet)? {
+                Way::Out(exit) if !self.lets_out(number, exit, packet) => None,
+                way => Some(way),
+            };
         }
-        let destination = packet.lrh().destination();
         let is_addressed = match packet.is_management() {
-            true => destination == Lid::PERMISSIVE,
-            false => destination.is_multicast(),
+            true => lrh.destination() == Lid::PERMISSIVE,
+            false => lrh.destination().is_multicast(),
         };
-        (is_addressed || self.port(number).owns(destination)).then_some(Arrival {
-            end_port: number,
-            physical_port: number,
-            packet,
-        })
+        (is_addressed || self.port(number).owns(lrh.destination())).then_some(Way::In(number))
     }
 
     /// Lets the link train, or holds it down.

@@ -17,7 +17,7 @@ use mad_core::wire::{
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-pub(crate) use self::link::{Arrival, Exit, LinkChange};
+pub(crate) use self::link::{Arrival, Exit, LinkChange, Way};
 pub(crate) use self::rate::active_rate;
 use crate::Packet;
 use crate::fault::{Fault, Faults, Site};
@@ -169,11 +169,12 @@ impl Chip {
 
     /// Whether it has an event or a notice that software has not taken.
     pub(crate) fn has_news(&self) -> bool {
-        !self.notices.is_empty() || self.end_ports().any(|port| !self.port(port).events.is_empty())
+        let end_ports = if self.is_switch() { &self.ports[..1] } else { &self.ports };
+        !self.notices.is_empty() || end_ports.iter().any(|port| !port.events.is_empty())
     }
 
     /// The fault, if any, that strikes this port at this chance.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn strike(
         &mut self,
         port: u8,

@@ -4,48 +4,46 @@ use mad_core::directed::{self, Hop, Station};
 use mad_core::driver::PortCounter;
 use mad_core::wire::Lid;
 
-use super::{Arrival, Chip};
+use super::{Chip, Way};
 use crate::Packet;
 
 impl Chip {
-    pub(super) fn switch_packet(&mut self, input: u8, mut packet: Packet) -> Option<Arrival> {
+    #[inline]
+    pub(super) fn switch_packet(&mut self, input: u8, packet: &mut Packet) -> Option<Way> {
         let destination = packet.lrh().destination();
-        let is_own = self.port(0).owns(destination)
-            || (destination == Lid::PERMISSIVE && packet.is_management());
+        let is_own = (destination == Lid::PERMISSIVE && packet.is_management())
+            || self.port(0).owns(destination);
         if !is_own {
-            self.forward(input, packet);
-            return None;
+            return self.route(input, packet).map(Way::Out);
         }
         if packet.is_management()
-            && let Some(mut mad) = packet.mad()
+            && let Some(mad) = &mut packet.mad()
             && let Some(mut smp) = mad.directed_mut()
         {
             let station = Station::switch(self.node.port_count());
             match directed::arrive(&mut smp, station, input).ok()? {
                 Hop::Out(output) => {
-                    packet.replace_mad(&mad);
+                    packet.replace_mad(mad);
                     packet.edit_lrh(|lrh| {
                         lrh.set_source(Lid::PERMISSIVE).set_destination(Lid::PERMISSIVE)
                     });
-                    self.transmit(input, output, packet);
-                    return None;
+                    return Some(Way::Out(output));
                 }
                 Hop::ToLid(next) if !self.port(0).owns(next) => {
                     let own = self.port(0).info.lid();
-                    packet.replace_mad(&mad);
+                    packet.replace_mad(mad);
                     packet.edit_lrh(|lrh| lrh.set_source(own).set_destination(next));
-                    self.forward(input, packet);
-                    return None;
+                    return self.route(input, packet).map(Way::Out);
                 }
                 // Port 0's dispatcher applies the rules itself, so it gets the SMP as it came.
                 _ => {}
             }
         }
-        Some(Arrival { end_port: 0, physical_port: input, packet })
+        Some(Way::In(0))
     }
 
-    /// Sends a packet on by its DLID.
-    pub(super) fn forward(&mut self, input: u8, packet: Packet) {
+    /// The one port by which the packet's DLID leaves. A multicast is copied to the outbox instead.
+    pub(super) fn route(&mut self, input: u8, packet: &Packet) -> Option<u8> {
         let destination = packet.lrh().destination();
         if destination.is_multicast() {
             for output in 1..=self.node.port_count() {
@@ -53,14 +51,14 @@ impl Chip {
                     self.transmit(input, output, packet.clone());
                 }
             }
-            return;
+            return None;
         }
         let is_listed = self.switch.is_some_and(|switch| destination <= switch.linear_top());
-        match self.linear_forwarding.get(usize::from(destination.to_u16())) {
-            Some(&output) if is_listed && output != 0 && self.has_port(output) => {
-                self.transmit(input, output, packet);
-            }
-            _ => self.port_mut(input).count(PortCounter::ReceiveSwitchRelayErrors, 1),
+        let output = self.linear_forwarding.get(usize::from(destination.to_u16())).copied();
+        let output = output.filter(|&output| is_listed && output != 0 && self.has_port(output));
+        if output.is_none() {
+            self.port_mut(input).count(PortCounter::ReceiveSwitchRelayErrors, 1);
         }
+        output
     }
 }

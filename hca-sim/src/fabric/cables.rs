@@ -7,9 +7,9 @@ use mad_core::driver::PortCounter;
 use mad_core::wire::Mtu;
 
 use super::Fabric;
-use super::schedule::Happening;
+use super::schedule::{Happening, Schedule};
 use crate::Packet;
-use crate::chip::{Exit, LinkChange};
+use crate::chip::{Arrival, ChipPort, Exit, LinkChange, Way};
 use crate::fault::{Fault, Site};
 use crate::topology::PortId;
 
@@ -25,7 +25,43 @@ const TRAINING_TIME: Duration = Duration::from_millis(1);
 /// after it has opened the port (policy).
 const CARD_TRAINING_TIME: Duration = Duration::from_secs(1);
 
+impl Schedule {
+    /// Has a packet cross the port's cable, behind those that wait for it.
+    #[inline(always)]
+    fn carry(&mut self, now: Instant, port: &mut ChipPort, packet: Packet, delay: Duration) {
+        let Some(at) = port.peer.filter(|_| port.has_link) else { return };
+        // In plain nanoseconds, as each `Duration` would cost a division on every hop.
+        let (now, rate) = (now.as_nanos(), u64::from(port.rate.megabits_per_second()));
+        let start = port.busy_until.as_nanos().max(now);
+        if start > now && (start - now).saturating_mul(rate) / 8000 > MOST_QUEUED {
+            return port.count(PortCounter::TransmitDiscards, 1);
+        }
+        let bits = packet.as_bytes().len() as u64 * 8;
+        port.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
+        // Both ends go down together, so their epochs agree.
+        let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
+        self.add(arrival, Happening::Arrival { at, link_epoch, packet });
+    }
+}
+
 impl Fabric {
+    /// A packet has reached the end of a cable.
+    #[inline]
+    pub(super) fn arrive(&mut self, at: PortId, link_epoch: u32, mut packet: Packet) {
+        let (node, physical_port) = (at.node(), at.number());
+        let chip = self.nodes[node].chip_mut();
+        if chip.port(physical_port).link_epoch != link_epoch {
+            return;
+        }
+        match chip.accept(physical_port, &mut packet) {
+            Some(Way::In(end_port)) => {
+                self.deliver(node, Arrival { end_port, physical_port, packet });
+            }
+            Some(Way::Out(exit)) => self.depart(PortId::new(node, exit), Site::Transit, packet),
+            None => self.collect(node),
+        }
+    }
+
     /// Takes away what a node's chip has put out.
     pub(super) fn collect(&mut self, node: usize) {
         let chip = self.nodes[node].chip_mut();
@@ -74,15 +110,17 @@ impl Fabric {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn depart(&mut self, from: PortId, site: Site, packet: Packet) {
-        if self.held.is_empty() && self.nodes[from.node()].chip().faults.is_empty() {
-            self.put_on_cable(from, packet, Duration::ZERO);
+        let chip = self.nodes[from.node()].chip_mut();
+        if self.held.is_empty() && chip.faults.is_empty() {
+            self.schedule.carry(self.now, chip.port_mut(from.number()), packet, Duration::ZERO);
         } else {
             self.depart_among_faults(from, site, packet);
         }
     }
 
+    #[cold]
     fn depart_among_faults(&mut self, from: PortId, site: Site, mut packet: Packet) {
         let chip = self.nodes[from.node()].chip_mut();
         let fault = chip.strike(from.number(), site, Some(&mut packet));
@@ -111,19 +149,7 @@ impl Fabric {
 
     fn put_on_cable(&mut self, from: PortId, packet: Packet, delay: Duration) {
         let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
-        let Some(at) = port.peer.filter(|_| port.has_link) else { return };
-        // In plain nanoseconds, as each `Duration` would cost a division on every hop.
-        let (now, rate) = (self.now.as_nanos(), u64::from(port.rate.megabits_per_second()));
-        let start = port.busy_until.as_nanos().max(now);
-        let queued = (start - now).saturating_mul(rate) / 8000;
-        if queued > MOST_QUEUED {
-            return port.count(PortCounter::TransmitDiscards, 1);
-        }
-        let bits = packet.as_bytes().len() as u64 * 8;
-        port.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
-        // Both ends go down together, so their epochs agree.
-        let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
-        self.schedule.add(arrival, Happening::Arrival { at, link_epoch, packet });
+        self.schedule.carry(self.now, port, packet, delay);
     }
 
     /// Sets a port's largest MTU, and has both ends of its link use the best that they share.

@@ -17,6 +17,7 @@ impl Fabric {
 
     /// The time before which nothing will happen; `None` if nothing ever will without a call.
     /// A caller that follows a real clock can sleep until then.
+    #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
         match self.touched.is_empty() {
             true => self.schedule.next_time().map(|time| time.max(self.now)),
@@ -54,13 +55,13 @@ impl Fabric {
             }
             // What the caller did to a node happens now. It is settled here rather than through
             // the schedule, so that a condition that only looks at a port lets time move on.
-            let mut has_touched = false;
-            while let Some(node) = self.touched.pop_first() {
-                self.settle(node);
-                has_touched = true;
-            }
-            if has_touched && is_done(self) {
-                return true;
+            if !self.touched.is_empty() {
+                while let Some(node) = self.touched.pop_first() {
+                    self.settle(node);
+                }
+                if is_done(self) {
+                    return true;
+                }
             }
             let Some((time, happening)) = self.schedule.take(end) else {
                 self.now = self.now.max(end);
@@ -88,15 +89,7 @@ impl Fabric {
 
     fn happen(&mut self, happening: Happening) {
         match happening {
-            Happening::Arrival { at, link_epoch, packet } => {
-                let chip = self.nodes[at.node()].chip_mut();
-                if chip.port(at.number()).link_epoch == link_epoch {
-                    match chip.accept(at.number(), packet) {
-                        Some(arrival) => self.deliver(at.node(), arrival),
-                        None => self.collect(at.node()),
-                    }
-                }
-            }
+            Happening::Arrival { at, link_epoch, packet } => self.arrive(at, link_epoch, packet),
             Happening::Loopback { at, packet } => {
                 self.deliver(
                     at.node(),
@@ -113,7 +106,7 @@ impl Fabric {
         }
     }
 
-    fn deliver(&mut self, node: usize, arrival: Arrival) {
+    pub(super) fn deliver(&mut self, node: usize, arrival: Arrival) {
         self.nodes[node].receive(self.now, self.seed, arrival);
         self.settle(node);
     }

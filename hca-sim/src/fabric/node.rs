@@ -12,6 +12,7 @@ use super::DriverKind;
 use crate::arena::Arena;
 use crate::card::{Bus, CardConfig, PciCard};
 use crate::chip::{Arrival, Chip};
+use crate::deadline::earliest;
 use crate::device::{Device, FaultyDriver};
 use crate::hca::SimHca;
 use crate::mthca::{Setup, Tavor};
@@ -117,12 +118,13 @@ impl Node {
     }
 
     /// The device and the MAD layer, which are started if they have not been.
+    #[inline]
     #[track_caller]
     pub(crate) fn start(&mut self, now: Instant, seed: u64) -> &mut Running {
         assert!(self.card.is_none(), "the node is another machine's card, and has no MAD layer");
         let running = self.running.get_or_insert_with(|| {
             let chip = self.dormant.take().expect("a node is dormant or running");
-            Box::new(Running::boot(*chip, self.driver, self.setup, now, seed))
+            Running::boot(chip, self.driver, self.setup, now, seed)
         });
         running.driver.set_time(now);
         running
@@ -130,13 +132,21 @@ impl Node {
 }
 
 impl Running {
-    fn boot(mut chip: Chip, kind: DriverKind, setup: Setup, now: Instant, seed: u64) -> Self {
+    #[cold]
+    #[inline(never)]
+    fn boot(
+        mut chip: Box<Chip>,
+        kind: DriverKind,
+        setup: Setup,
+        now: Instant,
+        seed: u64,
+    ) -> Box<Self> {
         // Faults are for a running node, and must not depend on when it is first needed.
         let faults = std::mem::take(&mut chip.faults);
         let (ports, seed) = (chip.end_ports(), seed ^ chip.node.node_guid().get());
         let device: Box<dyn Device> = match kind {
-            DriverKind::Sim => Box::new(SimHca::new(chip)),
-            DriverKind::Mthca => Box::new(Tavor::new(chip, setup)),
+            DriverKind::Sim => Box::new(SimHca::new(*chip)),
+            DriverKind::Mthca => Box::new(Tavor::new(*chip, setup)),
         };
         let mut driver = FaultyDriver::new(device);
         driver.set_time(now);
@@ -151,14 +161,14 @@ impl Running {
             .with_cm(Cm::new(Vec::new(), 0));
         stack.open(now, &mut driver).expect("a fresh device with no faults opens");
         driver.device.chip_mut().faults = faults;
-        Self { driver, stack, residents: Vec::new(), activity: 0 }
+        Box::new(Self { driver, stack, residents: Vec::new(), activity: 0 })
     }
 
     /// Runs the software and the hardware in turn until neither has more to do now, and says when
     /// to come back.
     fn settle(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..MAX_ROUNDS {
-            let by_stack = self.stack.poll(now, &mut self.driver, POLL_BUDGET);
+            let by_stack = self.stack.poll(now, self.driver.for_poll(), POLL_BUDGET);
             let mut by_residents = 0;
             for (number, resident) in &self.residents {
                 if let Some(port) = self.stack.port(*number) {
@@ -180,11 +190,9 @@ impl Running {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
+        let own = earliest(self.stack.next_deadline(), self.driver.device.next_deadline());
         let residents =
             self.residents.iter().map(|(_, resident)| resident.borrow().next_deadline());
-        residents
-            .chain([self.stack.next_deadline(), self.driver.device.next_deadline()])
-            .flatten()
-            .min()
+        residents.fold(own, earliest)
     }
 }

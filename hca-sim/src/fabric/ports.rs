@@ -12,6 +12,8 @@ use crate::arena::Arena;
 use crate::resident::Resident;
 use crate::topology::PortId;
 
+const NOT_AN_END_PORT: &str = "this is not an end port; a switch has only port 0";
+
 impl Fabric {
     /// The MAD layer of an end port, with at least [`Limits::DEFAULT`]. The fabric polls it, so
     /// all that is left to do is to register, send and take events.
@@ -29,10 +31,10 @@ impl Fabric {
     /// # Panics
     ///
     /// If it is not an end port.
+    #[inline]
     #[track_caller]
     pub fn port_with(&mut self, port: PortId, limits: Limits) -> &mut Port<Arena> {
-        self.touch(port);
-        let port = self.open_port(port);
+        let port = self.touch(port).stack.port(port.number()).expect(NOT_AN_END_PORT);
         let limits = limits.max(port.limits());
         if limits != port.limits() {
             port.grow(limits, Arena::new(limits)).expect("the arena is made for these limits");
@@ -93,10 +95,7 @@ impl Fabric {
     #[track_caller]
     pub(super) fn open_port(&mut self, port: PortId) -> &mut Port<Arena> {
         let running = self.nodes[port.node()].start(self.now, self.seed);
-        running
-            .stack
-            .port(port.number())
-            .expect("this is not an end port; a switch has only port 0")
+        running.stack.port(port.number()).expect(NOT_AN_END_PORT)
     }
 
     pub(super) fn house(&mut self, port: PortId, resident: Rc<RefCell<dyn Resident>>) {

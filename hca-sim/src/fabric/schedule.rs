@@ -1,13 +1,16 @@
 //! The one queue of things that are going to happen.
 
 use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use mad_core::Instant;
 
 use crate::Packet;
 use crate::chip::LinkChange;
 use crate::topology::PortId;
+
+/// Longer than a MAD takes across an idle cable, and shorter than any timer (policy).
+const SOON_NANOS: u64 = 2000;
 
 pub(super) enum Happening {
     /// A packet reaches the end of a cable, unless the link has gone down since `link_epoch`.
@@ -27,23 +30,24 @@ pub(super) enum Happening {
     Wake(usize),
 }
 
-/// The heap moves its entries about, so they only point to the happenings.
 struct Entry {
-    /// The time above a sequence number, so that things at one instant happen in the order in which
-    /// they were scheduled. As one number they compare without a branch.
-    order: u128,
-    place: usize,
+    at: Instant,
+    /// Things at one instant happen in the order in which they were scheduled.
+    sequence: u64,
+    happening: Happening,
 }
 
 impl Entry {
-    fn time(&self) -> Instant {
-        Instant::from_nanos((self.order >> u64::BITS) as u64)
+    /// As one number, entries compare without a branch.
+    fn order(&self) -> u128 {
+        u128::from(self.at.as_nanos()) << u64::BITS | u128::from(self.sequence)
     }
 }
 
+/// The earliest is the greatest, which a heap gives first.
 impl Ord for Entry {
     fn cmp(&self, other: &Self) -> Ordering {
-        other.order.cmp(&self.order)
+        other.order().cmp(&self.order())
     }
 }
 
@@ -54,13 +58,13 @@ impl PartialOrd for Entry {
 
     /// The one comparison that the heap makes.
     fn le(&self, other: &Self) -> bool {
-        other.order <= self.order
+        other.order() <= self.order()
     }
 }
 
 impl PartialEq for Entry {
     fn eq(&self, other: &Self) -> bool {
-        self.order == other.order
+        self.order() == other.order()
     }
 }
 
@@ -68,35 +72,85 @@ impl Eq for Entry {}
 
 #[derive(Default)]
 pub(super) struct Schedule {
-    entries: BinaryHeap<Entry>,
-    places: Vec<Option<Happening>>,
-    free_places: Vec<usize>,
+    /// What is due soon and came in order, as most hops do. It needs no sorting.
+    line: VecDeque<Entry>,
+    others: BinaryHeap<Entry>,
+    /// The time of the last happening that was taken.
+    present: Instant,
     sequence: u64,
 }
 
 impl Schedule {
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, at: Instant, happening: Happening) {
-        let place = self.free_places.pop().unwrap_or_else(|| {
-            self.places.push(None);
-            self.places.len() - 1
-        });
-        self.places[place] = Some(happening);
         self.sequence += 1;
-        let order = u128::from(at.as_nanos()) << u64::BITS | u128::from(self.sequence);
-        self.entries.push(Entry { order, place });
+        let entry = Entry { at, sequence: self.sequence, happening };
+        // Something far off at the end of the line would keep all else out of it.
+        let is_soon = at.as_nanos().saturating_sub(self.present.as_nanos()) <= SOON_NANOS;
+        if is_soon && self.line.back().is_none_or(|last| last.at <= at) {
+            self.line.push_back(entry);
+        } else {
+            self.others.push(entry);
+        }
     }
 
+    #[inline]
     pub(super) fn next_time(&self) -> Option<Instant> {
-        self.entries.peek().map(Entry::time)
+        match (self.line.front(), self.others.peek()) {
+            (Some(first), Some(other)) => Some(first.at.min(other.at)),
+            (first, other) => Some(first.or(other)?.at),
+        }
     }
 
     /// The next happening, if it is no later than `limit`.
     #[inline]
     pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, Happening)> {
-        self.entries.peek().filter(|entry| entry.time() <= limit)?;
-        let entry = self.entries.pop()?;
-        self.free_places.push(entry.place);
-        Some((entry.time(), self.places[entry.place].take()?))
+        let entry = match (self.line.front(), self.others.peek()) {
+            (Some(first), other)
+                if first.at <= limit && other.is_none_or(|other| other <= first) =>
+            {
+                self.line.pop_front()?
+            }
+            (_, Some(other)) if other.at <= limit => self.others.pop()?,
+            _ => return None,
+        };
+        self.present = entry.at;
+        Some((entry.at, entry.happening))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use rand_xoshiro::SplitMix64;
+    use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn things_happen_by_time_and_then_in_the_order_of_their_scheduling() {
+        let mut random = SplitMix64::seed_from_u64(1);
+        // Coarse, so that many times are equal.
+        let mut after = |now: Instant| {
+            Instant::from_nanos(now.as_nanos() + random.next_u64() % 8 * SOON_NANOS / 4)
+        };
+        let (mut schedule, mut sorted) = (Schedule::default(), BTreeSet::new());
+        let mut now = Instant::ZERO;
+        for number in 0..10_000 {
+            let at = after(now);
+            schedule.add(at, Happening::Wake(number));
+            sorted.insert((at, number));
+            if number % 4 != 0 {
+                continue;
+            }
+            now = after(now);
+            while let Some((at, Happening::Wake(taken))) = schedule.take(now) {
+                assert!(at <= now);
+                assert_eq!(Some((at, taken)), sorted.pop_first());
+            }
+            assert_eq!(schedule.next_time(), sorted.first().map(|&(at, _)| at));
+            assert!(schedule.next_time().is_none_or(|next| next > now));
+        }
     }
 }

@@ -19,7 +19,8 @@ pub(super) const FIRST_DATA_QPN: u32 = 0x400;
 
 pub(super) struct Resources {
     pub(super) mad_ports: Vec<MadPort>,
-    inbox: Vec<u8>,
+    /// A receive's completion takes it along, and the poll of that brings it back.
+    pub(super) inbox: Vec<u8>,
     /// The scatter list of every MAD's receive.
     pub(super) inbox_spans: Rc<[Span]>,
     pub(super) pds: Table<PdRecord>,
@@ -163,7 +164,7 @@ impl Host for Resources {
 
     fn complete(&mut self, qpn: Qpn, done: Done) {
         if let Some(qp) = mad_qp(qpn) {
-            let buffer = std::mem::take(&mut self.inbox);
+            let buffer = done.source.map(|_| std::mem::take(&mut self.inbox));
             if let Some(port) = self.mad_port(qp.port()) {
                 port.complete(qp.interface(), &done, buffer);
             }

@@ -11,6 +11,7 @@ use mad_core::qp::{QpAttributes, QpState};
 use mad_core::verbs::Verbs;
 use mad_core::wire::{Capabilities, Qpn};
 
+use super::host::Resources;
 use super::{SimHca, posting};
 use crate::chip::Chip;
 use crate::fault::Site;
@@ -53,11 +54,12 @@ struct Entry {
     interface: Interface,
     queue: Queue,
     completion: Completion,
-    buffer: Vec<u8>,
+    /// Only for a receive that succeeded.
+    buffer: Option<Vec<u8>>,
 }
 
 impl MadPort {
-    pub(super) fn complete(&mut self, interface: Interface, done: &Done, buffer: Vec<u8>) {
+    pub(super) fn complete(&mut self, interface: Interface, done: &Done, buffer: Option<Vec<u8>>) {
         let id = WorkId::new(done.tag);
         let completion = match (done.status, done.source) {
             (CompletionStatus::SUCCESS, Some((info, _))) => Completion::received(id, info),
@@ -74,11 +76,23 @@ impl MadPort {
 
     /// The queue has room for all that can be posted, so only a fault makes it overrun.
     pub(super) fn publish(&mut self, chip: &mut Chip) {
+        if chip.faults.is_empty() && !self.has_overrun {
+            self.published = self.entries.len();
+            return;
+        }
         while self.published < self.entries.len() && !self.has_overrun {
             self.has_overrun = chip.strike(self.number, Site::Completion, None).is_some();
             self.published += usize::from(!self.has_overrun);
         }
         self.entries.truncate(self.published);
+    }
+}
+
+#[cold]
+fn not_open(chip: &Chip, port: u8) -> DriverError {
+    match chip.end_ports().contains(&port) {
+        true => DriverError::Invalid("the port is not open"),
+        false => DriverError::NoSuchPort(port),
     }
 }
 
@@ -88,8 +102,7 @@ impl SimHca {
     }
 
     fn mad_port(&mut self, port: u8) -> Result<&mut MadPort, DriverError> {
-        self.require_end_port(port)?;
-        self.resources.mad_port(port).ok_or(DriverError::Invalid("the port is not open"))
+        self.resources.mad_port(port).ok_or_else(|| not_open(&self.chip, port))
     }
 }
 
@@ -162,7 +175,7 @@ impl Driver for SimHca {
                 pkey_index: Some(address.pkey_index()),
                 exit_port: send.exit_port(),
             };
-            let pieces = vec![Piece::Inline(send.payload().to_vec())];
+            let pieces = [Piece::Inline(send.payload().to_vec())];
             self.engine.post_send(
                 engine_qpn(qp),
                 Send::new(send.id().get(), Action::Datagram(destination), pieces),
@@ -186,10 +199,15 @@ impl Driver for SimHca {
     }
 
     fn poll_cq(&mut self, port: u8, batch: &mut Completions<'_>) -> Result<(), DriverError> {
-        let port = self.mad_port(port)?;
-        while let Some(entry) = port.entries.front() {
-            let Some(buffer) = batch.push(entry.completion) else { return Ok(()) };
-            buffer[..entry.buffer.len()].copy_from_slice(&entry.buffer);
+        let Resources { mad_ports, inbox, .. } = &mut self.resources;
+        let open = mad_ports.iter_mut().find(|open| open.number == port);
+        let port = open.ok_or_else(|| not_open(&self.chip, port))?;
+        while let Some(entry) = port.entries.front_mut() {
+            let Some(into) = batch.push(entry.completion) else { return Ok(()) };
+            if let Some(buffer) = entry.buffer.take() {
+                into[..buffer.len()].copy_from_slice(&buffer);
+                *inbox = buffer;
+            }
             let record = &mut port.qps[entry.interface as usize];
             match entry.queue {
                 Queue::Send => record.sends -= 1,

@@ -7,7 +7,7 @@ use mad_core::verbs::{Handle, Operation, Payload, Qp, QpConfig, ReceiveWork, Seg
 use super::SimHca;
 use super::objects::Posted;
 use super::transition::require;
-use crate::transport::{Action, Destination, Piece, Queue, Receive, Send, Span};
+use crate::transport::{Action, Destination, Piece, Pieces, Queue, Receive, Send, Span};
 
 pub(super) fn require_sending(state: QpState) -> Result<(), DriverError> {
     let has_been_ready = !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr);
@@ -125,7 +125,7 @@ impl SimHca {
                     bytes.len() <= config.max_inline(),
                     "the inline payload is longer than the QP was made for",
                 )?;
-                (vec![Piece::Inline(bytes.to_vec())], &[][..])
+                (Pieces::from([Piece::Inline(bytes.to_vec())]), &[][..])
             }
             _ => return Err(DriverError::Unsupported("this kind of payload")),
         };

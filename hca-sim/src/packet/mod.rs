@@ -75,8 +75,9 @@ impl Packet {
             bytes.extend(grh.as_bytes());
         }
         bytes.extend(bth.set_pad_count((unpadded.wrapping_neg() % 4) as u8).as_bytes());
-        parts.iter().for_each(|part| bytes.extend(*part));
-        bytes.resize(frame_len + VCRC_LEN, 0);
+        parts.iter().filter(|part| !part.is_empty()).for_each(|part| bytes.extend(*part));
+        bytes.resize(frame_len - ICRC_LEN, 0);
+        bytes.extend([0; ICRC_LEN + VCRC_LEN]);
         Self { bytes, has_crcs: false }
     }
 
@@ -104,7 +105,7 @@ impl Packet {
 
     /// The local route header.
     pub fn lrh(&self) -> Lrh {
-        Lrh::from_prefix(&self.bytes).unwrap_or_default()
+        Lrh::from_prefix(&self.bytes).expect("no packet is made without one")
     }
 
     /// The global route header, if it has one.
@@ -132,11 +133,13 @@ impl Packet {
     /// The MAD, if it is a datagram of that size for QP0 or QP1.
     #[inline]
     pub fn mad(&self) -> Option<Mad> {
-        let (bth, body) = (self.bth(), self.body());
+        const LEN: usize = Bth::LEN + Deth::LEN + Mad::LEN + ICRC_LEN + VCRC_LEN;
+        let transport: &[u8; LEN] = self.bytes.get(self.bth_offset()..)?.try_into().ok()?;
+        let bth = Bth::from_prefix(transport)?;
         let is_mad = bth.opcode() == Opcode::UD_SEND_ONLY
             && matches!(bth.destination_qp(), Qpn::SMI | Qpn::GSI)
-            && body.len() == Deth::LEN + Mad::LEN;
-        is_mad.then(|| Mad::from_prefix(&body[Deth::LEN..]))?
+            && bth.pad_count() == 0;
+        if is_mad { Mad::from_prefix(&transport[Bth::LEN + Deth::LEN..]) } else { None }
     }
 
     pub(crate) fn is_management(&self) -> bool {
@@ -144,6 +147,7 @@ impl Packet {
     }
 
     /// Changes the LRH of a whole packet, as a port or a switch may.
+    #[inline]
     pub(crate) fn edit_lrh(&mut self, edit: impl FnOnce(&mut Lrh) -> &mut Lrh) {
         let mut lrh = self.lrh();
         self.bytes[..Lrh::LEN].copy_from_slice(edit(&mut lrh).as_bytes());
@@ -151,6 +155,7 @@ impl Packet {
     }
 
     /// Replaces what [`Self::mad`] gave.
+    #[inline]
     pub(crate) fn replace_mad(&mut self, mad: &Mad) {
         let start = self.bth_offset() + Bth::LEN + Deth::LEN;
         self.bytes[start..start + Mad::LEN].copy_from_slice(mad.as_bytes());

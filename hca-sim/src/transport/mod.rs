@@ -27,7 +27,7 @@ use mad_core::wire::{Gid, Qpn};
 
 use self::qp::Qp;
 pub(crate) use self::work::{
-    Action, Destination, Done, Piece, QpEvent, Queue, Receive, Send, Service, Span,
+    Action, Destination, Done, Piece, Pieces, QpEvent, Queue, Receive, Send, Service, Span,
 };
 use crate::chip::{Arrival, Chip};
 

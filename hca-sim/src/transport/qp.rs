@@ -15,6 +15,7 @@ use super::work::ReceiveQueue;
 use super::{Done, Env, QpEvent, Queue, Send, Service};
 use crate::Packet;
 use crate::chip::Arrival;
+use crate::deadline::earliest;
 
 pub(super) struct Qp {
     pub(super) number: Qpn,
@@ -63,7 +64,7 @@ impl Qp {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.requester.deadline().into_iter().chain(self.resume_at).min()
+        earliest(self.requester.deadline(), self.resume_at)
     }
 
     pub(super) fn status(&self) -> QpStatus {

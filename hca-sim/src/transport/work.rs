@@ -7,6 +7,7 @@ use mad_core::Route;
 use mad_core::driver::{CompletionStatus, Interface, ReceiveInfo};
 use mad_core::verbs::{RemoteAddress, WorkKind};
 use mad_core::wire::{QKey, Qpn};
+use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Service {
@@ -31,6 +32,9 @@ pub(crate) enum Piece {
     Memory(Span),
     Inline(Vec<u8>),
 }
+
+/// A gather list. Most have one entry, which takes no allocation.
+pub(crate) type Pieces = SmallVec<[Piece; 1]>;
 
 impl Piece {
     pub(crate) fn len(&self) -> u64 {
@@ -84,7 +88,7 @@ pub(crate) struct Send {
     /// The front end's name for it.
     pub(crate) tag: u64,
     pub(crate) action: Action,
-    pub(crate) pieces: Vec<Piece>,
+    pub(crate) pieces: Pieces,
     pub(crate) immediate: Option<u32>,
     pub(crate) signaled: bool,
     pub(crate) solicited: bool,
@@ -93,11 +97,11 @@ pub(crate) struct Send {
 
 impl Send {
     /// A signaled request with no options.
-    pub(crate) fn new(tag: u64, action: Action, pieces: Vec<Piece>) -> Self {
+    pub(crate) fn new(tag: u64, action: Action, pieces: impl Into<Pieces>) -> Self {
         Self {
             tag,
             action,
-            pieces,
+            pieces: pieces.into(),
             immediate: None,
             signaled: true,
             solicited: false,

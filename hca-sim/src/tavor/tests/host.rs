@@ -224,11 +224,11 @@ impl Host {
     pub(super) fn pump(&mut self) -> Vec<Packet> {
         let mut sent = Vec::new();
         while self.card.run(&mut self.ram) || !self.card.chip().outbox.is_empty() {
-            for packet in self.take_packets() {
+            for mut packet in self.take_packets() {
                 sent.push(packet.clone());
                 let port = if packet.lrh().source() == Lid::new(2) { 1 } else { 2 };
-                if let Some(arrival) = self.card.chip_mut().accept(port, packet) {
-                    self.card.receive(&mut self.ram, arrival);
+                if self.card.chip_mut().accept(port, &mut packet).is_some() {
+                    self.arrive(port, packet);
                 }
             }
         }
