@@ -18,9 +18,10 @@ use crate::hca::SimHca;
 use crate::mthca::{Setup, Tavor};
 use crate::resident::Resident;
 
-/// What a node needs for its SMA and PMA alone. A port grows when an agent moves in.
+/// What a node needs for its SMA and PMA alone, which is room for a reply and a trap at once, since it
+/// runs after every packet. A port grows when an agent moves in.
 const IDLE_LIMITS: Limits =
-    Limits::SMALL.with_agents(2).with_sends(0).with_receives(4).with_replies(4);
+    Limits::SMALL.with_agents(2).with_sends(0).with_receives(4).with_replies(2);
 const POLL_BUDGET: usize = 64;
 /// A node that is still busy after so many rounds at one instant is made to let time pass.
 const MAX_ROUNDS: usize = 10_000;
