@@ -208,6 +208,16 @@ fn a_switch_sends_and_replies_by_the_port_that_the_path_names() {
 }
 
 #[test]
+fn an_agent_is_told_the_port_at_which_an_smp_arrived() {
+    for (number, switch_ports, arrival) in [(2, None, 2), (0, Some(8), 3)] {
+        let (mut rig, agent) = on_port(number, switch_ports);
+        rig.mock.receive(Smi, from_peer(Smi).with_arrival_port(3), None, &smp(&[1], 1));
+        rig.poll();
+        assert_eq!(rig.received(agent)[0].arrival_port(), arrival);
+    }
+}
+
+#[test]
 fn a_combined_route_changes_over_at_the_switches() {
     let (requester, target) = (Lid::new(4), Lid::new(20));
     let mut mad = edited(smp(&[3], 0), |smp| _ = smp.set_source(requester).set_destination(target));

@@ -3,12 +3,17 @@
 mod directed_route;
 mod embedding;
 mod every_send_ends_once;
+mod limits;
 mod mistakes;
 mod mock;
+mod rebuilding;
 mod receiving;
 mod recovery;
 mod registration;
+mod reports;
 mod rig;
 mod rmpp;
 mod sending;
+mod services;
 mod teardown;
+mod tids;

@@ -72,6 +72,7 @@ pub(crate) struct Mock {
     pub open_script: VecDeque<Option<DriverError>>,
     pub query_script: VecDeque<Option<DriverError>>,
     pub poll_error: Option<DriverError>,
+    pub cq_polls: usize,
     /// Fails the call of any kind that comes after this many.
     pub calls_until_failure: Option<usize>,
     pub firmware: Option<Firmware>,
@@ -97,6 +98,7 @@ impl Default for Mock {
             open_script: VecDeque::new(),
             query_script: VecDeque::new(),
             poll_error: None,
+            cq_polls: 0,
             calls_until_failure: None,
             firmware: None,
             offered_to_firmware: 0,
@@ -262,6 +264,7 @@ impl Driver for Mock {
 
     fn poll_cq(&mut self, port: u8, batch: &mut Completions<'_>) -> Result<(), DriverError> {
         assert!(self.open_ports.contains(&port));
+        self.cq_polls += 1;
         while batch.room() > 0
             && let Some(entry) = self.cq.pop_front()
         {

@@ -1,6 +1,6 @@
-use mad_core::driver::{
-    Completion, CompletionStatus, DeviceEvent, DriverError, QueueDepths, WorkId,
-};
+//! Resuming a QP from SQE after a send error.
+
+use mad_core::driver::{Completion, CompletionStatus, DriverError, QueueDepths, WorkId};
 use mad_core::qp::QpState;
 use mad_core::wire::Method;
 use mad_core::*;
@@ -8,10 +8,10 @@ use mad_core::*;
 use crate::mock::{BROKEN, Mock, SEND_ERROR, VENDOR_CODE};
 use crate::rig::*;
 
-const FLUSHED: Result<(), SendFailure> = Err(SendFailure::Flushed);
+pub(crate) const FLUSHED: Result<(), SendFailure> = Err(SendFailure::Flushed);
 
 /// A rig with sends 0, 1 and 2 in the hardware.
-fn three_posted(options: SendOptions) -> (Rig, AgentId) {
+pub(crate) fn three_posted(options: SendOptions) -> (Rig, AgentId) {
     let mut rig = Rig::with(
         Mock::default(),
         PortConfig::new(1, Limits::DEFAULT).with_depths(QueueDepths::new(3, 8)),
@@ -28,11 +28,6 @@ fn is_own_error(result: Result<(), SendFailure>) -> bool {
         result,
         Err(SendFailure::Hardware { status: SEND_ERROR, vendor_code: VENDOR_CODE, .. })
     )
-}
-
-fn qp_events(rig: &mut Rig, agent: AgentId) -> Vec<QpEvent> {
-    let of_qp = |event| if let Event::Qp(event) = event { Some(event) } else { None };
-    rig.events(agent).into_iter().filter_map(of_qp).collect()
 }
 
 #[test]
@@ -196,130 +191,6 @@ fn unlimited_retries_of_a_lasting_error_are_paced() {
 }
 
 #[test]
-fn a_failed_recovery_marks_nothing_and_the_qp_is_rebuilt() {
-    let (mut rig, agent) = three_posted(to_peer());
-    let (bystander, on_qp0) = (rig.client(), rig.port.register(Registration::smi()).unwrap());
-    rig.send(agent, 3, to_peer());
-    rig.mock.modify_script.push_back(Some(BROKEN));
-    rig.mock.send_error(Gsi);
-    rig.run();
-    assert_eq!(rig.ends(agent)[1..], [(1, FLUSHED), (2, FLUSHED), (3, Ok(()))]);
-    let states: Vec<_> = rig.mock.transitions.iter().map(|transition| transition.3).collect();
-    assert_eq!(states, [QpState::Reset, QpState::Init, QpState::Rtr, QpState::Rts]);
-    assert_eq!(qp_events(&mut rig, bystander), [QpEvent::Failed, QpEvent::Rebuilt]);
-    assert_eq!(rig.events(on_qp0), []);
-}
-
-#[test]
-fn a_receive_error_is_not_parsed_and_leads_to_a_rebuild_not_to_sqe_recovery() {
-    let (mut rig, agent) = three_posted(to_peer().timeout(ms(10)));
-    rig.mock.transmit(Gsi);
-    rig.mock.receive_error(Gsi);
-    rig.poll();
-    assert_eq!(rig.mock.transitions[0].3, QpState::Reset);
-    assert_eq!((rig.mock.offered_to_firmware, rig.mock.qp(Gsi).receives.len()), (0, 8));
-    assert_eq!(
-        [Counter::SqeRecoveries, Counter::QpRebuilds].map(|counter| rig.port.counter(counter)),
-        [0, 1]
-    );
-
-    // The request that had left is still open.
-    rig.answer(&rig.last_sent());
-    assert_eq!(rig.ends(agent), [(1, FLUSHED), (2, FLUSHED), (0, Ok(()))]);
-}
-
-#[test]
-fn a_qp_that_the_device_reports_as_failed_is_rebuilt() {
-    let (mut rig, agent) = three_posted(to_peer());
-    rig.mock.events.push_back(DeviceEvent::QpFailed(Gsi));
-    rig.run();
-    assert_eq!(rig.ends(agent), [(0, FLUSHED), (1, FLUSHED), (2, FLUSHED)]);
-    assert_eq!(rig.port.counter(Counter::QpRebuilds), 1);
-}
-
-#[test]
-fn rebuilding_is_bounded_and_can_be_asked_for_again() {
-    let (mut rig, agent) = three_posted(to_peer());
-    let watcher = rig.client();
-    rig.send(agent, 3, to_peer());
-    rig.mock.modify_script.extend([Some(BROKEN); 20]);
-    rig.mock.receive_error(Gsi);
-    rig.run_for(ms(60_000));
-    assert_eq!((rig.mock.modify_script.len(), rig.port.next_deadline()), (12, None));
-    assert_eq!(qp_events(&mut rig, watcher), [QpEvent::Failed, QpEvent::Lost]);
-    assert_eq!(rig.ends(agent).last(), Some(&(3, Err(SendFailure::QpLost))));
-    assert_eq!(rig.port.send(agent, &get(), to_peer()), Err(Error::QpLost(Gsi)));
-
-    rig.mock.modify_script.clear();
-    rig.port.rebuild();
-    rig.send(agent, 4, to_peer());
-    rig.run();
-    assert_eq!((qp_events(&mut rig, watcher), rig.wire()), (vec![QpEvent::Rebuilt], vec![4]));
-}
-
-#[test]
-fn with_no_attempts_a_failed_qp_is_left_to_the_caller() {
-    let mut rig =
-        Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL).with_rebuild_attempts(0));
-    let agent = rig.port.register(Registration::smi()).unwrap();
-    rig.mock.transitions.clear();
-    rig.mock.receive_error(Smi);
-    rig.run_for(ms(1000));
-    assert_eq!(rig.mock.transitions, []);
-    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Failed, QpEvent::Lost]);
-    rig.port.rebuild();
-    rig.run();
-    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Rebuilt]);
-}
-
-#[test]
-fn failures_with_useful_work_between_them_never_add_up() {
-    let (mut rig, agent) = three_posted(to_peer());
-    for number in 10..50 {
-        rig.mock.receive_error(Gsi);
-        rig.poll();
-        rig.send(agent, number, to_peer());
-        rig.run();
-    }
-    assert_eq!(rig.wire(), (10..50).collect::<Vec<_>>());
-}
-
-#[test]
-fn a_command_that_never_ends_counts_as_failed() {
-    let (mut rig, agent) = three_posted(to_peer());
-    rig.mock.modify_script.extend(std::iter::repeat_n(Some(DriverError::Again), 200_000));
-    rig.mock.send_error(Gsi);
-    rig.run_for(ms(200_000));
-    assert_eq!((rig.ends(agent).len(), rig.port.counter(Counter::QpsLost)), (3, 1));
-}
-
-#[test]
-fn a_failed_completion_queue_has_the_port_opened_again() {
-    let (mut rig, agent) = three_posted(to_peer());
-    let on_qp0 = rig.port.register(Registration::smi()).unwrap();
-    rig.send(agent, 3, to_peer());
-    rig.mock.transmit(Gsi);
-    rig.mock.poll_error = Some(BROKEN);
-    rig.mock.open_script.extend([Some(BROKEN); 2]);
-    rig.run_for(ms(100));
-    assert_eq!(rig.ends(agent), [(0, Ok(())), (1, FLUSHED), (2, FLUSHED), (3, Ok(()))]);
-    assert_eq!(qp_events(&mut rig, on_qp0), [QpEvent::Failed, QpEvent::Rebuilt]);
-    assert_eq!(rig.mock.qp(Smi).receives.len(), 8);
-}
-
-#[test]
-fn a_port_that_cannot_be_opened_again_is_given_up() {
-    let (mut rig, agent) = three_posted(to_peer());
-    rig.mock.poll_error = Some(BROKEN);
-    rig.mock.open_script.extend([Some(BROKEN); 8]);
-    rig.run_for(ms(60_000));
-    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Failed, QpEvent::Lost]);
-    rig.port.rebuild();
-    rig.run();
-    assert_eq!(qp_events(&mut rig, agent), [QpEvent::Rebuilt]);
-}
-
-#[test]
 fn completions_that_name_nothing_are_counted_and_ignored() {
     let (mut rig, agent) = three_posted(to_peer());
     let first = rig.mock.qp(Gsi).sends[0].id;
@@ -334,4 +205,18 @@ fn completions_that_name_nothing_are_counted_and_ignored() {
     }
     rig.poll();
     assert_eq!((rig.events(agent), rig.port.counter(Counter::StrayCompletions)), (vec![], 4));
+}
+
+#[test]
+fn a_cancelled_send_that_is_flushed_is_not_posted_again() {
+    let (mut rig, agent) = three_posted(to_peer());
+    rig.mock.transmit(Gsi);
+    rig.poll();
+    let id = rig.send(agent, 3, to_peer());
+    rig.poll();
+    rig.port.cancel(id).unwrap();
+    rig.mock.send_error(Gsi);
+    rig.run();
+    assert!(rig.ends(agent).contains(&(3, Err(SendFailure::Cancelled))));
+    assert_eq!(rig.wire(), [0, 2]);
 }

@@ -226,3 +226,9 @@ fn requests_outside_every_table_match_no_agent() {
     }
     assert!(agents.iter().all(|&agent| rig.events(agent).is_empty()));
 }
+
+#[test]
+fn registrations_for_rmpp_can_be_compared() {
+    assert_eq!(Registration::gsi().rmpp(1), Registration::gsi().rmpp(1));
+    assert_ne!(Registration::gsi().rmpp(1), Registration::gsi().own_rmpp());
+}

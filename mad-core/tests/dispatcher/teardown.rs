@@ -183,3 +183,14 @@ fn a_handle_means_nothing_to_another_port_or_to_a_later_life() {
     later.register(Registration::gsi()).unwrap();
     assert_eq!(later.unregister(agent), Err(Error::StaleAgent));
 }
+
+#[test]
+fn a_send_that_an_earlier_port_left_in_the_storage_is_not_open() {
+    let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::SMALL));
+    let agent = rig.client();
+    let send = rig.send(agent, 1, to_peer());
+    let old = rig.port.grow(Limits::DEFAULT, arena(Limits::DEFAULT)).unwrap();
+    let config = PortConfig::new(2, Limits::SMALL);
+    let mut other = Port::open(rig.now, &mut Mock::default(), config, old).unwrap();
+    assert_eq!(other.cancel(send), Err(Error::SendEnded));
+}

@@ -303,3 +303,20 @@ fn a_tid_that_is_used_again_gets_a_fresh_transfer() {
         assert_eq!(rig.messages(agent), [data(400)]);
     }
 }
+
+#[test]
+fn a_segment_beyond_the_last_is_no_part_of_the_message() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let (all, longer) = (segments(GET_TABLE, TID, 500), segments(GET_TABLE, TID, 1000));
+    feed(&mut rig, &all, [1, 3]);
+    rig.arrive(&longer[3]);
+    assert_eq!(feed(&mut rig, &all, [2]), [Ack(3, 65)]);
+    assert_eq!(rig.messages(agent), [data(500)]);
+}
+
+#[test]
+fn a_repeat_of_a_responses_first_segment_keeps_what_has_come() {
+    let (mut rig, agent, all) = asking(Registration::gsi().rmpp(1), 600);
+    assert_eq!(feed(&mut rig, &all, [1, 2, 1, 3]), [Ack(1, 65), Ack(2, 65), Ack(3, 65)]);
+    assert_eq!(rig.messages(agent), [data(600)]);
+}

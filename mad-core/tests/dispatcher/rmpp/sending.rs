@@ -281,3 +281,25 @@ fn unlimited_retries_of_a_segment_are_paced() {
     rig.run_for(ms(4000));
     assert_eq!(rig.seen(), [Data(2)]);
 }
+
+#[test]
+fn a_mad_with_rmpp_active_is_a_transfer_only_if_the_port_runs_rmpp_for_its_agent() {
+    let mut rig = Rig::new();
+    let by_port = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    let by_itself = rig.port.register(Registration::gsi().own_rmpp()).unwrap();
+    for agent in [by_port, by_itself] {
+        rig.port.send(agent, &segments(GET_TABLE, TID, 1)[0], to_peer()).unwrap();
+    }
+    rig.run();
+    assert_eq!((rig.ends(by_port), rig.ends(by_itself)), (vec![], vec![(0, Ok(()))]));
+    let first = rig.mock.wire[0].mad;
+    ack(&mut rig, &first, 1, 1);
+    assert_eq!(rig.ends(by_port), [(0, Ok(()))]);
+}
+
+#[test]
+fn an_ack_that_only_opens_the_window_lets_more_segments_go() {
+    let (mut rig, _, first) = started(GET_TABLE.response(), 1000, to_peer());
+    assert_eq!(ack(&mut rig, &first, 1, 1), []);
+    assert_eq!(ack(&mut rig, &first, 1, 3), data_from(2..=3));
+}
