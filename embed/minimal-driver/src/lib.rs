@@ -34,7 +34,7 @@ pub trait Link {
 
 /// A MAD and its headers.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, clippy::exhaustive_structs, reason = "the fields are those of the wire")]
+#[expect(missing_docs, reason = "the fields are those of the wire")]
 pub struct Packet {
     pub source: Lid,
     pub destination: Lid,
