@@ -15,7 +15,7 @@ mod transport;
 
 #[test]
 fn the_manual_explains_every_breach() {
-    let manual = include_str!("../../../../docs/card-model.md");
+    let manual = include_str!("../../../docs/card-model.md");
     for rule in super::Rule::ALL {
         assert!(manual.contains(&format!("| `{}` |", rule.name())), "{}", rule.name());
     }
