@@ -1,105 +1,21 @@
 //! Cuts the caller's storage into tables.
 
-use mad_core::driver::DriverError;
-use mad_core::verbs::Handle;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::Profile;
 use crate::dma::Memory;
+use crate::hw::PORTS;
 use crate::hw::context::SEGMENT_PAGES;
 use crate::pci::SavedConfig;
 use crate::queue::{EntryRing, MadGeometry, Slot, pages_for};
 use crate::records::{
-    AhRecord, Attachment, CqRecord, Object, PORTS, PdRecord, PortTables, QpRecord, RegionRecord,
-    SPECIAL_QPS,
+    AhRecord, Attachment, CqRecord, PdRecord, PortTables, QpRecord, RegionRecord, SPECIAL_QPS,
 };
-use crate::{Profile, Result};
+use crate::runs::Runs;
+use crate::table::Table;
 
 /// The command inbox and outbox are the first two pages of the page table.
 pub(crate) const MAILBOX_PAGES: u32 = 2;
-
-const OUT_OF_RANGE: DriverError = DriverError::Device("the driver's tables are inconsistent");
-
-/// Records by index.
-pub(crate) struct Table<'a, T> {
-    pub records: &'a mut [T],
-    /// The first records are the driver's own, and no handle names them.
-    reserved: u32,
-}
-
-impl<'a, T> Table<'a, T> {
-    pub(crate) fn new(records: &'a mut [T], reserved: u32) -> Self {
-        Self { records, reserved }
-    }
-
-    pub(crate) fn len(&self) -> u32 {
-        self.records.len() as u32
-    }
-
-    pub(crate) fn get(&self, index: u32) -> Result<&T> {
-        self.records.get(index as usize).ok_or(OUT_OF_RANGE)
-    }
-
-    pub(crate) fn at(&mut self, index: u32) -> Result<&mut T> {
-        self.records.get_mut(index as usize).ok_or(OUT_OF_RANGE)
-    }
-
-    pub(crate) fn into_record(self, index: u32) -> Result<&'a mut T> {
-        self.records.get_mut(index as usize).ok_or(OUT_OF_RANGE)
-    }
-}
-
-impl<T: Object> Table<'_, T> {
-    /// The record that a caller's handle names.
-    pub(crate) fn find(&self, handle: Handle) -> Result<&T> {
-        let is_possible = handle.index() >= self.reserved && handle.generation() != 0;
-        self.records
-            .get(handle.index() as usize)
-            .filter(|record| is_possible && record.generation() == handle.generation())
-            .ok_or(DriverError::Stale(T::KIND))
-    }
-
-    /// The index of a live handle.
-    pub(crate) fn index_of(&self, handle: Handle) -> Result<u32> {
-        self.find(handle).map(|_| handle.index())
-    }
-
-    pub(crate) fn is_live(&self, index: u32) -> bool {
-        self.get(index).is_ok_and(|record| record.generation() != 0)
-    }
-
-    pub(crate) fn vacancy(&self) -> Result<u32> {
-        (self.reserved..self.len())
-            .find(|&index| !self.is_live(index))
-            .ok_or(DriverError::Exhausted(T::TABLE))
-    }
-}
-
-/// Hands out runs of consecutive units, first fit. It keeps a byte for each unit.
-pub(crate) struct Runs<'a>(&'a mut [u8]);
-
-impl Runs<'_> {
-    pub(crate) fn take(&mut self, floor: u32, len: u32) -> Option<u32> {
-        let mut start = floor;
-        for (index, &is_taken) in self.0.iter().enumerate().skip(floor as usize) {
-            let end = (index as u32).wrapping_add(1);
-            if is_taken != 0 {
-                start = end;
-            } else if end.wrapping_sub(start) == len {
-                self.mark(start, len, 1);
-                return Some(start);
-            }
-        }
-        None
-    }
-
-    pub(crate) fn give_back(&mut self, start: u32, len: u32) {
-        self.mark(start, len, 0);
-    }
-
-    fn mark(&mut self, start: u32, len: u32, value: u8) {
-        self.0.iter_mut().skip(start as usize).take(len as usize).for_each(|unit| *unit = value);
-    }
-}
 
 /// An amount of, or a place in, each of the three things that are handed out in runs.
 ///
@@ -258,6 +174,13 @@ impl Layout {
             slot_runs: Runs(cut!(rest, u8, self.total.slots)),
         };
         Some((pages, tables))
+    }
+}
+
+impl Profile {
+    /// The bytes of storage that [`Mthca::start`](crate::Mthca::start) needs.
+    pub const fn arena_len(&self) -> usize {
+        Layout::of(self).len()
     }
 }
 

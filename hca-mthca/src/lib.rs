@@ -46,10 +46,13 @@ mod device;
 mod dma;
 mod hw;
 mod pci;
+mod placement;
 mod platform;
 mod profile;
 mod queue;
 mod records;
+mod runs;
+mod table;
 mod traits;
 
 #[cfg(test)]

@@ -4,8 +4,6 @@ use core::time::Duration;
 
 use mad_core::driver::QueueDepths;
 
-use crate::arena::Layout;
-
 /// The sizes of the driver's tables and the card's.
 ///
 /// It costs [`arena_len`](Self::arena_len) bytes of storage. DMA memory is taken only when a queue
@@ -99,11 +97,6 @@ impl Profile {
             max_segments: 4,
             responder_resources: 4,
         }
-    }
-
-    /// The bytes of storage that [`Mthca::start`](crate::Mthca::start) needs.
-    pub const fn arena_len(&self) -> usize {
-        Layout::of(self).len()
     }
 
     /// The most that [`open_port`](mad_core::driver::Driver::open_port) grants.

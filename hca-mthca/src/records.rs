@@ -2,7 +2,7 @@
 
 use mad_core::Address;
 use mad_core::driver::{DriverError, Interface};
-use mad_core::qp::{QpState, QpType};
+use mad_core::qp::{Access, QpState, QpType};
 use mad_core::verbs::{Cq, Handle, Qp};
 use mad_core::wire::{PKey, QKey, Qpn};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -11,25 +11,13 @@ use crate::Result;
 use crate::bus::Translation;
 use crate::dma::Memory;
 use crate::hw::address::{AddressVector, Headers};
-use crate::hw::qp_context::{state_code, state_of};
+use crate::hw::qp_context::{QpFacts, state_code, state_of};
+use crate::hw::{MAX_GUIDS, MAX_PKEYS, PORTS};
 use crate::queue::{CompletionQueue, WorkQueues};
+use crate::table::Object;
 
-pub(crate) const PORTS: u32 = 2;
 /// QP0 of each port and then QP1 of each come first in the QP table, as they do in the card's.
 pub(crate) const SPECIAL_QPS: u32 = 2 * PORTS;
-
-pub(crate) const MAX_PKEYS: usize = 64;
-pub(crate) const MAX_GUIDS: usize = 32;
-
-/// A record that a handle can name.
-pub(crate) trait Object {
-    const KIND: &str;
-    /// What runs out when the table is full.
-    const TABLE: &str;
-
-    /// Zero if the record is free.
-    fn generation(&self) -> u32;
-}
 
 macro_rules! objects {
     ($($(#[$meta:meta])* $name:ident($kind:literal, $table:literal) { $($fields:tt)* })*) => {$(
@@ -158,6 +146,19 @@ impl QpRecord {
         let (pkey, psn) = (PKey::new(u16::from_be_bytes(*pkey)), self.send_psn);
         self.send_psn = psn.wrapping_add(1);
         Ok(Headers::new(from, to, pkey, QKey::new(self.qkey), psn))
+    }
+
+    #[inline]
+    pub(crate) fn facts(&self) -> QpFacts {
+        QpFacts {
+            qp_type: self.qp_type(),
+            qpn: self.queues.qpn,
+            wqe_key: self.queues.buffer.translation.key,
+            port: self.port,
+            pkey_index: self.pkey_index,
+            access: Access::from_bits(self.access),
+            responder_resources: self.responder_resources,
+        }
     }
 
     pub(crate) fn qp_type(&self) -> QpType {

@@ -108,7 +108,7 @@ impl Pair {
         self.nodes[0].stack.port(1).unwrap().send(agent, request, options).unwrap();
         let mut answer = None;
         loop {
-            self.now = self.now + Duration::from_millis(1);
+            self.now += Duration::from_millis(1);
             for node in &mut self.nodes {
                 node.stack.poll(self.now, &mut node.device, 16);
             }

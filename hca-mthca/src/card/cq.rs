@@ -11,7 +11,8 @@ use crate::arena::Share;
 use crate::hw::context::{CqContext, TRANSLATED};
 use crate::hw::{NUMBER_MASK, command, log2_ceil};
 use crate::queue::{CompletionQueue, EntryRing, Finished, arm_command};
-use crate::records::{CqRecord, Object};
+use crate::records::CqRecord;
+use crate::table::Object;
 
 impl Card<'_> {
     /// Makes the CQ at a free index, with a power of two of entries.
@@ -116,7 +117,7 @@ impl Card<'_> {
                 Ok(None) | Err(_) => break,
             };
             self.release_holds(&finished.ring, finished.retired)?;
-            *completion = finished.work_completion(self.tables.qps.get(qp)?);
+            *completion = finished.work_completion(&self.tables.qps.get(qp)?.facts());
             count = count.wrapping_add(1);
         }
         if self.state.fault.is_none() {

@@ -7,7 +7,8 @@ use mad_core::verbs::{AddressHandle, Handle, Pd};
 use super::{Card, require};
 use crate::Result;
 use crate::hw::address::AddressVector;
-use crate::records::{AhRecord, Object, PdRecord};
+use crate::records::{AhRecord, PdRecord};
+use crate::table::Object;
 
 impl Card<'_> {
     pub(crate) fn alloc_pd(&mut self) -> Result<Pd> {

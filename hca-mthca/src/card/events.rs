@@ -13,9 +13,9 @@ use super::translation::Owner;
 use crate::arena::{Share, event_queue_entries};
 use crate::hw::context::{EqContext, TRANSLATED};
 use crate::hw::entries::{Eqe, event};
-use crate::hw::{Doorbell, NUMBER_MASK, command, log2_ceil, register};
+use crate::hw::{Doorbell, NUMBER_MASK, PORTS, command, log2_ceil, register};
 use crate::queue::EntryRing;
-use crate::records::{PORTS, SPECIAL_QPS};
+use crate::records::SPECIAL_QPS;
 use crate::{Interrupts, Result};
 
 /// Commands of the EQ doorbell.

@@ -8,10 +8,11 @@ use mad_core::wire::{AttributeId, NodeInfo};
 use super::Card;
 use crate::arena::MAILBOX_PAGES;
 use crate::dma::Memory;
-use crate::hw::init::{InitHca, Resources};
+use crate::hw::init::InitHca;
 use crate::hw::query::{Limits, QueryAdapter, QueryDdr, QueryDevLim, QueryFw};
-use crate::hw::{command, register};
-use crate::records::{PORTS, SPECIAL_QPS};
+use crate::hw::{PORTS, command, register};
+use crate::placement::Resources;
+use crate::records::SPECIAL_QPS;
 use crate::{PAGE_LEN, Result, pci};
 
 /// Policy: the most of the error buffer that is looked at.

@@ -11,10 +11,11 @@ use mad_core::wire::Mad;
 
 use super::{Card, post_each, require};
 use crate::arena::Share;
+use crate::hw::PORTS;
 use crate::hw::entries::ErrorCqe;
 use crate::hw::wqe::DataSegment;
 use crate::queue::{Finished, MadGeometry, Poster, Slot, TRAP_SLOTS};
-use crate::records::{PORTS, QpRecord};
+use crate::records::QpRecord;
 use crate::{Interrupts, Result};
 
 /// Policy: the most released CQEs that wait for one doorbell.
@@ -196,7 +197,9 @@ impl Card<'_> {
             });
         } else if finished.cqe.is_send() {
             batch.push(Completion::sent(id));
-        } else if let Some(into) = batch.push(Completion::received(id, finished.sender(qp))) {
+        } else if let Some(into) =
+            batch.push(Completion::received(id, finished.sender(&qp.facts())))
+        {
             self.bus.read(qp.queues.buffer, qp.queues.received_mad_address(finished.entry), into);
         }
         Ok(())

@@ -25,12 +25,11 @@ use mad_core::wire::{Guid, Mtu};
 use self::port::PortRecord;
 use crate::arena::{Layout, Tables};
 use crate::bus::Bus;
-use crate::hw::init::Resources;
-use crate::hw::power_of_two;
 use crate::hw::query::Limits;
 use crate::hw::wqe::{DataSegment, UNIT};
+use crate::hw::{PORTS, power_of_two};
+use crate::placement::Resources;
 use crate::queue::{EntryRing, Shape};
-use crate::records::PORTS;
 use crate::{Interrupts, Platform, Profile, Result};
 
 /// What the driver knows apart from its tables.

@@ -10,7 +10,8 @@ use crate::Result;
 use crate::arena::Share;
 use crate::hw::{NUMBER_MASK, command};
 use crate::queue::Shape;
-use crate::records::{Object, QpRecord};
+use crate::records::QpRecord;
+use crate::table::Object;
 
 impl Card<'_> {
     /// The card's number for a QP's domain.

@@ -8,7 +8,8 @@ use super::translation::{Mapping, Owner, Pages};
 use super::{Card, require};
 use crate::arena::Share;
 use crate::dma::Memory;
-use crate::records::{Object, RegionRecord};
+use crate::records::RegionRecord;
+use crate::table::Object;
 use crate::{PAGE_LEN, Result};
 
 const REMOTE_CHANGES: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);

@@ -104,7 +104,7 @@ impl Card<'_> {
             with.alternate = AddressVector::along(self.local_route(path.port(), &path.route())?);
         }
         let mut context = QpContext::ZERO;
-        context.encode(qp, change, &with);
+        context.encode(&qp.facts(), change, &with);
         self.fill_inbox(&context.0)
     }
 

@@ -6,10 +6,10 @@ use mad_core::verbs::{Operation, Payload, Qp, ReceiveWork, Segment, SendWork};
 
 use super::{Card, post_each, require};
 use crate::Result;
-use crate::arena::Table;
 use crate::hw::wqe::{DataSegment, MAX_MESSAGE_LEN};
 use crate::queue::{Poster, Ring};
 use crate::records::{QpRecord, RegionRecord};
+use crate::table::Table;
 
 const ATOMIC_LEN: u32 = 8;
 

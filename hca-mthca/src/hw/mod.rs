@@ -12,6 +12,11 @@ pub(crate) mod qp_context;
 pub(crate) mod query;
 pub(crate) mod wqe;
 
+pub(crate) const PORTS: u32 = 2;
+/// The longest tables of a port that the driver reads.
+pub(crate) const MAX_PKEYS: usize = 64;
+pub(crate) const MAX_GUIDS: usize = 32;
+
 /// Offsets in BAR 0.
 pub(crate) mod register {
     pub(crate) const WINDOW_LEN: u32 = 1 << 20;

@@ -10,7 +10,6 @@ use mad_core::wire::{Gid, Mtu, QKey, Qpn};
 use super::address::AddressVector as Path;
 use super::command::{self, Command};
 use super::{bits_if, log2_ceil, power_of_two};
-use crate::records::QpRecord;
 
 layout! {
     /// The mask of optional fields, and from byte 8 the context.
@@ -111,6 +110,23 @@ pub(crate) fn command_for(change: &Transition<'_>, qpn: u32) -> Command {
     command.on(qpn | bits_if(notify, command::NOTIFY_WHEN_DRAINED))
 }
 
+/// What the driver's record of a QP gives to its context and to its completions.
+pub(crate) struct QpFacts {
+    pub qp_type: QpType,
+    pub qpn: u32,
+    pub wqe_key: u32,
+    pub port: u8,
+    pub pkey_index: u16,
+    pub access: Access,
+    pub responder_resources: u8,
+}
+
+impl QpFacts {
+    fn is_special(&self) -> bool {
+        matches!(self.qp_type, QpType::Smi | QpType::Gsi)
+    }
+}
+
 /// What a context says that is in neither the QP's record nor the transition.
 pub(crate) struct Surroundings {
     pub uar: u32,
@@ -125,8 +141,8 @@ pub(crate) struct Surroundings {
 
 impl QpContext {
     /// The card takes from it only what the transition requires and what the mask names.
-    pub(crate) fn encode(&mut self, qp: &QpRecord, change: &Transition<'_>, with: &Surroundings) {
-        let service: u32 = match qp.qp_type() {
+    pub(crate) fn encode(&mut self, qp: &QpFacts, change: &Transition<'_>, with: &Surroundings) {
+        let service: u32 = match qp.qp_type {
             QpType::Rc => 0,
             QpType::Uc => 1,
             QpType::Ud => 3,
@@ -138,13 +154,13 @@ impl QpContext {
             _ => 3,
         };
         let state = u32::from(state_code(change.to()));
-        let mtu = match qp.qp_type() {
+        let mtu = match qp.qp_type {
             QpType::Rc | QpType::Uc => change.path_mtu().map_or(0, |mtu| mtu.get() << 5 | 31),
             _ => Mtu::BYTES_2048.get() << 5 | 11,
         };
         // As in Linux, RC traffic gets a schedule queue apart from that of MADs.
         let is_scheduled =
-            (qp.qp_type(), change.from(), change.to()) == (QpType::Rc, QpState::Init, QpState::Rtr);
+            (qp.qp_type, change.from(), change.to()) == (QpType::Rc, QpState::Init, QpState::Rtr);
         let rnr_timer = u32::from(change.min_rnr_timer().map_or(0, RnrTimer::get));
         let receive_psn = change.receive_psn().map_or(0, Psn::get);
 
@@ -153,10 +169,10 @@ impl QpContext {
             .set(Self::SCHEDULE_QUEUE, is_scheduled.into())
             .set(Self::MTU, mtu)
             .set(Self::UAR, with.uar)
-            .set(Self::QPN, qp.queues.qpn)
+            .set(Self::QPN, qp.qpn)
             .set(Self::REMOTE_QPN, change.destination_qp().map_or(0, Qpn::get))
             .set(Self::PD, with.pd)
-            .set(Self::WQE_KEY, qp.queues.buffer.translation.key)
+            .set(Self::WQE_KEY, qp.wqe_key)
             .set(Self::REQUESTER, requester(qp, change))
             .set(Self::SEND_PSN, change.send_psn().map_or(0, Psn::get))
             .set(Self::SEND_CQ, with.send_cq)
@@ -274,7 +290,7 @@ fn depth_field(depth: Option<u8>) -> u32 {
     u32::from(log2_ceil(depth.unwrap_or(0).into())) << 21
 }
 
-fn requester(qp: &QpRecord, change: &Transition<'_>) -> u32 {
+fn requester(qp: &QpFacts, change: &Transition<'_>) -> u32 {
     PACING
         | depth_field(change.initiator_depth())
         | u32::from(change.retry_count().map_or(0, RetryCount::get)) << 16
@@ -283,8 +299,8 @@ fn requester(qp: &QpRecord, change: &Transition<'_>) -> u32 {
         | bits_if(qp.is_special(), SIGNAL_ALL)
 }
 
-fn responder(qp: &QpRecord, change: &Transition<'_>) -> u32 {
-    let access = change.access().unwrap_or(Access::from_bits(qp.access));
+fn responder(qp: &QpFacts, change: &Transition<'_>) -> u32 {
+    let access = change.access().unwrap_or(qp.access);
     let asked = REMOTE_ACCESS.iter().filter(|(flag, _)| access.contains(*flag));
     let asked = asked.fold(0, |all, (_, bit)| all | bit);
     let has_resources = change.responder_resources().unwrap_or(qp.responder_resources) != 0;

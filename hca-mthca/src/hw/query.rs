@@ -2,10 +2,9 @@
 
 use mad_core::driver::DriverError;
 
-use super::power_of_two;
 use super::wqe::{MAX_WQE_LEN, UNIT};
+use super::{MAX_GUIDS, MAX_PKEYS, PORTS, power_of_two};
 use crate::Result;
-use crate::records::{MAX_GUIDS, MAX_PKEYS, PORTS};
 
 layout! {
     QueryFw[0x3c] {

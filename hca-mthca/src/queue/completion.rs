@@ -8,12 +8,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{EntryRing, Ring, Slot, WorkQueues};
 use crate::Result;
-use crate::arena::Table;
 use crate::bus::Bus;
 use crate::hw::Doorbell;
 use crate::hw::entries::{Arrival, Cqe, ErrorCqe};
+use crate::hw::qp_context::QpFacts;
 use crate::hw::wqe::{SIZE_MASK, opcode};
-use crate::records::QpRecord;
+use crate::table::Table;
 
 /// Commands of the CQ doorbell.
 const ADVANCE: u8 = 1;
@@ -153,16 +153,16 @@ impl Finished {
     }
 
     /// Who sent the datagram that a receive took.
-    pub(crate) fn sender(&self, qp: &QpRecord) -> ReceiveInfo {
+    pub(crate) fn sender(&self, qp: &QpFacts) -> ReceiveInfo {
         // QP1 accepts every partition, and reports the match where an immediate would be.
-        self.cqe.sender().with_pkey_index(match qp.qp_type() {
+        self.cqe.sender().with_pkey_index(match qp.qp_type {
             QpType::Gsi => (self.cqe.get(Cqe::IMMEDIATE) >> 16) as u16,
             _ => qp.pkey_index,
         })
     }
 
-    pub(crate) fn work_completion(&self, qp: &QpRecord) -> WorkCompletion {
-        let (id, qpn) = (self.id(), Qpn::new(qp.queues.qpn));
+    pub(crate) fn work_completion(&self, qp: &QpFacts) -> WorkCompletion {
+        let (id, qpn) = (self.id(), Qpn::new(qp.qpn));
         if let Some(error) = self.cqe.error() {
             let vendor_code = error.get(ErrorCqe::VENDOR_CODE).into();
             return WorkCompletion::failed(id, qpn, error.status(), vendor_code);
@@ -184,7 +184,7 @@ impl Finished {
             Some(Arrival::SendWithImmediate) => (WorkKind::Receive, immediate),
             _ => (WorkKind::Receive, None),
         };
-        let is_connected = matches!(qp.qp_type(), QpType::Rc | QpType::Uc);
+        let is_connected = matches!(qp.qp_type, QpType::Rc | QpType::Uc);
         WorkCompletion::succeeded(id, qpn, kind)
             .with_length(count)
             .with_immediate(immediate)

@@ -6,7 +6,6 @@ use mad_core::wire::{Lid, Lrh};
 
 use super::{Ring, Slot, WorkQueues};
 use crate::Result;
-use crate::arena::Table;
 use crate::bus::{Buffer, Bus};
 use crate::hw::address::{Headers, ICRC_LEN};
 use crate::hw::wqe::{
@@ -14,6 +13,7 @@ use crate::hw::wqe::{
     RemoteSegment, UNIT, link, opcode,
 };
 use crate::hw::{Doorbell, bits_if};
+use crate::table::Table;
 
 /// A gather or scatter list. It must fit the WQE.
 type Gather<'a> = &'a mut dyn Iterator<Item = DataSegment>;

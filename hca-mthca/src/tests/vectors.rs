@@ -16,13 +16,13 @@ use serde_json::{Value, json};
 
 use super::mock::{BUNDLED, Mock, hex};
 use super::schema::*;
-use crate::arena::Table;
 use crate::bus::{Buffer, Bus};
 use crate::dma::Memory;
 use crate::hw::address::{AddressVector, LocalRoute};
 use crate::hw::wqe::{DataSegment, opcode};
 use crate::queue::{CompletionQueue, EntryRing, Poster, Shape, Slot, pages_for};
 use crate::records::QpRecord;
+use crate::table::Table;
 
 /// What one step did, apart from its doorbells and its writes to the rings.
 #[derive(Default, Debug)]
@@ -193,7 +193,7 @@ impl<'a> Replay<'a> {
         assert_eq!(cqe.qpn(), { self.qp.queues.qpn });
         let source = (bus!(self), &Table::new(&mut self.slots, 0), &mut self.qp.queues);
         let finished = self.cq.take(source, cqe).unwrap();
-        let done = finished.work_completion(&self.qp);
+        let done = finished.work_completion(&self.qp.facts());
         let sender = done.source().unwrap_or(cqe.sender());
         let sent_immediate =
             [opcode::SEND, opcode::WRITE].map(|plain| plain | 1).contains(&finished.slot.opcode);

@@ -218,7 +218,7 @@ fn apply(step: &Step, rig: &mut Rig, ledger: &mut Ledger) -> Option<()> {
         }
         Step::TakeEvents(agent, most) => ledger.take(rig, pick(agent, &ledger.agents)?, most),
         Step::Poll(budget) => _ = rig.port.poll(rig.now, &mut rig.mock, budget),
-        Step::Wait(millis) => rig.now = rig.now + ms(millis),
+        Step::Wait(millis) => rig.now += ms(millis),
         Step::Transmit(interface) => _ = rig.mock.transmit(interface),
         Step::Answer(which, is_early) => {
             let posted = rig.mock.qps.iter().flat_map(|qp| &qp.sends).filter(|_| is_early);

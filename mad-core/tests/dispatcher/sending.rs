@@ -45,7 +45,7 @@ fn each_timeout_starts_when_the_hardware_has_sent() {
     rig.poll();
     assert_eq!(rig.port.next_deadline(), None);
 
-    rig.now = rig.now + ms(5000);
+    rig.now += ms(5000);
     rig.run_for(ms(399));
     assert_eq!((rig.mock.wire.len(), rig.events(agent)), (4, vec![]));
     assert!(rig.mock.wire.iter().all(|sent| sent.mad == rig.last_sent()));
@@ -273,7 +273,7 @@ fn a_response_that_waits_in_the_cq_beats_its_timeout() {
     let agent = rig.client();
     rig.send(agent, 1, to_peer().timeout(ms(10)));
     rig.run();
-    rig.now = rig.now + ms(50);
+    rig.now += ms(50);
     rig.answer(&rig.last_sent());
     assert_eq!(rig.ends(agent), [(1, Ok(()))]);
 }
@@ -369,7 +369,7 @@ fn fifty_thousand_timeouts_end_once_each_within_the_budget() {
     let ids = (0..COUNT).map(|number| rig.send(agent, number, to_peer().timeout(ms(10)))).collect();
     rig.run();
     let mut meddler = Meddler { ids, ends: vec![0; COUNT as usize + 1000] };
-    rig.now = rig.now + ms(10);
+    rig.now += ms(10);
     while rig.port.open_sends() > 0 {
         let before = rig.port.counter(Counter::Timeouts);
         rig.port.poll(rig.now, &mut rig.mock, 100);

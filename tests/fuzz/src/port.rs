@@ -348,9 +348,9 @@ impl Node {
             if self.stack.cm().slots_in_use() + self.stack.sa().slots_in_use() == 0 {
                 break;
             }
-            self.now = self.now + Duration::from_secs(20_000);
+            self.now += Duration::from_secs(20_000);
         }
-        self.now = self.now + Duration::from_secs(100);
+        self.now += Duration::from_secs(100);
         self.settle();
         assert!(self.sends.is_empty() && self.requests.is_empty());
         assert_eq!((self.stack.cm().slots_in_use(), self.stack.sa().slots_in_use()), (0, 0));
@@ -393,7 +393,7 @@ pub(crate) fn run(focus: Focus, script: Vec<Step>) {
                 }
             }
             Step::Wait { exponent } => {
-                node.now = node.now + Duration::from_micros(1 << (exponent % 27));
+                node.now += Duration::from_micros(1 << (exponent % 27));
             }
             Step::Change { which } => {
                 let events = [PortEvent::Down, PortEvent::PKeyChanged, PortEvent::ClientReregister];

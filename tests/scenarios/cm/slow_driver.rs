@@ -180,7 +180,7 @@ impl Host {
                 return (event, state);
             }
             self.driver.rig.settle();
-            self.now = self.now + ms(1);
+            self.now += ms(1);
         }
         panic!("no event came");
     }

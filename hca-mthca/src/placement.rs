@@ -1,0 +1,194 @@
+//! Places the card's context tables in its own memory.
+//!
+//! The driver reaches that memory only through commands, so it may be hidden from the bus.
+
+use core::ops::Range;
+
+use mad_core::driver::DriverError;
+
+use crate::arena::Layout;
+use crate::hw::context::{Mgm, Mpt, SEGMENT_LEN};
+use crate::hw::init::InitHca;
+use crate::hw::query::QueryDevLim as Card;
+use crate::hw::{bits_if, log2_ceil, power_of_two};
+use crate::{PAGE_LEN, Profile, Result};
+
+const CHECK_DATAGRAM_PORT: u32 = 1;
+const BIG_ENDIAN_HOST: u32 = 1 << 1;
+
+/// The card's record of one read or atomic that a peer has open.
+const RDB_ENTRY_LEN: u32 = 32;
+const LOG_EQS: u8 = 5;
+const LOG_PAGES_PER_MIB: u8 = 8;
+/// The size that Linux gives the multicast table: half buckets, half overflow.
+const LOG_MULTICAST_ENTRIES: u8 = 13;
+
+/// One of the card's tables. An object's number is its entry, with any upper bits.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Numbering {
+    /// The entries below this are the firmware's.
+    first: u32,
+    log_len: u8,
+}
+
+impl Numbering {
+    /// The last entry stays unused, so that no QP gets the number that means multicast.
+    fn new(first: u32, count: u32, log_most: u8, table: &'static str) -> Result<Self> {
+        let log_len = log2_ceil(first.saturating_add(count).saturating_add(1));
+        if log_len > log_most.min(24) {
+            return Err(DriverError::Exhausted(table));
+        }
+        Ok(Self { first, log_len })
+    }
+
+    /// The upper bits come from the generation, so a late packet or event misses the next user.
+    pub(crate) fn number(self, index: u32, generation: u32) -> u32 {
+        generation.wrapping_shl(self.log_len.into()) | self.first.wrapping_add(index)
+    }
+
+    pub(crate) fn entry(self, number: u32) -> u32 {
+        number & power_of_two(self.log_len).wrapping_sub(1)
+    }
+
+    /// The index in the driver's table. A reserved entry gives one that no table has.
+    pub(crate) fn index(self, number: u32) -> u32 {
+        self.entry(number).wrapping_sub(self.first)
+    }
+}
+
+/// Where things are in the card, and which numbers are the driver's.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Resources {
+    pub qps: Numbering,
+    pub cqs: Numbering,
+    /// The event queue's, then one for each CQ, each QP and each region.
+    pub mpts: Numbering,
+    /// The address of the driver's first MTT segment.
+    pub mtt: u64,
+    rdb: u32,
+    pub log_responder_resources: u8,
+    pub multicast_buckets: u16,
+    pub eq: u8,
+    pub uar: u8,
+    /// The driver's own domain. Those of its callers follow.
+    pub own_pd: u8,
+}
+
+/// Hands out the card's memory, each table aligned to its size.
+struct Ddr(Range<u64>);
+
+impl Ddr {
+    fn place(&mut self, entry_len: impl Into<u32>, log_entries: u8) -> Result<u64> {
+        let log_len = log2_ceil(entry_len.into()).saturating_add(log_entries).clamp(12, 62);
+        let mask = 1u64.wrapping_shl(log_len.into()).wrapping_sub(1);
+        let base = self.0.start.saturating_add(mask) & !mask;
+        if base < self.0.start || base | mask >= self.0.end {
+            return Err(DriverError::Exhausted("the card's memory for this profile"));
+        }
+        self.0.start = (base | mask).wrapping_add(1);
+        Ok(base)
+    }
+}
+
+impl Resources {
+    /// Fits the profile into the free part of the card's memory, and fills in INIT_HCA to match.
+    pub(crate) fn plan(
+        profile: &Profile,
+        card: &Card,
+        free: Range<u64>,
+        init: &mut InitHca,
+    ) -> Result<Self> {
+        let layout = Layout::of(profile);
+        let low = |field| power_of_two(card.get::<u8>(field) & 0xf);
+        let high = |field| card.get::<u8>(field) >> 4;
+        let log = |field| card.get::<u8>(field) & 0x1f;
+
+        // Port 1's QP0 must have an even number.
+        let first_qp = low(Card::LOG_RESERVED_QPS).max(2);
+        let qps = Numbering::new(first_qp, layout.qps, log(Card::LOG_QPS), "the card's QP table")?;
+        let first_cq = low(Card::LOG_RESERVED_CQS);
+        let cqs = Numbering::new(first_cq, layout.cqs, log(Card::LOG_CQS), "the card's CQ table")?;
+        let keys = layout.qps.wrapping_add(layout.cqs).wrapping_add(profile.regions());
+        let (first_mpt, keys) = (low(Card::LOG_RESERVED_MPTS), keys.wrapping_add(1));
+        let mpts = Numbering::new(first_mpt, keys, log(Card::LOG_MPTS), "the card's MPT")?;
+        let first_segment = power_of_two(high(Card::LOG_RESERVED_SEGMENTS_HIGH));
+        let (count, most) = (layout.total.segments, log(Card::LOG_SEGMENTS));
+        let segments = Numbering::new(first_segment, count, most, "the card's MTT")?;
+        let own_pd = high(Card::RESERVED_PDS_HIGH);
+        Numbering::new(own_pd.into(), profile.pds(), log(Card::LOG_PDS), "the card's PDs")?;
+
+        let log_multicast = log(Card::LOG_MULTICAST_ENTRIES).min(LOG_MULTICAST_ENTRIES);
+        let multicast_buckets = power_of_two(log_multicast) / 2;
+        if profile.multicast_attachments() > multicast_buckets {
+            return Err(DriverError::Exhausted("the card's multicast table"));
+        }
+        let eq = low(Card::LOG_RESERVED_EQS);
+        if eq >= power_of_two(LOG_EQS) {
+            return Err(DriverError::Exhausted("the card's EQ table"));
+        }
+        let log_responder_resources =
+            log2_ceil(profile.responder_resources()).min(log(Card::LOG_RESPONDER_RESOURCES));
+        // The driver makes no SRQs, but the firmware's own need a table.
+        let log_srqs = high(Card::LOG_RESERVED_SRQS_HIGH).wrapping_add(1).min(log(Card::LOG_SRQS));
+        let log_uars = log(Card::LOG_UAR_MIB).wrapping_add(LOG_PAGES_PER_MIB);
+
+        let mut ddr = Ddr(free);
+        let mtt = ddr.place(SEGMENT_LEN, segments.log_len)?;
+        let rdb = ddr.place(RDB_ENTRY_LEN, qps.log_len.wrapping_add(log_responder_resources))?;
+        for (field, entry_len, log_len) in [
+            (InitHca::QP_BASE_AND_LOG, Card::QP_CONTEXT_LEN, qps.log_len),
+            (InitHca::CQ_BASE_AND_LOG, Card::CQ_CONTEXT_LEN, cqs.log_len),
+            (InitHca::SRQ_BASE_AND_LOG, Card::SRQ_CONTEXT_LEN, log_srqs),
+            (InitHca::EQ_BASE_AND_LOG, Card::EQ_CONTEXT_LEN, LOG_EQS),
+        ] {
+            init.set(field, ddr.place(card.get(entry_len), log_len)? | u64::from(log_len));
+        }
+        for (field, entry_len, log_len) in [
+            (InitHca::EXTENDED_QP_BASE, card.get(Card::EXTENDED_QP_CONTEXT_LEN), qps.log_len),
+            (InitHca::UAR_SCRATCH_BASE, card.get(Card::UAR_SCRATCH_LEN), log_uars),
+            (InitHca::MPT_BASE, Mpt::LEN as u16, mpts.log_len),
+            (InitHca::MULTICAST_BASE, Mgm::LEN as u16, log_multicast),
+        ] {
+            init.set(field, ddr.place(entry_len, log_len)?);
+        }
+        // The fields left at zero choose MTT segments of 64 bytes and UAR pages of 4 KiB.
+        let byte_order = bits_if(cfg!(target_endian = "big"), BIG_ENDIAN_HOST);
+        init.set(InitHca::FLAGS, CHECK_DATAGRAM_PORT | byte_order)
+            .set(InitHca::RDB_BASE, rdb)
+            .set(InitHca::LOG_MULTICAST_ENTRY_LEN, log2_ceil(Mgm::LEN as u32).into())
+            .set(InitHca::MULTICAST_BUCKETS, multicast_buckets as u16)
+            .set(InitHca::LOG_MULTICAST_ENTRIES, log_multicast)
+            .set(InitHca::LOG_MPTS, mpts.log_len)
+            .set(InitHca::MTT_BASE, mtt);
+
+        Ok(Self {
+            qps,
+            cqs,
+            mpts,
+            mtt: mtt.wrapping_add(first_segment.wrapping_mul(SEGMENT_LEN).into()),
+            rdb: rdb as u32,
+            log_responder_resources,
+            multicast_buckets: multicast_buckets as u16,
+            eq: eq as u8,
+            // The same page as Linux uses, one past the first that is not reserved.
+            uar: high(Card::RESERVED_UARS_HIGH).wrapping_add(1),
+            own_pd,
+        })
+    }
+
+    /// The offset of the driver's UAR page in its BAR.
+    pub(crate) fn doorbells(&self) -> u32 {
+        u32::from(self.uar).wrapping_mul(PAGE_LEN as u32)
+    }
+
+    /// The low half of the address of a QP's RDB entries.
+    pub(crate) fn rdb_of(&self, qpn: u32) -> u32 {
+        let len = RDB_ENTRY_LEN.wrapping_shl(self.log_responder_resources.into());
+        self.rdb.wrapping_add(self.qps.entry(qpn).wrapping_mul(len))
+    }
+
+    /// The card's number for a caller's domain.
+    pub(crate) fn pd_number(&self, index: u32) -> u32 {
+        u32::from(self.own_pd).wrapping_add(1).wrapping_add(index)
+    }
+}
