@@ -1,6 +1,7 @@
 //! Assembles a topology, and refuses whatever contradicts what it already holds.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use mad_core::wire::{Guid, Lid, NodeType};
 
@@ -143,6 +144,7 @@ impl Builder {
             names: Vec::new(),
             commands: Vec::new(),
             warnings: self.warnings.finish(),
+            directory: OnceLock::new(),
         })
     }
 

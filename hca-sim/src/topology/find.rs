@@ -34,36 +34,30 @@ impl Topology {
     /// If no node fits, or several have that description.
     pub fn find(&self, name: &str) -> Result<usize, FindError> {
         let bytes = name.as_bytes();
-        let id = parse_id(bytes);
-        let mut found = self.matching(|node| id == Some((node.kind(), node.guid())));
-        if found.is_empty() {
-            let named = self.names.iter().filter(|(known, _)| known == bytes);
-            found.extend(named.map(|&(_, index)| index));
-        }
-        if found.is_empty() {
-            found = self.matching(|node| node.description().text() == bytes);
-        }
-        if let (true, Some(guid)) = (found.is_empty(), parse_guid(name)) {
-            found = self.matching(|node| {
-                node.guid() == guid || node.end_ports().any(|(_, port)| port.guid() == guid)
-            });
+        let with_id = parse_id(bytes).and_then(|(kind, guid)| {
+            let is_it = |node: &Node| (node.kind(), node.guid()) == (kind, guid);
+            self.owner_of(guid).filter(|&index| is_it(&self.nodes[index]))
+        });
+        let found = self.described_as(bytes);
+        let only = with_id.or_else(|| self.named(bytes)).or_else(|| match *found {
+            [] => self.owner_of(parse_guid(name)?),
+            [index] => Some(index),
+            _ => None,
+        });
+        if let Some(index) = only {
+            return Ok(index);
         }
 
         let shown = excerpt(bytes);
-        let message = match found[..] {
-            [index] => return Ok(index),
+        let message = match found {
             [] => format!("no node is called \"{shown}\"; try {}", self.list(&self.nearest(name))),
             _ => format!(
                 "{} nodes are called \"{shown}\"; use an id: {}",
                 found.len(),
-                self.list(&found)
+                self.list(found)
             ),
         };
         Err(FindError { message })
-    }
-
-    fn matching(&self, fits: impl Fn(&Node) -> bool) -> Vec<usize> {
-        (0..self.nodes.len()).filter(|&index| fits(&self.nodes[index])).collect()
     }
 
     /// The nodes whose id or description holds the longest start of the name; all, if none does.

@@ -24,3 +24,5 @@ pub(super) const MAX_INCLUDE_DEPTH: usize = 16;
 pub(super) const MAX_INCLUDES: usize = 4096;
 /// Policy: `do` lines.
 pub(super) const MAX_COMMANDS: usize = 1 << 16;
+/// Policy: what follows a `do`, which is a name and a few numbers.
+pub(super) const MAX_COMMAND_BYTES: usize = 1024;

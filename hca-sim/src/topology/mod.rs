@@ -21,6 +21,7 @@
 
 mod builder;
 mod compare;
+mod directory;
 mod error;
 mod fat_tree;
 mod find;
@@ -31,6 +32,8 @@ mod rate;
 mod read;
 pub(crate) mod text;
 mod write;
+
+use std::sync::OnceLock;
 
 pub use builder::Builder;
 pub use error::{TopologyError, Warning};
@@ -80,6 +83,8 @@ pub struct Topology {
     names: Vec<(Vec<u8>, usize)>,
     commands: Vec<Command>,
     warnings: Vec<Warning>,
+    /// Made by the first search.
+    directory: OnceLock<directory::Directory>,
 }
 
 impl Topology {

@@ -25,7 +25,9 @@ use self::report::Report;
 use self::source::Budget;
 use self::syntax::Line;
 use super::error::Place;
-use super::limits::{MAX_COMMANDS, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE_BYTES};
+use super::limits::{
+    MAX_COMMAND_BYTES, MAX_COMMANDS, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE_BYTES,
+};
 use super::text::{excerpt, printable};
 use super::{Builder, Command, Topology, TopologyError};
 
@@ -164,6 +166,11 @@ impl Reader {
     fn keep_command(&mut self, text: &[u8], place: &Place) -> Result<()> {
         if self.commands.len() == MAX_COMMANDS {
             return Err(place.error(format!("more than the limit of {MAX_COMMANDS} `do` lines")));
+        }
+        if text.len() > MAX_COMMAND_BYTES {
+            let cause =
+                format!("the command is longer than the limit of {MAX_COMMAND_BYTES} bytes");
+            return Err(place.error(cause));
         }
         let text = String::from_utf8_lossy(text).into_owned();
         self.commands.push(Command { text, place: place.clone() });

@@ -1,7 +1,7 @@
 //! Turns a file or a stream into lines, within the limit on size.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Take};
 use std::path::Path;
 
 use super::Result;
@@ -41,7 +41,7 @@ impl Budget {
         }
         // A terminal that has signalled the end would wait for another.
         if more {
-            input.read_to_end(&mut bytes).map_err(|error| unreadable(&error))?;
+            read_rest(&mut input, &mut bytes).map_err(|error| unreadable(&error))?;
         }
         if input.limit() == 0 {
             return Err(too_large());
@@ -51,6 +51,19 @@ impl Budget {
             Some(unit) => decode_utf16(&bytes, unit),
             None => bytes,
         })
+    }
+}
+
+/// As `read_to_end`, whose last doubling would reserve twice the limit.
+fn read_rest(input: &mut Take<impl Read>, bytes: &mut Vec<u8>) -> io::Result<()> {
+    loop {
+        let step = input.limit().min(bytes.len() as u64);
+        // The spare byte lets `read_to_end` see the end without growing.
+        bytes.try_reserve_exact(step as usize + 1)?;
+        let count = input.by_ref().take(step).read_to_end(bytes)? as u64;
+        if count < step || input.limit() == 0 {
+            return Ok(());
+        }
     }
 }
 
