@@ -8,6 +8,9 @@ use hca_sim::{Aim, Fabric, Fault};
 use mad_core::driver::PortCounter;
 use mad_core::wire::NodeType;
 
+/// An ibsim file's `MODULE#NAME`.
+const LONGEST_NAME: usize = 511;
+
 /// The server parses the words of a request with the same rules as the command line.
 #[derive(Parser)]
 #[command(no_binary_name = true)]
@@ -69,6 +72,11 @@ pub(crate) fn fraction(text: &str) -> Result<f64, String> {
 /// The link takes an empty name for the first host, and an unset shell variable must not mean that.
 pub(crate) fn node_name(text: &str) -> Result<String> {
     ensure!(!text.is_empty(), "expected a node's description, id or GUID");
+    node_name_or_none(text)
+}
+
+pub(crate) fn node_name_or_none(text: &str) -> Result<String> {
+    ensure!(text.len() <= LONGEST_NAME, "a node's name has at most {LONGEST_NAME} bytes");
     Ok(text.into())
 }
 

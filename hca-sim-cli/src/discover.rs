@@ -29,7 +29,7 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
     }
     ensure!(
         problems.is_empty(),
-        "the result may be incomplete: {} of {nodes_in_file} nodes answered, with {} problems on the way",
+        "the result may be incomplete: {} of {nodes_in_file} nodes answered; problems on the way: {}",
         found.len(),
         problems.len()
     );

@@ -10,13 +10,14 @@ use std::process::Command;
 use anyhow::{Result, anyhow};
 use clap::Args;
 
+use crate::control::node_name_or_none;
 use crate::link::{self, NODE_VARIABLE, SOCKET_VARIABLE};
 use crate::places::{self, Socket};
 
 #[derive(Args)]
 pub(crate) struct Program {
     /// The node's description, id or GUID [default: the first host]
-    #[arg(long, env = NODE_VARIABLE)]
+    #[arg(long, env = NODE_VARIABLE, value_parser = node_name_or_none)]
     node: Option<String>,
     /// The program and its arguments
     #[arg(last = true, required = true)]

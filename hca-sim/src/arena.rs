@@ -9,9 +9,23 @@ use mad_core::Limits;
 /// [`Handler`](mad_core::Handler) for [`Fabric::attach`](crate::Fabric::attach).
 pub struct Arena(Box<[u8]>);
 
+/// `vec![0; len]`, whose pages cost nothing until they are used, but `None` where that would abort.
+pub(crate) fn zeros(len: usize) -> Option<Vec<u8>> {
+    let mut trial = Vec::<u8>::new();
+    trial.try_reserve_exact(len).ok()?;
+    // The compiler may take an allocation that is never used to succeed.
+    drop(std::hint::black_box(trial));
+    Some(vec![0; len])
+}
+
 impl Arena {
     pub(crate) fn new(limits: Limits) -> Self {
         Self(vec![0; limits.arena_len()].into())
+    }
+
+    /// For limits that a caller chose. `None` if the process cannot have that much memory.
+    pub(crate) fn try_new(limits: Limits) -> Option<Self> {
+        zeros(limits.arena_len()).map(|bytes| Self(bytes.into()))
     }
 }
 

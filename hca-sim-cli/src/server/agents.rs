@@ -90,6 +90,19 @@ pub(super) struct Agents {
     has_warned: bool,
 }
 
+/// Says whether there was memory for it. No client's wish may end the server.
+fn grow(fabric: &mut Fabric, at: PortId, limits: Limits) -> bool {
+    let has_grown = fabric.try_port_with(at, limits).is_some();
+    if !has_grown {
+        let node = fabric.topology().nodes()[at.node()].description();
+        crate::output::report(format_args!(
+            "hca-sim: warning: the server has no memory for a port of {} MiB on \"{node}\"",
+            limits.arena_len() >> 20
+        ));
+    }
+    has_grown
+}
+
 /// Makes a call, growing the port for as long as that is what it lacks.
 fn with_room<T>(
     fabric: &mut Fabric,
@@ -109,10 +122,9 @@ fn with_room<T>(
             }
             _ => old,
         };
-        if new == old {
+        if new == old || !grow(fabric, at, new) {
             return result;
         }
-        fabric.port_with(at, new);
     }
 }
 
@@ -153,8 +165,9 @@ impl Agents {
             return Err(RegistrationError::TooManyAgents.into());
         }
         let has_rmpp = wanted.rmpp_version != 0 && !wanted.runs_own_rmpp;
-        if has_rmpp {
-            fabric.port_with(self.port, Limits::DEFAULT.with_long_bytes(LONGEST_MESSAGE));
+        if has_rmpp && !grow(fabric, self.port, Limits::DEFAULT.with_long_bytes(LONGEST_MESSAGE)) {
+            // For its error number, ENOMEM.
+            return Err(RegistrationError::TooManyAgents.into());
         }
         let id = with_room(fabric, self.port, |port| port.register(wanted.registration()))?;
         let interface = Interface::of(wanted.class);

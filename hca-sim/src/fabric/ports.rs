@@ -30,16 +30,28 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// If it is not an end port.
+    /// If it is not an end port, or there is no memory for such limits.
     #[inline]
     #[track_caller]
     pub fn port_with(&mut self, port: PortId, limits: Limits) -> &mut Port<Arena> {
+        match self.try_port_with(port, limits) {
+            Some(port) => port,
+            None => panic!("there is no memory for a port of {} MiB", limits.arena_len() >> 20),
+        }
+    }
+
+    /// [`port_with`](Self::port_with), but `None` if there is no memory.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    #[inline]
+    #[track_caller]
+    pub fn try_port_with(&mut self, port: PortId, limits: Limits) -> Option<&mut Port<Arena>> {
         let port = self.touch(port).stack.port(port.number()).expect(NOT_AN_END_PORT);
         let limits = limits.max(port.limits());
         if limits != port.limits() {
-            port.grow(limits, Arena::new(limits)).expect("the arena is made for these limits");
+            port.grow(limits, Arena::try_new(limits)?).expect("the arena is made for these limits");
         }
-        port
+        Some(port)
     }
 
     /// The data queue pairs of the host that has this port.

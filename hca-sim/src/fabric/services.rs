@@ -51,14 +51,21 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// Also if `slots` is 0, or the node's CM has been started with another number.
+    /// Also if `slots` is 0 or more than there is memory for, or the node's CM has been started
+    /// with another number.
     #[track_caller]
     pub fn cm_with(&mut self, port: PortId, slots: usize) -> &mut Cm<Vec<CmSlot>> {
         assert_ne!(slots, 0, "a CM needs at least one slot");
         match self.touch(port).stack.cm().capacity() {
             0 => {
                 let seed = self.seed ^ self.chip_with(port).node.node_guid().get();
-                *self.touch(port).stack.cm() = Cm::new(vec![CmSlot::EMPTY; slots], seed);
+                let mut table = Vec::new();
+                assert!(
+                    table.try_reserve_exact(slots).is_ok(),
+                    "there is no memory for a CM of {slots} slots"
+                );
+                table.resize(slots, CmSlot::EMPTY);
+                *self.touch(port).stack.cm() = Cm::new(table, seed);
                 self.attach_services(port);
             }
             has => assert_eq!(has, slots, "choose the size of a node's CM before it is used"),

@@ -17,6 +17,7 @@ use super::mad::VENDOR_CODE;
 use super::objects::{AhRecord, CqRecord, PdRecord, QpRecord, RegionRecord};
 use super::posting::post_each;
 use super::transition::{MAX_READ_DEPTH, require};
+use crate::arena::zeros;
 use crate::chip::PKEY_TABLE_LEN;
 use crate::transport::{Done, Queue, Service};
 
@@ -111,14 +112,9 @@ impl Verbs for SimHca {
             !is_changed_remotely || access.contains(Access::LOCAL_WRITE),
             "remote write and atomic access need LOCAL_WRITE too",
         )?;
+        let bytes = zeros(len).ok_or(DriverError::Exhausted("the process's memory"))?;
         self.resources.pds.get(pd.handle())?.regions += 1;
-        let make = |handle| RegionRecord {
-            handle,
-            pd: pd.handle(),
-            access,
-            bytes: vec![0; len],
-            holders: 0,
-        };
+        let make = |handle| RegionRecord { handle, pd: pd.handle(), access, bytes, holders: 0 };
         let region = self.resources.regions.insert_with(make);
         Ok(Region::new(region.handle, len, RemoteAddress::new(region.address(), region.key())))
     }

@@ -160,13 +160,13 @@ pub struct Tavor(Mthca<Machine, Box<[u8]>>);
 
 impl Tavor {
     pub(crate) fn new(chip: Chip, setup: Setup) -> Self {
-        Self::start(Machine::new(chip, setup)).expect("a fresh card with no faults starts")
+        Self::start(Machine::new(chip, setup), PROFILE).expect("a fresh card with no faults starts")
     }
 
     #[expect(clippy::result_large_err, reason = "the error gives the machine back")]
-    fn start(machine: Machine) -> Result<Self, StartError<Machine, Box<[u8]>>> {
+    fn start(machine: Machine, profile: Profile) -> Result<Self, StartError<Machine, Box<[u8]>>> {
         // SAFETY: a box behaves as memory.
-        unsafe { Mthca::start(machine, PROFILE, vec![0; PROFILE.arena_len()].into()) }.map(Self)
+        unsafe { Mthca::start(machine, profile, vec![0; profile.arena_len()].into()) }.map(Self)
     }
 
     fn machine(&mut self) -> &mut Machine {

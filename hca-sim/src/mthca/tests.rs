@@ -83,7 +83,7 @@ fn an_armed_port_interrupts_once_for_each_arming() {
 /// Starts the driver, opens a port and undoes both. If the port opened, it says after how many
 /// commands.
 fn bring_up_and_down(machine: Machine) -> (Machine, Option<u64>) {
-    let mut tavor = match Tavor::start(machine) {
+    let mut tavor = match Tavor::start(machine, PROFILE) {
         Ok(tavor) => tavor,
         Err(error) => return (error.into_parts().0, None),
     };
@@ -128,4 +128,41 @@ fn a_failure_at_each_step_of_bring_up_gives_all_dma_memory_back() {
             assert_eq!(machine.card.breaches(), [], "{step} with {setup:?}");
         }
     }
+}
+
+#[test]
+fn each_count_of_a_profile_is_lowered_to_its_bound_and_starts_there_if_it_fits() {
+    let topology = Topology::fat_tree(1).unwrap();
+    type Setter = fn(Profile, u32) -> Profile;
+    let bounds: [(Setter, u32); 11] = [
+        (Profile::with_pds, 32_768),
+        (Profile::with_regions, 131_072),
+        (Profile::with_address_handles, 131_072),
+        (Profile::with_cqs, 65_536),
+        (Profile::with_qps, 65_536),
+        (Profile::with_multicast_attachments, 4096),
+        (Profile::with_work_requests, 4_194_304),
+        (Profile::with_queue_pages, 1_048_576),
+        (Profile::with_region_pages, 8_388_608),
+        (Profile::with_max_segments, 59),
+        (Profile::with_responder_resources, 128),
+    ];
+    let refusal = |profile| {
+        let machine = Machine::new(Chip::new(&topology.nodes()[1], 0), Setup::default());
+        match Tavor::start(machine, profile) {
+            Ok(tavor) => assert_eq!(tavor.0.shutdown().0.card.breaches(), []),
+            Err(error) => return Some(error.to_string()),
+        }
+        None
+    };
+    for (with, bound) in bounds {
+        let profile = with(PROFILE, bound);
+        assert_ne!(with(PROFILE, bound - 1), profile);
+        assert_eq!([with(PROFILE, bound + 1), with(PROFILE, u32::MAX)], [profile; 2]);
+        // The table of so many pages is more than this card's 128 MiB can spare.
+        let lacks_room = profile.region_pages() == 8_388_608;
+        let names_room = refusal(profile).map(|text| text.contains("no room in the card's memory"));
+        assert_eq!(names_room, lacks_room.then_some(true), "{profile:?}");
+    }
+    assert_eq!(refusal(PROFILE.with_mad_depths(QueueDepths::new(u16::MAX, u16::MAX))), None);
 }
