@@ -1,5 +1,7 @@
 //! `demo`, `discover` and `generate`, as a user calls them.
 
+mod interface;
+
 use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -163,6 +165,10 @@ fn wrong_calls_exit_with_2_and_failures_with_1() {
             "a rate is a fraction from 0 to 1",
         ),
         (&["discover", "-", "--drop-rate", "NaN"], "", 2, "a rate is a fraction from 0 to 1"),
+        (&["demo", "--stats", "-"], "", 2, "name a file, or /dev/stdout"),
+        (&["demo", "--pcap", "-"], "", 2, "name a file, or /dev/stdout"),
+        (&["ctl", "link-down", "", "1"], "", 2, "expected a node's description"),
+        (&["guest", "--node", "", "--", "true"], "", 2, "expected a node's description"),
         (&["demo", "nothing"], "", 2, "bring-up"),
         (&["generate", "fat-tree", "--hosts", "0"], "", 2, "--hosts"),
         (&["generate", "fat-tree", "--hosts", "999999"], "", 2, "--hosts"),
