@@ -6,7 +6,7 @@ use mad_core::Instant;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use pcap_file::{DataLink, Endianness};
 
-use crate::Packet;
+use crate::packet::Packet;
 
 const ERF_HEADER_LEN: usize = 16;
 const ERF_INFINIBAND: u8 = 21;

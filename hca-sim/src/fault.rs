@@ -7,7 +7,7 @@ use std::time::Duration;
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::RngCore;
 
-use crate::Packet;
+use crate::packet::Packet;
 
 /// Something that goes wrong at a port.
 ///

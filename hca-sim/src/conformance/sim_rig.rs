@@ -6,8 +6,9 @@ use mad_core::driver::Driver;
 use mad_core::wire::{Gid, Lid, PortState};
 
 use super::Rig;
+use crate::fabric::{DriverKind, Fabric};
+use crate::fault::{Aim, Fault};
 use crate::topology::{PortId, Topology};
-use crate::{Aim, DriverKind, Fabric, Fault};
 
 /// One simulated host with no MAD layer on it, so that its bare driver can be used.
 #[derive(Debug)]

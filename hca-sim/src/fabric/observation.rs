@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use mad_core::{Counter, Instant};
 
 use super::Fabric;
-use crate::Packet;
 use crate::capture::Capture;
+use crate::packet::Packet;
 use crate::topology::PortId;
 
 pub(super) type Observer = Box<dyn FnMut(Instant, PortId, &Packet)>;

@@ -9,8 +9,8 @@ use super::bytes::{bit, bits, quad, word};
 use super::command::{Answer, Command, Failure, status};
 use super::eq::Event;
 use super::{Bus, Card};
-use crate::Packet;
 use crate::chip::{Arrival, Chip, GUID_TABLE_LEN, PKEY_TABLE_LEN};
+use crate::packet::Packet;
 
 const MAX_PORTS: u8 = 2;
 
