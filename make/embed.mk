@@ -23,14 +23,12 @@ endef
 # Builds the test kernel if it is not in the cache, the module, and an initramfs that holds it.
 # Clippy can see the module's source only here, where there is a `kernel` crate.
 linux-module:
-	@ldd $$(command -v busybox) 2>&1 | grep -q 'not a dynamic' || \
-		{ echo "busybox-static is missing; \`make deps\` installs it" >&2; exit 1; }
 	mkdir -p $(LINUX_GUEST)
-	set -e; tree=$$(embed/linux-module/kernel/build.sh); cd embed/linux-module; \
-	PATH=$$(rustc --print sysroot)/bin:$$PATH $(MAKE) KDIR="$$tree" LLVM=$${LLVM:--16} \
+	set -e; source=$$(scripts/cross-cargo --rust-src); cd embed/linux-module; \
+	tree=$$(RUST_LIB_SRC=$$source kernel/build.sh); \
+	PATH=$$(rustc --print sysroot)/bin:$$PATH $(MAKE) initramfs KDIR="$$tree" LLVM=$${LLVM:--16} \
 		CLIPPY=1 KRUSTFLAGS=-Dwarnings CARGO="$(CARGO) --locked"; \
-	BUSYBOX=$$(command -v busybox) "$$tree"/usr/gen_init_cpio kernel/initramfs.list >$(LINUX_GUEST)/initramfs; \
-	cp "$$tree"/arch/x86/boot/bzImage $(LINUX_GUEST)/kernel
+	cp target/initramfs $(LINUX_GUEST); cp "$$tree"/arch/x86/boot/bzImage $(LINUX_GUEST)/kernel
 
 bare-metal:
 	$(call bare_metal_cargo,build)

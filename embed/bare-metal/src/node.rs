@@ -26,6 +26,8 @@ const PROFILE: Profile = Profile::new(DEPTHS)
     .with_qps(1)
     .with_work_requests(EchoServer::WORK_REQUESTS as u32)
     .with_queue_pages(2);
+const SA_SLOTS: usize = 1;
+const CM_SLOTS: usize = 2;
 
 /// The bytes of the driver's tables and the ports'.
 pub const MEMORY_LEN: usize = PROFILE.arena_len() + PORTS * LIMITS.arena_len();
@@ -34,7 +36,7 @@ pub const DMA_PAGES: usize = 32;
 const BUDGET: usize = 16;
 
 type Arena = &'static mut [u8];
-pub type NodeStack = Stack<Arena, Ports, [SaSlot; 1], [CmSlot; 2]>;
+pub type NodeStack = Stack<Arena, Ports, [SaSlot; SA_SLOTS], [CmSlot; CM_SLOTS]>;
 
 /// As many as the card has.
 pub struct Ports([StackPort<Arena>; PORTS], usize);
@@ -82,8 +84,8 @@ impl<P: Platform> Node<P> {
             )
         });
         let stack = Stack::new(Ports(ports, PORTS.min(card.limits().port_count().into())))
-            .with_sa(SaClient::new([SaSlot::EMPTY; _]))
-            .with_cm(Cm::new([CmSlot::EMPTY; _], seed));
+            .with_sa(SaClient::new([SaSlot::EMPTY; SA_SLOTS]))
+            .with_cm(Cm::new([CmSlot::EMPTY; CM_SLOTS], seed));
         let mut node = Self { card, stack, pings: Default::default(), caller };
         node.open(now())?;
         Ok(node)

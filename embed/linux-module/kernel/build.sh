@@ -39,8 +39,8 @@ kbuild() {
 
 build() {
     echo "Building the test kernel in $tree; this takes some minutes."
-    RUST_LIB_SRC=$(cd "$here" && ../../../scripts/cross-cargo --rust-src)
-    export RUST_LIB_SRC
+    [[ -d ${RUST_LIB_SRC:-$(rustc --print sysroot)/lib/rustlib/src/rust/library} ]] ||
+        fail "Rust's source is missing; run \`rustup component add rust-src\`, or set RUST_LIB_SRC"
     if [[ ! -x $bindgen/bin/bindgen ]]; then
         CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --locked --root "$bindgen" \
             --version "$bindgen_version" bindgen-cli

@@ -22,7 +22,7 @@ const UNDIVIDED: u32 = 0b1011;
 const VECTOR: usize = 0x2f;
 const CALIBRATION_NANOS: u32 = 20_000_000;
 
-static mut GATES: [[u64; 2]; VECTOR + 1] = [[0; 2]; _];
+static mut GATES: [[u64; 2]; VECTOR + 1] = [[0; 2]; VECTOR + 1];
 
 unsafe extern "C" {
     /// In `boot.s`.

@@ -10,7 +10,7 @@ const PAGE_LEN: usize = 4096;
 struct Pages([u8; DMA_PAGES * PAGE_LEN]);
 
 /// Only raw pointers to it are ever made, since a device may write it at any time.
-static mut PAGES: Pages = Pages([0; _]);
+static mut PAGES: Pages = Pages([0; DMA_PAGES * PAGE_LEN]);
 
 pub struct DmaPool {
     is_taken: [bool; DMA_PAGES],
@@ -21,7 +21,7 @@ impl DmaPool {
     ///
     /// It is called once.
     pub(super) unsafe fn new() -> Self {
-        Self { is_taken: [false; _] }
+        Self { is_taken: [false; DMA_PAGES] }
     }
 
     /// The first run of free pages that holds `size` bytes.

@@ -21,7 +21,7 @@ const STACK_LEN: usize = 64 << 10;
 const CODE_SEGMENT: u16 = 8;
 
 /// The memory that `main` gets for its tables.
-static mut MEMORY: [u8; crate::MEMORY_LEN] = [0; _];
+static mut MEMORY: [u8; crate::MEMORY_LEN] = [0; crate::MEMORY_LEN];
 
 global_asm!(
     include_str!("boot.s"),
