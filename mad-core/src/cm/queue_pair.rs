@@ -135,7 +135,7 @@ impl Connection {
     fn recover(&mut self, step: Steps, error: DriverError) -> Option<CmEventKind> {
         let is_unanswered = self.owes_reply;
         match self.state {
-            State::RepSent | State::Established if step != Steps::HALT => self.steps = Steps::NONE,
+            State::RepSent | State::Established => self.steps = Steps::NONE,
             // The connection is ending anyway, and the user may have freed the QP.
             _ => return None,
         }

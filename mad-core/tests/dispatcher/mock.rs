@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use mad_core::Address;
 use mad_core::driver::*;
 use mad_core::qp::{QpAttributes, QpState};
-use mad_core::wire::{Grh, Lid, Mad, PortState};
+use mad_core::wire::{Grh, Lid, Mad, NodeDescription, NodeInfo, PortInfo, PortState, Status};
 
 pub(crate) const SEND_ERROR: CompletionStatus = CompletionStatus::LOCAL_PROTECTION_ERROR;
 pub(crate) const VENDOR_CODE: u32 = 0x77;
@@ -77,6 +77,7 @@ pub(crate) struct Mock {
     pub calls_until_failure: Option<usize>,
     pub firmware: Option<Firmware>,
     pub offered_to_firmware: usize,
+    pub management: Option<Blank>,
 }
 
 impl Default for Mock {
@@ -102,6 +103,7 @@ impl Default for Mock {
             calls_until_failure: None,
             firmware: None,
             offered_to_firmware: 0,
+            management: None,
         }
     }
 }
@@ -282,5 +284,38 @@ impl Driver for Mock {
 
     fn poll_event(&mut self, _: u8) -> Option<DeviceEvent> {
         self.events.pop_front()
+    }
+
+    fn management(&mut self) -> Option<&mut dyn Management> {
+        Some(self.management.as_mut()?)
+    }
+}
+
+/// A node with nothing to tell. Only who answers matters here.
+pub(crate) struct Blank;
+
+impl Management for Blank {
+    fn node_info(&self, _: u8) -> NodeInfo {
+        NodeInfo::default()
+    }
+
+    fn node_description(&self) -> NodeDescription {
+        NodeDescription::default()
+    }
+
+    fn port_info(&self, _: u8) -> PortInfo {
+        PortInfo::default()
+    }
+
+    fn set_port_info(&mut self, _: u8, _: &PortInfo) {}
+
+    fn raise(&mut self, _: u8, _: PortEvent) {}
+
+    fn read_block(&self, _: Block, _: &mut [u8]) -> Result<(), Status> {
+        Err(Status::UNSUPPORTED_ATTRIBUTE)
+    }
+
+    fn write_block(&mut self, _: Block, _: &[u8]) -> Result<(), Status> {
+        Err(Status::UNSUPPORTED_ATTRIBUTE)
     }
 }

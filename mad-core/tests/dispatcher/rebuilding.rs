@@ -159,7 +159,7 @@ fn a_slow_rebuild_ends_the_sends_at_reset_and_is_told_at_rts() {
     rig.mock.modify_script.extend([Some(DriverError::Again), None].repeat(4));
     rig.mock.events.push_back(DeviceEvent::QpFailed(Gsi));
     let heard = [0, 1, 1, 1, 1].map(|pause| {
-        rig.now = rig.now + ms(pause);
+        rig.now += ms(pause);
         rig.poll();
         (rig.ends(agent).len(), qp_events(&mut rig, watcher).pop())
     });

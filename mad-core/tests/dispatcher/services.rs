@@ -1,42 +1,12 @@
 //! What the port does for the software SMA and PMA.
 
-use mad_core::driver::{Block, Management, PortEvent};
 use mad_core::wire::*;
 use mad_core::*;
 
-use crate::mock::Mock;
+use crate::mock::{Blank, Mock};
 use crate::rig::*;
 
 const SMP: Class = Class::SUBNET_LID_ROUTED;
-
-/// A node with nothing to tell. Only who answers matters here.
-struct Blank;
-
-impl Management for Blank {
-    fn node_info(&self, _: u8) -> NodeInfo {
-        NodeInfo::default()
-    }
-
-    fn node_description(&self) -> NodeDescription {
-        NodeDescription::default()
-    }
-
-    fn port_info(&self, _: u8) -> PortInfo {
-        PortInfo::default()
-    }
-
-    fn set_port_info(&mut self, _: u8, _: &PortInfo) {}
-
-    fn raise(&mut self, _: u8, _: PortEvent) {}
-
-    fn read_block(&self, _: Block, _: &mut [u8]) -> Result<(), Status> {
-        Err(Status::UNSUPPORTED_ATTRIBUTE)
-    }
-
-    fn write_block(&mut self, _: Block, _: &[u8]) -> Result<(), Status> {
-        Err(Status::UNSUPPORTED_ATTRIBUTE)
-    }
-}
 
 fn with_services(limits: Limits) -> (Rig, Sma, Pma) {
     let mut rig = Rig::with(Mock::default(), PortConfig::new(1, limits));
@@ -97,4 +67,17 @@ fn a_service_leaves_requests_waiting_while_it_has_no_room_to_reply() {
     assert_eq!(sma.poll(rig.now, &mut rig.port, &mut Blank), 2);
     rig.run();
     assert_eq!((rig.mock.wire.len(), rig.port.counter(Counter::DroppedReplies)), (4, 0));
+}
+
+#[test]
+fn a_stack_posts_the_services_replies_in_the_poll_that_takes_their_requests() {
+    let mut mock = Mock { management: Some(Blank), ..Mock::default() };
+    let port = StackPort::new(PortConfig::new(1, Limits::DEFAULT), arena(Limits::DEFAULT));
+    let mut stack = Stack::new([port]);
+    stack.open(Instant::ZERO, &mut mock).unwrap();
+    for (qp, class) in [(Smi, SMP), (Gsi, Class::PERFORMANCE)] {
+        mock.receive(qp, from_peer(qp), None, &mad(class, Method::GET));
+    }
+    stack.poll(Instant::ZERO, &mut mock, 16);
+    assert_eq!([Smi, Gsi].map(|qp| mock.qp(qp).sends.len()), [1, 1]);
 }

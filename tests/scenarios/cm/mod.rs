@@ -1,15 +1,21 @@
 //! The connection manager: two hosts with two ports each, and a stranger that writes its own
 //! messages.
 
+mod checks;
 mod faults;
+mod host;
 mod migration;
 mod protection;
 mod races;
+mod refusals;
+mod repeats;
 mod scale;
 mod setup;
+mod sharing;
 mod sidr;
 mod slow_driver;
 mod teardown;
+mod terms;
 
 use std::time::Duration;
 
@@ -19,7 +25,7 @@ use mad_core::cm::*;
 use mad_core::driver::{CompletionStatus, WorkId};
 use mad_core::qp::{Access, QpAttributes, QpType};
 use mad_core::verbs::{Cq, Qp, QpConfig, QpStatus, ReceiveWork, Region, SendWork, WorkCompletion};
-use mad_core::wire::connection::{CLASS_VERSION, Req, ReqPath};
+use mad_core::wire::connection::{CLASS_VERSION, Rej, RejectReason, Req, ReqPath};
 use mad_core::wire::*;
 use mad_core::{Address, AgentId, Event, Instant, Registration, SendOptions, TidPolicy};
 
@@ -345,6 +351,10 @@ fn is_message(packet: &Packet, kind: AttributeId) -> bool {
 
 fn next_of(kind: AttributeId) -> Aim {
     Aim::matching(move |packet| is_message(packet, kind))
+}
+
+fn reasons(answers: &[Mad]) -> Vec<RejectReason> {
+    answers.iter().map(|mad| Rej::of(mad).expect("it is a REJ").reason()).collect()
 }
 
 fn millis_between(earlier: Instant, later: Instant) -> u128 {

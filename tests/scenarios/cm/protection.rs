@@ -16,10 +16,11 @@ on_both_drivers!(
     while_all_is_well_it_only_asks_at_its_interval,
     a_silent_sa_changes_nothing,
     paths_that_differ_only_by_the_lmc_are_kept,
+    after_a_rescue_to_a_changed_alternate_the_old_ports_become_the_alternate,
 );
 
 impl Rig {
-    fn protected(&mut self) -> Link {
+    pub(super) fn protected(&mut self) -> Link {
         let (primary, spare) = (self.primary, self.spare);
         let link = self.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
         assert!(self.carries(link.a, link.p, 1));
@@ -31,7 +32,7 @@ impl Rig {
         [link.a, link.p].iter().for_each(|end| _ = self.expect(end.host, kind));
     }
 
-    fn questions(&self) -> usize {
+    pub(super) fn questions(&self) -> usize {
         let is_question =
             |mad: Mad| (mad.class(), mad.method()) == (Class::SUBNET_ADMINISTRATION, Method::GET);
         self.packets
@@ -127,6 +128,7 @@ fn a_local_port_that_goes_down_is_left_at_once(driver: DriverKind) {
     let link = rig.protected();
     rig.fabric.link_down(link.a.host);
     assert_eq!(rig.kinds_after(link.a.host, ms(5)), [Kind::Migrated]);
+    assert_eq!(rig.sent(AttributeId::CM_LAP), [], "an armed RC peer follows without a rescue");
 }
 
 fn an_alternate_with_too_small_an_mtu_is_not_loaded(driver: DriverKind) {
@@ -209,4 +211,18 @@ fn paths_that_differ_only_by_the_lmc_are_kept(driver: DriverKind) {
     assert_eq!(rig.connection(link.a.host, link.a_id).alternate_path(), Some(&other));
     assert!(rig.carries(link.p, link.a, 2));
     assert_eq!(rig.status(link.p).route().lid(), Lid::new(16));
+}
+
+fn after_a_rescue_to_a_changed_alternate_the_old_ports_become_the_alternate(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, .. } = rig.protected();
+    rig.fabric.link_down(p.host);
+    rig.fabric.change_lid(second(p.host), Lid::new(100)).unwrap();
+    rig.expect_at_both(link, Kind::Migrated);
+    rig.fabric.link_up(p.host);
+    rig.expect_at_both(link, Kind::AlternateLoaded);
+    assert!(rig.carries(a, p, 2));
+    rig.fabric.link_down(second(p.host));
+    assert!(rig.carries(a, p, 3));
+    assert_eq!(rig.migration(link), [(Migrated, 1); 2]);
 }

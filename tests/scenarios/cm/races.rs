@@ -11,6 +11,7 @@ on_both_drivers!(
     a_protected_uc_stream_from_the_passive_side_follows_a_migration,
     a_passive_side_that_alone_has_migrated_is_brought_back,
     a_peer_that_knows_no_rescue_is_not_left_behind,
+    a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended,
 );
 
 impl Rig {
@@ -105,6 +106,8 @@ fn questions_to_a_silent_sa_do_not_hold_up_a_req() {
     let mut rig = Rig::new(DriverKind::Sim);
     rig.crowd_without_an_sa(250);
     rig.fabric.run_for(ms(10_050));
+    let port = rig.fabric.port(rig.active);
+    assert_eq!(port.open_sends(), port.limits().sends() / 8);
     let (end, primary, start) = (rig.end_of(rig.active, QpType::Rc), rig.primary, rig.fabric.now());
     rig.connect(end, &Request::new(SERVICE, &primary)).unwrap();
     rig.expect(rig.passive, Kind::Request);
@@ -136,4 +139,16 @@ fn a_peer_that_knows_no_rescue_is_not_left_behind(driver: DriverKind) {
     rig.cm(p.host).send_apr(id, mad_core::wire::connection::AprStatus::LOADED, &[]).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(10)), [Kind::Established, Kind::AlternateLoaded]);
     assert_eq!(rig.status(a).port(), 1);
+}
+
+fn a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let link @ Link { a, p, a_id, .. } = rig.protected();
+    let third = rig.fabric.path(a.host, second(p.host)).unwrap();
+    rig.lose(p.host, AttributeId::CM_APR, 1);
+    rig.send_lap(a.host, a_id, &third).unwrap();
+    rig.expect(p.host, Kind::AlternateLoaded);
+    rig.migrate(a.host, a_id).unwrap();
+    rig.fabric.run_for(ms(60_000));
+    assert_eq!((rig.ports_of(link), rig.carries(a, p, 2)), ([2, 2], true));
 }

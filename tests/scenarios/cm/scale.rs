@@ -94,3 +94,15 @@ fn ten_thousand_managed_connections_from_both_ends_all_reach_rts() {
         );
     }
 }
+
+#[test]
+fn each_of_many_listeners_is_found_while_others_come_and_go() {
+    let mut cm = Cm::new(vec![CmSlot::EMPTY; 200], 1);
+    let services: Vec<_> = (0..200).map(ServiceId::new).collect();
+    let mut ids: Vec<_> = services.iter().map(|&service| cm.listen(service).unwrap()).collect();
+    for (id, &service) in ids.iter_mut().zip(&services) {
+        cm.destroy(*id).unwrap();
+        *id = cm.listen(service).unwrap();
+        assert!(services.iter().all(|&other| cm.listen(other) == Err(CmError::ServiceTaken)));
+    }
+}

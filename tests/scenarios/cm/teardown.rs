@@ -2,7 +2,7 @@
 
 use mad_core::cm::CmEventKind as Kind;
 use mad_core::qp::QpState;
-use mad_core::wire::connection::{Drep, Dreq, Rej, RejectReason, Rep, Subject};
+use mad_core::wire::connection::{Drep, Dreq, Rep, Subject};
 
 use super::*;
 
@@ -18,6 +18,8 @@ on_both_drivers!(
     an_rtu_draws_a_lost_rej_again,
     a_late_accept_is_told_that_the_peer_has_gone,
     events_that_are_not_taken_hold_the_cm_back_and_none_is_lost,
+    a_qp_is_flushed_once_and_may_then_be_set_up_anew,
+    a_rej_names_the_req_until_the_rep_has_left,
 );
 
 fn a_dreq_is_answered_ignored_or_repeated_as_the_moment_requires(driver: DriverKind) {
@@ -233,8 +235,47 @@ fn events_that_are_not_taken_hold_the_cm_back_and_none_is_lost(driver: DriverKin
     assert_eq!(rig.cm(p.host).next_deadline(), None, "it does not spin meanwhile");
 
     use Kind::{AlternateLoaded, Disconnected, Established, TimewaitEnded};
-    for kind in [Established, AlternateLoaded, AlternateLoaded, Disconnected, TimewaitEnded] {
+    assert_eq!(rig.cm(p.host).next_event().map(|event| event.kind()), Some(Established));
+    assert!(rig.cm(p.host).next_deadline().is_some(), "with room again, the DREQ is due");
+    for kind in [AlternateLoaded, AlternateLoaded, Disconnected, TimewaitEnded] {
         rig.expect(p.host, kind);
     }
     rig.expect(a.host, Disconnected);
+}
+
+fn a_qp_is_flushed_once_and_may_then_be_set_up_anew(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let path = rig.primary;
+    let Link { a, p, a_id, .. } = rig.managed(&Request::new(SERVICE, &path));
+    let init = rig.connection(a.host, a_id).init_attributes();
+    rig.lose(p.host, AttributeId::CM_DREP, 1);
+    rig.cm(a.host).disconnect(a_id).unwrap();
+    rig.fabric.run_for(ms(1));
+    rig.modify(a, Ok(QpAttributes::new().state(QpState::Reset)));
+    rig.modify(a, init);
+
+    // The DREQ's retry finds a peer whose TIMEWAIT is over, but whose user has not yet heard.
+    for kind in [Kind::Disconnected, Kind::TimewaitEnded] {
+        assert_eq!(rig.cm(a.host).disconnect(a_id), Ok(()), "it is disconnecting already");
+        rig.expect(a.host, kind);
+        assert_eq!(rig.status(a).state(), QpState::Init);
+    }
+    assert_eq!(rig.sent(AttributeId::CM_DREQ).len(), 2);
+}
+
+fn a_rej_names_the_req_until_the_rep_has_left(driver: DriverKind) {
+    for (has_left, subject, slots) in [(false, Subject::REQ, 1), (true, Subject::OTHER, 2)] {
+        let mut rig = Rig::new(driver);
+        let (passive, req) = (rig.passive, rig.strangers_req(5, 77));
+        rig.forge(passive, &req);
+        let (id, end) = (rig.expect(passive, Kind::Request).id(), rig.end_of(passive, QpType::Rc));
+        rig.send_rep(end, id, &Parameters::new()).unwrap();
+        if has_left {
+            rig.stranger_hears(ms(1));
+        }
+        rig.cm(passive).reject(id, RejectReason::CONSUMER, &[]).unwrap();
+        let [rej] = rig.stranger_hears(ms(1))[..] else { panic!("only the REJ is sent") };
+        assert_eq!(Rej::of(&rej).unwrap().subject(), subject);
+        assert_eq!(rig.cm(passive).slots_in_use(), slots, "only data calls for TIMEWAIT");
+    }
 }
