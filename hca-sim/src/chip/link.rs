@@ -4,7 +4,7 @@ use mad_core::driver::{PortCounter, PortEvent};
 use mad_core::wire::{Lid, Lrh, Notice, PhysicalState, PortState};
 
 use super::{Chip, ChipPort};
-use crate::Packet;
+use crate::packet::Packet;
 
 const TRANSMITTED: [PortCounter; 4] = [
     PortCounter::TransmitData,

@@ -19,8 +19,8 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 pub(crate) use self::link::{Arrival, Exit, LinkChange, Way};
 pub(crate) use self::rate::active_rate;
-use crate::Packet;
 use crate::fault::{Fault, Faults, Site};
+use crate::packet::Packet;
 use crate::topology::{self, LinkRate, LinkSpeed, LinkWidth, PortId};
 
 pub(crate) const PKEY_TABLE_LEN: u16 = 64;

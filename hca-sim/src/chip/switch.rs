@@ -5,7 +5,7 @@ use mad_core::driver::PortCounter;
 use mad_core::wire::Lid;
 
 use super::{Chip, Way};
-use crate::Packet;
+use crate::packet::Packet;
 
 impl Chip {
     #[inline]

@@ -8,9 +8,9 @@ use mad_core::wire::Mtu;
 
 use super::Fabric;
 use super::schedule::{Happening, Schedule};
-use crate::Packet;
 use crate::chip::{Arrival, ChipPort, Exit, LinkChange, Way};
 use crate::fault::{Fault, Site};
+use crate::packet::Packet;
 use crate::topology::PortId;
 
 /// From the last bit leaving one port to the next node acting on it.

@@ -5,8 +5,8 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use mad_core::Instant;
 
-use crate::Packet;
 use crate::chip::LinkChange;
+use crate::packet::Packet;
 use crate::topology::PortId;
 
 /// Longer than a MAD takes across an idle cable, and shorter than any timer (policy).

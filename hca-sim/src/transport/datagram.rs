@@ -9,9 +9,9 @@ use mad_core::wire::{Bth, Deth, Grh, Lid, Lrh, Opcode, PKey};
 use super::memory::{gather, scatter};
 use super::qp::Qp;
 use super::{Action, Destination, Env, Piece, Queue, Send, Service};
-use crate::Packet;
 use crate::chip::Arrival;
 use crate::fault::Site;
+use crate::packet::Packet;
 
 /// Room for the headers that software adds to a raw packet's payload.
 const RAW_HEADROOM: u64 = 128;

@@ -13,9 +13,9 @@ use super::requester::Requester;
 use super::responder::Responder;
 use super::work::ReceiveQueue;
 use super::{Done, Env, QpEvent, Queue, Send, Service};
-use crate::Packet;
 use crate::chip::Arrival;
 use crate::deadline::earliest;
+use crate::packet::Packet;
 
 pub(super) struct Qp {
     pub(super) number: Qpn,

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use mad_core::wire::{Guid, Lid, NodeType, PortState};
 use serde_json::Value;
 
-use crate::Packet;
 use crate::chip::{Arrival, Chip};
+use crate::packet::Packet;
 use crate::tavor::bytes::{put_quad, put_word, quad, word};
 use crate::tavor::memory::Sparse;
 use crate::tavor::{Breach, Bus, Card, Ddr};
