@@ -9,7 +9,7 @@ use super::query::member;
 use super::request::{Kind, Phase, SaSlot};
 use super::{SaEventKind, SaFailure};
 use crate::driver::{Driver, PortEvent, find_pkey};
-use crate::wire::{Gid, JoinState, McMemberRecord, Method, Selector};
+use crate::wire::{Gid, Guid, JoinState, McMemberRecord, Method, Selector};
 
 /// What the other members of a group have.
 #[derive(Default)]
@@ -25,14 +25,15 @@ impl SaSlot {
         self.answer.as_ref().map(|answer| answer.mad().attribute())
     }
 
-    /// The MGID and the member's port; `None` until the SA has chosen the MGID.
-    fn group(&self) -> Option<(Gid, Gid)> {
+    /// The MGID and the member's port; `None` until the SA has chosen the MGID. The port goes by
+    /// its GUID, as its prefix may change between two joins.
+    fn group(&self) -> Option<(Gid, Guid)> {
         if self.kind != Kind::Membership || !self.is_open() {
             return None;
         }
         let asked: McMemberRecord = self.request.attribute();
         let mgid = self.granted().unwrap_or(asked).group();
-        (mgid != Gid::default()).then(|| (mgid, asked.port_gid()))
+        (mgid != Gid::default()).then(|| (mgid, asked.port_gid().guid()))
     }
 
     fn join_state(&self) -> JoinState {
@@ -103,7 +104,7 @@ impl SaSlot {
 }
 
 impl Client<'_> {
-    fn others_in(&self, index: u32, group: (Gid, Gid)) -> Others {
+    fn others_in(&self, index: u32, group: (Gid, Guid)) -> Others {
         let mut others = Others::default();
         for (other, slot) in (0..u32::MAX).zip(self.slots.0.iter()) {
             if other != index && slot.group() == Some(group) {
@@ -125,7 +126,11 @@ impl Client<'_> {
         let others = group.map(|group| self.others_in(index, group)).unwrap_or_default();
         let uncovered = state.without(others.joined_as);
         match (group, others.joined) {
-            _ if others.is_busy => _ = self.enter(index, Phase::AwaitingTurn),
+            _ if others.is_busy => {
+                // It may have had a turn while the driver could not tell it the port's GID.
+                self.pass_turn(index);
+                self.enter(index, Phase::AwaitingTurn);
+            }
             (Some((mgid, _)), _) if is_leaving && !uncovered.is_empty() => {
                 let slot = self.slots.at(index)?;
                 slot.write_leave(mgid, uncovered);

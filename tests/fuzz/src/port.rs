@@ -352,7 +352,7 @@ impl Node {
         }
         self.now += Duration::from_secs(100);
         self.settle();
-        assert!(self.sends.is_empty() && self.requests.is_empty());
+        assert_eq!((self.sends, self.requests), Default::default(), "these never ended");
         assert_eq!((self.stack.cm().slots_in_use(), self.stack.sa().slots_in_use()), (0, 0));
         assert_eq!(self.stack.port(1).unwrap().open_sends(), 0);
     }

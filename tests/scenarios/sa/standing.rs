@@ -11,6 +11,7 @@ on_both_drivers!(
     a_join_that_is_cancelled_under_way_is_undone,
     a_refused_join_lets_the_next_member_ask,
     changes_to_the_port_end_the_memberships_that_they_touch,
+    members_stay_one_group_whenever_the_subnet_prefix_changes,
     a_service_is_renewed_and_follows_the_sm,
     notices_are_acknowledged_and_told_once_each,
     a_retried_withdrawal_does_not_undo_a_newer_registration,
@@ -137,6 +138,42 @@ fn changes_to_the_port_end_the_memberships_that_they_touch(driver: DriverKind) {
         assert_eq!(desk.events_in(1), if is_ended { &ended[..] } else { &[] }, "change {index}");
     }
     assert_eq!(SaFailure::Reset.errno(), Errno::ENETRESET);
+}
+
+fn members_stay_one_group_whenever_the_subnet_prefix_changes(driver: DriverKind) {
+    for moment in 0..6 {
+        let mut desk = Desk::new(driver);
+        let (mut ids, mut events) = (Vec::new(), Vec::new());
+        let mut serve = |desk: &mut Desk| {
+            let mut granted = Vec::new();
+            for _ in 0..10 {
+                for asked in desk.requests_in(100) {
+                    desk.answer(&asked, Status::OK);
+                    granted.push(summary(&asked));
+                }
+            }
+            events.extend(desk.events_in(1));
+            granted
+        };
+        for step in 0..6 {
+            if step == moment {
+                desk.change_port(|info| info.set_gid_prefix(0xfec0 << 48));
+            }
+            match step {
+                0 | 1 | 4 => ids.push(desk.sa().join(1, &group(0xffff), FULL).unwrap()),
+                2 => _ = desk.requests_in(400),
+                3 => assert_eq!(serve(&mut desk), [(Method::SET, 1)], "moment {moment}"),
+                _ => assert_eq!(serve(&mut desk), [], "moment {moment}"),
+            }
+        }
+        for (left, &id) in (0..3).rev().zip(&ids) {
+            desk.sa().cancel(id).unwrap();
+            let leave = (left == 0).then_some((Method::DELETE, 1));
+            assert_eq!(serve(&mut desk), leave.as_slice(), "moment {moment}");
+        }
+        let expected = [InForce, Withdrawn].map(|kind| ids.iter().map(move |&id| (id, kind)));
+        assert!(events.iter().copied().eq(expected.into_iter().flatten()), "{moment}: {events:?}");
+    }
 }
 
 fn a_service_is_renewed_and_follows_the_sm(driver: DriverKind) {
