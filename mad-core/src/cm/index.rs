@@ -127,3 +127,19 @@ impl Engine<'_> {
         Some(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_bit_of_a_key_counts_whatever_the_seed() {
+        for seed in [0, u64::MAX] {
+            let hash = |node, id| Key::RemoteId(Guid::new(node), id).hash(seed);
+            let qp = Key::RemoteQp(Guid::new(0), Qpn::new(0)).hash(seed);
+            let others = (0..64).map(|bit| hash(1 << bit, 0));
+            let mut others = others.chain((0..32).map(|bit| hash(0, 1 << bit))).chain([qp]);
+            assert!(others.all(|other| other != hash(0, 0)), "seed {seed}");
+        }
+    }
+}

@@ -6,9 +6,13 @@ use crate::driver::Incoming;
 pub(super) use crate::hash::scramble;
 use crate::wire::Class;
 
+fn hash(tid: u64, seed: u64) -> u32 {
+    scramble(tid ^ seed) as u32
+}
+
 impl Dispatcher<'_> {
     fn bucket_of(&self, tid: u64) -> u32 {
-        scramble(tid ^ self.state.seed) as u32 & self.tables.buckets.len().wrapping_sub(1)
+        hash(tid, self.state.seed) & self.tables.buckets.len().wrapping_sub(1)
     }
 
     /// The hashed slot with this TID and class that `is_wanted` accepts.
@@ -88,5 +92,17 @@ impl Dispatcher<'_> {
                     .address
                     .has_local_end_of(&response.source.0, self.state.attributes.lmc()));
         matches.then_some(index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::hash;
+
+    #[test]
+    fn every_bit_of_a_tid_counts_whatever_the_seed() {
+        for seed in [0, u64::MAX] {
+            assert!((0..64).all(|bit| hash(1 << bit, seed) != hash(0, seed)), "seed {seed}");
+        }
     }
 }
