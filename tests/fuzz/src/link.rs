@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{IoSliceMut, Write};
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -112,7 +113,8 @@ pub(crate) fn run(script: Vec<Step>) {
         writeln!(socket, "{PROTOCOL}\topen\t1\thost2").unwrap();
         turn();
         let [rings, bell] = hear(&socket).try_into().expect("a new client is served");
-        (socket, rings, bell)
+        // libFuzzer's `main` does not ignore SIGPIPE, which a write to a `File` would raise.
+        (socket, rings, UnixStream::from(OwnedFd::from(bell)))
     };
 
     let ((mut socket, rings, mut bell), mut written) = (open(&mut turn), 0);
