@@ -97,9 +97,7 @@ impl Agents {
         };
         match sent {
             Ok(send) => assert!(agent.open.insert(send, (Some(number), false)).is_none()),
-            Err(Error::TooManySends | Error::NoRoomForMessage { .. } | Error::QpLost(_))
-                if !world.is_calm => {}
-            Err(error) => panic!("{error}"),
+            Err(error) => excuse(world, error),
         }
     }
 
@@ -193,6 +191,13 @@ fn send(
     }
 }
 
+/// A send may be refused only in a storm, and only for lack of room or of a QP.
+fn excuse(world: &World, error: Error) {
+    let is_passing =
+        matches!(error, Error::TooManySends | Error::NoRoomForMessage { .. } | Error::QpLost(_));
+    assert!(is_passing && !world.is_calm, "{error}");
+}
+
 impl Agent {
     fn receive(&mut self, world: &mut World, port: PortId, id: AgentId, received: &Received) {
         let (layer, mad) = (world.fabric.port(port), received.mad());
@@ -213,10 +218,10 @@ impl Agent {
         } else {
             assert!(self.is_server && !self.is_leaving);
             bytes[..HEADER_LEN].copy_from_slice(&mad.response(Status::OK).as_bytes()[..HEADER_LEN]);
-            if let Ok(reply) =
-                send(layer, id, &bytes, SendOptions::to(received.source()).retries(1))
-            {
-                self.open.insert(reply, (None, false));
+            let options = SendOptions::to(received.source()).retries(1).retry_on_send_error();
+            match send(layer, id, &bytes, options) {
+                Ok(reply) => assert!(self.open.insert(reply, (None, false)).is_none()),
+                Err(error) => excuse(world, error),
             }
         }
     }
