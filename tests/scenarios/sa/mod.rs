@@ -1,6 +1,8 @@
 //! The SA client, before a subnet administrator whose every answer the test gives.
 
 mod built_in;
+mod fields;
+mod port_changes;
 mod queries;
 mod standing;
 
@@ -11,6 +13,8 @@ use mad_core::wire::*;
 use mad_core::{Address, AgentId, Event, Registration};
 
 use crate::lab::{ask, ms};
+
+const GROUP: Gid = Gid::new(0xff12_401b_ffff_0000, Guid::new(1));
 
 /// A request as the SA got it.
 #[derive(Debug)]

@@ -21,7 +21,6 @@ on_both_drivers!(
     a_new_sm_may_use_the_old_ones_last_tid,
 );
 
-const GROUP: Gid = Gid::new(0xff12_401b_ffff_0000, Guid::new(1));
 const FULL: JoinState = JoinState::FULL_MEMBER;
 
 fn group(pkey: u16) -> Query<McMemberRecord> {

@@ -1,0 +1,86 @@
+//! Which requests a change to the port touches, and which it leaves alone.
+
+use hca_sim::conformance::{Rig, SimRig};
+use mad_core::sa::SaEventKind::{Answered, Failed, InForce, Withdrawn};
+use mad_core::{Instant, Limits, Port, PortConfig};
+
+use super::*;
+
+on_both_drivers!(
+    detaching_a_port_ends_each_of_its_requests_once,
+    a_reregistration_restarts_only_what_the_sa_is_to_hold,
+    a_service_with_no_lease_is_not_sent_again_for_time_or_a_new_partition,
+    a_port_with_no_room_for_long_messages_refuses_only_tables,
+);
+
+fn service(id: u64) -> ServiceRecord {
+    ServiceRecord::new(ServiceId::new(id), "disk").unwrap()
+}
+
+fn detaching_a_port_ends_each_of_its_requests_once(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let member = desk.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
+    desk.grant();
+    let joined = desk.next();
+    assert_eq!((joined.kind(), joined.port(), joined.is_last()), (InForce, 1, false));
+    let query = desk.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
+    desk.only_request();
+
+    desk.sa().detach(2);
+    assert_eq!((desk.events_in(1), desk.sa().slots_in_use()), (vec![], 2));
+    desk.sa().detach(1);
+    for (id, failure) in [(member, SaFailure::Reset), (query, SaFailure::Cancelled)] {
+        let event = desk.next();
+        assert_eq!((event.id(), event.kind(), event.is_last()), (id, Failed(failure), true));
+    }
+    assert_eq!((desk.events_in(5000), desk.sa().slots_in_use()), (vec![], 0));
+    let refused = desk.sa().subscribe(1, TrapNumber::ANY).unwrap_err();
+    assert!(refused.to_string().starts_with("the SA client is not on port 1"), "{refused}");
+    assert!(SaFailure::Reset.to_string().ends_with("join again"));
+}
+
+fn a_reregistration_restarts_only_what_the_sa_is_to_hold(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let leaving = desk.sa().register_service(1, &service(1)).unwrap();
+    desk.grant();
+    desk.next();
+    desk.sa().cancel(leaving).unwrap();
+    let withdrawal = desk.only_request();
+    let query = desk.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
+    let question = desk.only_request();
+    desk.change_port(|info| info.set_client_reregister(true));
+    desk.answer(&withdrawal, Status::OK);
+    desk.answer(&question, Status::OK);
+    assert_eq!(desk.events_in(1), [(leaving, Withdrawn), (query, Answered)]);
+
+    let member = desk.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
+    desk.only_request();
+    desk.change_port(|info| info.set_client_reregister(true));
+    desk.grant();
+    assert_eq!(desk.events_in(1), [(member, InForce)]);
+}
+
+fn a_service_with_no_lease_is_not_sent_again_for_time_or_a_new_partition(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    for lease in [0, u32::MAX] {
+        desk.sa().register_service(1, service(lease.into()).set_lease(lease)).unwrap();
+        desk.grant();
+        assert_eq!(desk.next().kind(), InForce);
+    }
+    desk.set_pkeys(&[0xffff, 0x8005]);
+    assert_eq!((desk.requests_in(1000).len(), desk.sa().next_deadline()), (0, None));
+}
+
+fn a_port_with_no_room_for_long_messages_refuses_only_tables(driver: DriverKind) {
+    let host = &mut SimRig::new(driver);
+    host.activate();
+    for limits in [Limits::DEFAULT.with_long_bytes(0), Limits::DEFAULT.with_transfers(0)] {
+        let (config, storage) = (PortConfig::new(1, limits), vec![0; limits.arena_len()]);
+        let mut port = Port::open(Instant::ZERO, host.driver(), config, storage).unwrap();
+        let (mut sa, nodes) = (SaClient::new([SaSlot::EMPTY]), Query::<NodeRecord>::all());
+        sa.attach(&mut port).unwrap();
+        assert_eq!(sa.get_table(1, &nodes), Err(SaError::NoRoomForTables));
+        assert_ne!(sa.get(1, &nodes), Err(SaError::NoRoomForTables));
+        port.close(host.driver(), |_, _| {});
+    }
+}
