@@ -19,4 +19,4 @@ mutants:
 	@$(CARGO) mutants --version >/dev/null 2>&1 || \
 		{ echo "cargo-mutants is missing; \`cargo install --locked cargo-mutants\` installs it" >&2; exit 1; }
 	$(call mutate,port,$(PORT_SOURCES),-C--lib -C--test=dispatcher)
-	$(call mutate,cm,$(CM_SOURCES),-C--package=stack-tests -C--test=scenarios -- -- cm::)
+	$(call mutate,cm,$(CM_SOURCES),-C--lib -C--package=stack-tests -C--test=scenarios -- -- cm::)
