@@ -3,6 +3,7 @@
 use std::fmt;
 
 use mad_core::Limits;
+use zerocopy::FromZeros;
 
 /// The storage of a simulated port, which the fabric makes and
 /// [grows](crate::Fabric::port_with). Its name is needed only to write a
@@ -11,11 +12,8 @@ pub struct Arena(Box<[u8]>);
 
 /// `vec![0; len]`, whose pages cost nothing until they are used, but `None` where that would abort.
 pub(crate) fn zeros(len: usize) -> Option<Vec<u8>> {
-    let mut trial = Vec::<u8>::new();
-    trial.try_reserve_exact(len).ok()?;
-    // The compiler may take an allocation that is never used to succeed.
-    drop(std::hint::black_box(trial));
-    Some(vec![0; len])
+    // In one call: once a trial block is freed, glibc reuses its heap and must clear every page.
+    u8::new_vec_zeroed(len).ok()
 }
 
 impl Arena {
