@@ -186,7 +186,9 @@ impl Client<'_> {
         } else if slot.standing.may_be_held {
             slot.standing.is_withdrawing = true;
             slot.standing.has_turn |= slot.kind != Kind::Membership;
-            self.begin(id.index);
+            if !slot.awaits_group() {
+                self.begin(id.index);
+            }
         } else {
             self.end(id.index, SaEventKind::Withdrawn);
         }

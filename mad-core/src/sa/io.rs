@@ -137,7 +137,10 @@ impl Client<'_> {
             let pause = slot.timeout().saturating_mul(1 << slot.retries_used.min(MAX_DOUBLINGS));
             return self.retry(index, SaFailure::Refused(Status::BUSY), pause);
         }
-        if slot.standing.is_withdrawing {
+        if slot.standing.is_withdrawing && slot.awaits_group() && status == Status::OK {
+            slot.answer = Some(answer.clone());
+            self.begin(index);
+        } else if slot.standing.is_withdrawing {
             // If the SA refuses, it does not hold what we gave up.
             self.end(index, SaEventKind::Withdrawn);
         } else if status != Status::OK {

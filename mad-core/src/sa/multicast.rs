@@ -36,6 +36,11 @@ impl SaSlot {
         (mgid != Gid::default()).then(|| (mgid, asked.port_gid().guid()))
     }
 
+    /// Whether the SA is choosing its MGID, without which it cannot leave.
+    pub(super) fn awaits_group(&self) -> bool {
+        (self.kind, self.phase) == (Kind::Membership, Phase::Sent) && self.group().is_none()
+    }
+
     fn join_state(&self) -> JoinState {
         self.request.attribute::<McMemberRecord>().join_state()
     }

@@ -9,6 +9,8 @@ on_both_drivers!(
     members_share_a_join_and_leave_only_what_nobody_needs,
     a_second_member_is_checked_against_the_groups_record,
     a_join_that_is_cancelled_under_way_is_undone,
+    a_cancelled_join_leaves_the_group_whose_mgid_the_sa_chose,
+    a_cancelled_join_that_gets_no_mgid_is_not_sent_again,
     a_refused_join_lets_the_next_member_ask,
     changes_to_the_port_end_the_memberships_that_they_touch,
     members_stay_one_group_whenever_the_subnet_prefix_changes,
@@ -102,6 +104,45 @@ fn a_join_that_is_cancelled_under_way_is_undone(driver: DriverKind) {
     let id = desk.sa().join(1, &group(0xffff), FULL).unwrap();
     desk.sa().cancel(id).unwrap();
     assert_eq!((desk.events_in(5000), desk.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
+}
+
+/// Cancels a join of an MGID of zeros that the SA has, and has not answered.
+fn cancelled_before_its_mgid(desk: &mut Desk) -> (SaId, Asked) {
+    let id = desk.sa().join(1, &Query::group(Gid::default()), FULL).unwrap();
+    let join = desk.only_request();
+    desk.sa().cancel(id).unwrap();
+    assert_eq!(desk.sa().cancel(id), Err(SaError::Ended));
+    (id, join)
+}
+
+fn a_cancelled_join_leaves_the_group_whose_mgid_the_sa_chose(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let (id, join) = cancelled_before_its_mgid(&mut desk);
+    assert_eq!(desk.events_in(100), []);
+    let record = *join.mad.attribute::<McMemberRecord>().set_group(GROUP);
+    desk.send(join.mad.response(Status::OK).set_attribute(&record), join.from);
+    let leave = desk.grant();
+    assert_eq!((summary(&leave), leave.mad.attribute()), ((Method::DELETE, 1), record));
+    assert_eq!((desk.events_in(5000), desk.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
+}
+
+fn a_cancelled_join_that_gets_no_mgid_is_not_sent_again(driver: DriverKind) {
+    let mut desk = Desk::new(driver);
+    let refused = Status::SA_INSUFFICIENT_COMPONENTS;
+    for (status, mgid) in [
+        (None, GROUP),
+        (Some(Status::BUSY), GROUP),
+        (Some(refused), GROUP),
+        (Some(Status::OK), Gid::default()),
+    ] {
+        let (id, join) = cancelled_before_its_mgid(&mut desk);
+        let record = *join.mad.attribute::<McMemberRecord>().set_group(mgid);
+        if let Some(status) = status {
+            desk.send(join.mad.response(status).set_attribute(&record), join.from);
+        }
+        assert_eq!(desk.events_in(5000), [(id, Withdrawn)], "{status:?}");
+        assert_eq!((desk.requests_in(1).len(), desk.sa().slots_in_use()), (0, 0), "{status:?}");
+    }
 }
 
 fn a_refused_join_lets_the_next_member_ask(driver: DriverKind) {
