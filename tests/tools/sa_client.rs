@@ -101,6 +101,22 @@ impl Site {
         self.ask(|sa| sa.register_service(1, &service))
     }
 
+    /// Starts an OpenSM on the node `second`, to which the first will hand over.
+    ///
+    /// It gets its priority only once it stands by. OpenSM drops a handover that comes while it is
+    /// discovering, and the subnet then has no master for a minute.
+    fn start_preferred_opensm(&self) -> Process {
+        let settings = fs::read_to_string(self.lab.path("opensm.conf")).unwrap();
+        fs::create_dir(self.lab.path("second")).unwrap();
+        fs::write(self.lab.path("second.conf"), &settings).unwrap();
+        let line = "env OSM_CACHE_DIR=second opensm -F second.conf -f second.log";
+        let mut opensm = self.lab.start("second", line);
+        opensm.read_until("Entering STANDBY state");
+        fs::write(self.lab.path("second.conf"), settings + "sm_priority 9\n").unwrap();
+        opensm.hang_up();
+        opensm
+    }
+
     /// Checks that pulling the peer's second cable is reported.
     fn assert_subscribed(&self, subscription: SaId) {
         let port = PortId::new(self.peer.node(), 2);
@@ -180,9 +196,7 @@ fn the_client_follows_a_handover(driver: DriverKind) {
     let member = site.join();
     site.expect(member, InForce);
 
-    fs::create_dir(site.lab.path("second")).unwrap();
-    let line = "env OSM_CACHE_DIR=second opensm -F opensm.conf -f second.log --priority 9";
-    let (second, new_lid) = (site.lab.start("second", line), site.lab.lid("second"));
+    let (second, new_lid) = (site.start_preferred_opensm(), site.lab.lid("second"));
     // A query is under way at every moment of the handover, and none fails.
     let query = Query::path_to_gid(site.gid(site.peer)).retries(200);
     let mut told = Vec::new();
