@@ -18,6 +18,8 @@ pub(super) struct Awkward {
     delays: usize,
     asked: Vec<(Qp, QpAttributes)>,
     pub fails_to_rearm: bool,
+    /// A QP and the state that it cannot be moved to.
+    pub fails_to_enter: Option<(Qp, QpState)>,
     pub can_migrate: bool,
     event: Option<PortEvent>,
 }
@@ -103,7 +105,10 @@ impl Verbs for Awkward {
     }
 
     fn modify_qp(&mut self, qp: Qp, attributes: &QpAttributes) -> Done {
-        if self.fails_to_rearm && attributes.mask().bits() == 0x44000 {
+        let is_barred = |(barred, state)| barred == qp && attributes.state(state) == *attributes;
+        if self.fails_to_enter.is_some_and(is_barred)
+            || self.fails_to_rearm && attributes.mask().bits() == 0x44000
+        {
             return Err(BROKEN);
         }
         if !attributes.mask().contains(AttributeMask::PORT) {
@@ -138,6 +143,7 @@ impl Host {
             delays,
             asked: Vec::new(),
             fails_to_rearm: false,
+            fails_to_enter: None,
             can_migrate: true,
             event: None,
         };

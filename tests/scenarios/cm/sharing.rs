@@ -10,6 +10,7 @@ on_both_drivers!(
     asking_nobody,
     it_takes_half_of_a_ports_sends,
     it_has_room_for_a_quarter_of_a_ports_receives,
+    a_retry_that_waits_for_room_is_sent_later_unless_an_mra_comes,
     timers_keep_to_the_budget_and_the_rest_are_due_at_once,
     detaching_a_port_ends_only_the_connections_that_have_a_path_through_it,
 );
@@ -43,6 +44,32 @@ fn it_has_room_for_a_quarter_of_a_ports_receives(kind: DriverKind) {
     }
     let answers = [host.next().0.kind(), host.next().0.kind()];
     assert_eq!(answers, [Kind::SidrReply(Err(SidrStatus::UNSUPPORTED)); 2]);
+}
+
+fn a_retry_that_waits_for_room_is_sent_later_unless_an_mra_comes(driver: DriverKind) {
+    for (has_mra, reps) in [(false, 2), (true, 1)] {
+        let mut rig = Rig::new(driver);
+        let primary = rig.primary;
+        let Link { a, p, a_id, .. } = rig.replied(&Request::new(SERVICE, &primary));
+
+        let port = rig.fabric.port(p.host);
+        let hog = port.register(Registration::smi()).unwrap();
+        let get = Mad::lid_routed_smp(Method::GET, AttributeId::NODE_INFO, 0);
+        let to_nobody = SendOptions::to(Address::smi(Lid::new(900))).timeout(ms(600_000));
+        while port.send(hog, &get, to_nobody).is_ok() {}
+        rig.fabric.run_for(ms(6000));
+        assert_eq!(rig.sent(AttributeId::CM_REP).len(), 1);
+
+        if has_mra {
+            rig.cm(a.host).send_mra(a_id, 24, &[]).unwrap();
+            rig.expect(p.host, Kind::Delayed);
+        }
+        let port = rig.fabric.port(p.host);
+        port.unregister(hog).unwrap();
+        while port.next_event(hog).is_some() {}
+        rig.fabric.run_for(ms(10));
+        assert_eq!(rig.sent(AttributeId::CM_REP).len(), reps);
+    }
 }
 
 fn timers_keep_to_the_budget_and_the_rest_are_due_at_once(kind: DriverKind) {

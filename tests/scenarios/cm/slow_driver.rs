@@ -12,6 +12,7 @@ use super::*;
 
 on_both_drivers!(
     a_slow_command_is_repeated_unchanged_and_nothing_is_told_before_it_ends,
+    a_move_that_fails_ends_both_sides_with_a_rej_or_after_the_rtu_a_dreq,
     a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection,
     a_stack_that_is_opened_again_keeps_its_listeners,
     a_reset_device_gives_no_new_qp_to_an_old_connection,
@@ -25,6 +26,36 @@ fn a_slow_command_is_repeated_unchanged_and_nothing_is_told_before_it_ends(kind:
     host.stack.cm().disconnect(id).unwrap();
     let (event, state) = host.next();
     assert_eq!((event.kind(), state), (Kind::Disconnected, Some(QpState::Error)));
+}
+
+fn a_move_that_fails_ends_both_sides_with_a_rej_or_after_the_rtu_a_dreq(kind: DriverKind) {
+    const ACTIVE: usize = 0;
+    const PASSIVE: usize = 1;
+    let (failed, rejected) = (Kind::Failed(BROKEN), Kind::Rejected(RejectReason::NO_QP));
+    let cases: [(_, _, &[_]); 4] = [
+        (PASSIVE, QpState::Rtr, &[(PASSIVE, failed), (ACTIVE, rejected)]),
+        (ACTIVE, QpState::Rtr, &[(ACTIVE, failed), (PASSIVE, rejected)]),
+        (ACTIVE, QpState::Rts, &[(ACTIVE, failed), (PASSIVE, rejected)]),
+        (
+            PASSIVE,
+            QpState::Rts,
+            &[(ACTIVE, Kind::Established), (PASSIVE, failed), (ACTIVE, Kind::Disconnected)],
+        ),
+    ];
+    for (broken, state, story) in cases {
+        let mut host = Host::new(kind, 0);
+        let qps = [host.qp(), host.qp()];
+        host.driver.fails_to_enter = Some((qps[broken], state));
+        let request = Request::new(SERVICE, &host.path);
+        host.stack.cm().connect(&mut host.driver, qps[ACTIVE], &request).unwrap();
+        let id = host.next().0.id();
+        host.stack.cm().accept(&mut host.driver, id, qps[PASSIVE], &Parameters::new()).unwrap();
+        for &(side, expected) in story {
+            let (event, _) = host.next();
+            assert_eq!((event.qp(), event.kind()), (Some(qps[side]), expected), "{broken} {state}");
+        }
+        assert_eq!(qps.map(|qp| host.driver.query_qp(qp).unwrap().state()), [QpState::Error; 2]);
+    }
 }
 
 fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind) {
