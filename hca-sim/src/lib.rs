@@ -32,18 +32,13 @@ pub mod topology;
 
 mod arena;
 mod capture;
-mod chip;
 mod deadline;
 mod device;
 mod fabric;
 mod fault;
-mod hca;
 mod manager;
-mod mthca;
 mod packet;
 mod resident;
-mod tavor;
-mod transport;
 
 pub use arena::Arena;
 pub use fabric::{DriverKind, Fabric};

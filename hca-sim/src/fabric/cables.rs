@@ -8,7 +8,7 @@ use mad_core::wire::Mtu;
 
 use super::Fabric;
 use super::schedule::{Happening, Schedule};
-use crate::chip::{Arrival, ChipPort, Exit, LinkChange, Way};
+use crate::device::chip::{Arrival, ChipPort, Exit, LinkChange, Way};
 use crate::fault::{Fault, Site};
 use crate::packet::Packet;
 use crate::topology::PortId;

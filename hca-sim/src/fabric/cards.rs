@@ -6,7 +6,7 @@ use mad_core::wire::{Mtu, NodeType};
 
 use super::Fabric;
 use crate::card::{Bus, CardConfig, PciCard, PlugError, Tavor};
-use crate::chip::Chip;
+use crate::device::chip::Chip;
 use crate::topology::PortId;
 
 impl Fabric {

@@ -6,7 +6,7 @@ use mad_core::{AgentId, Event, Instant};
 
 use super::Fabric;
 use super::schedule::Happening;
-use crate::chip::Arrival;
+use crate::device::chip::Arrival;
 use crate::topology::PortId;
 
 impl Fabric {

@@ -24,7 +24,7 @@ use self::node::{Node, Running};
 use self::observation::Observer;
 use self::schedule::Schedule;
 use crate::capture::Capture;
-use crate::chip::Chip;
+use crate::device::chip::Chip;
 use crate::manager::SubnetManager;
 use crate::packet::Packet;
 use crate::topology::{FindError, PortId, Topology};
@@ -168,7 +168,7 @@ impl Fabric {
     }
 
     #[cfg(test)]
-    pub(crate) fn set_tavor_setup(&mut self, setup: crate::mthca::Setup) {
+    pub(crate) fn set_tavor_setup(&mut self, setup: crate::device::tavor_mthca::Setup) {
         self.nodes.iter_mut().for_each(|node| node.setup = setup);
     }
 

@@ -10,12 +10,13 @@ use mad_core::{Instant, Limits, PortConfig, Stack, StackPort};
 
 use super::DriverKind;
 use crate::arena::Arena;
-use crate::card::{Bus, CardConfig, PciCard};
-use crate::chip::{Arrival, Chip};
 use crate::deadline::earliest;
+use crate::device::chip::{Arrival, Chip};
+use crate::device::sim_hca::SimHca;
+use crate::device::tavor_model::Bus;
+use crate::device::tavor_mthca::{Setup, Tavor};
+use crate::device::tavor_pci::{CardConfig, PciCard};
 use crate::device::{Device, FaultyDriver};
-use crate::hca::SimHca;
-use crate::mthca::{Setup, Tavor};
 use crate::resident::Resident;
 
 /// What a node needs for its SMA and PMA alone, which is room for a reply and a trap at once, since it

@@ -5,7 +5,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use mad_core::Instant;
 
-use crate::chip::LinkChange;
+use crate::device::chip::LinkChange;
 use crate::packet::Packet;
 use crate::topology::PortId;
 

@@ -8,7 +8,7 @@ use mad_core::wire::{
 };
 
 use super::requests::{Answer, Requests};
-use crate::chip::active_rate;
+use crate::device::chip::active_rate;
 use crate::topology::{LinkRate, LinkSpeed, PortId};
 
 /// What an SMP of a sweep is for.
