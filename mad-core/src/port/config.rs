@@ -26,7 +26,7 @@ pub struct Limits {
     pub(super) receives: u32,
     pub(super) replies: u32,
     pub(super) blocks: u32,
-    transfers: u32,
+    pub(super) transfers: u32,
 }
 
 impl Limits {

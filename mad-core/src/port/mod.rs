@@ -176,20 +176,28 @@ impl<S: Storage> Port<S> {
     }
 
     /// Moves into larger storage and gives back the old. Every id, send and event stays valid.
-    /// Agents keep the quotas that they have.
+    /// Agents keep the quotas that they have. While no [long message](Self::long_bytes_in_use) is
+    /// held, [`Limits::long_bytes`] may also be lowered, though not to 0.
     ///
     /// # Errors
     ///
-    /// A limit is lower than before, or the storage is too small. The port is unchanged.
+    /// Any other limit is lower than before, or the storage is too small. The port is unchanged.
     pub fn grow(&mut self, limits: Limits, mut storage: S) -> Result<S, StorageError<S>> {
         let layout = Layout::of(limits);
-        let fits = match limits.max(self.limits()) == limits {
+        let mut least = self.limits();
+        if self.long_bytes_in_use() == 0 {
+            least.blocks = least.blocks.min(1);
+        }
+        let fits = match limits.max(least) == limits {
             true => check_size(limits, storage.as_ref()),
             false => Err(Error::CannotShrink),
         };
         let moved = fits.and_then(|()| {
             let old = self.dispatcher().ok_or(SHRUNK_STORAGE)?;
             let tables = layout.cut(storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
+            if old.state.blocks_in_use == 0 {
+                (old.state.free_blocks, old.state.blocks_touched) = (records::NIL, 0);
+            }
             Dispatcher { state: old.state, tables }.move_from(&old.tables);
             Ok(())
         });
@@ -373,6 +381,11 @@ impl<S: Storage> Port<S> {
     /// The sizes of its tables.
     pub fn limits(&self) -> Limits {
         self.state.config.limits()
+    }
+
+    /// How much of [`Limits::long_bytes`] is taken, by messages going out and coming in.
+    pub fn long_bytes_in_use(&self) -> usize {
+        Limits { blocks: self.state.blocks_in_use, ..Limits::SMALL }.long_bytes()
     }
 
     /// Its state and addresses, as of the driver's last event.

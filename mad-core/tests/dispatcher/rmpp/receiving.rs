@@ -222,6 +222,25 @@ fn finished_transfers_make_way_for_new_ones_and_unfinished_ones_do_not() {
 }
 
 #[test]
+fn room_for_long_messages_can_be_given_back_while_none_is_held() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let small = rig.port.limits().with_long_bytes(2 * 192);
+    feed(&mut rig, &segments(GET_TABLE, 1, 1000), 1..=5);
+    assert_eq!(rig.port.long_bytes_in_use(), 5 * 192);
+    assert_eq!(rig.port.grow(small, arena(small)).unwrap_err().error(), Error::CannotShrink);
+
+    while rig.port.next_event(agent).is_some() {}
+    assert_eq!(rig.port.long_bytes_in_use(), 0);
+    assert!(rig.port.grow(small.with_long_bytes(0), arena(small)).is_err());
+    rig.port.grow(small, arena(small)).unwrap();
+    feed(&mut rig, &segments(GET_TABLE, 2, 400), 1..=2);
+    let Some(Event::Received(received)) = rig.port.next_event(agent) else { panic!("it is whole") };
+    let mut message = [0; 400];
+    rig.port.read_message(&received, 56, &mut message).unwrap();
+    assert_eq!(message[..], data(400));
+}
+
+#[test]
 fn a_message_can_be_read_in_any_pieces_until_the_next_event() {
     let (mut rig, agent, all) = asking(Registration::gsi().rmpp(1), 1000);
     feed(&mut rig, &all, 1..=5);
