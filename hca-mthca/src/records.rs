@@ -156,7 +156,7 @@ impl QpRecord {
             wqe_key: self.queues.buffer.translation.key,
             port: self.port,
             pkey_index: self.pkey_index,
-            access: Access::from_bits(self.access),
+            access: Access::from_bits_retain(self.access),
             responder_resources: self.responder_resources,
         }
     }

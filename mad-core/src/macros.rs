@@ -1,5 +1,5 @@
 //! Declarations for the three kinds of public value that must be able to grow: codes, flag sets
-//! and builders. None of them shows a dependency's type or trait to users.
+//! and builders.
 
 /// A wire code: a newtype with named constants, so that an unknown value passes through.
 macro_rules! code {
@@ -52,84 +52,34 @@ macro_rules! unordered_code {
     };
 }
 
-/// A set of flags that keeps unknown bits.
+/// A `bitflags` set that keeps unknown bits, prints by name and can be a wire field.
 macro_rules! flags {
-    (
-        $(#[$meta:meta])*
-        pub struct $name:ident($raw:ty) {
-            $($(#[$const_meta:meta])* $constant:ident = $value:expr;)*
+    ($(#[$meta:meta])* pub struct $name:ident: $raw:ty { $($flags:tt)* }) => {
+        bitflags::bitflags! {
+            $(#[$meta])*
+            #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+            pub struct $name: $raw {
+                $($flags)*
+                const _ = !0;
+            }
         }
-    ) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-        pub struct $name($raw);
 
         impl $name {
             /// No flag.
-            pub const NONE: Self = Self(0);
-            $($(#[$const_meta])* pub const $constant: Self = Self($value);)*
-
-            /// Wraps any bits, named or not.
-            pub const fn from_bits(bits: $raw) -> Self {
-                Self(bits)
-            }
-
-            /// The bits.
-            pub const fn bits(self) -> $raw {
-                self.0
-            }
-
-            /// Whether no flag is set.
-            pub const fn is_empty(self) -> bool {
-                self.0 == 0
-            }
-
-            /// Whether every flag of `other` is set.
-            pub const fn contains(self, other: Self) -> bool {
-                self.0 & other.0 == other.0
-            }
-
-            /// The flags of both; `|` for constants.
-            #[must_use]
-            pub const fn union(self, other: Self) -> Self {
-                Self(self.0 | other.0)
-            }
-
-            /// These flags less those of `other`.
-            #[must_use]
-            pub const fn without(self, other: Self) -> Self {
-                Self(self.0 & !other.0)
-            }
-        }
-
-        impl core::ops::BitOr for $name {
-            type Output = Self;
-
-            fn bitor(self, other: Self) -> Self {
-                self.union(other)
-            }
-        }
-
-        impl core::ops::BitOrAssign for $name {
-            fn bitor_assign(&mut self, other: Self) {
-                self.0 |= other.0;
-            }
+            pub const NONE: Self = Self::empty();
         }
 
         impl core::fmt::Display for $name {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                bitflags::bitflags! {
-                    struct Named: $raw { $(const $constant = $value;)* }
-                }
                 if self.is_empty() {
                     return f.write_str("NONE");
                 }
-                bitflags::parser::to_writer(&Named::from_bits_retain(self.0), f)
+                bitflags::parser::to_writer(self, f)
             }
         }
 
         debug_as_display!($name);
-        scalar_field!($name, $raw, Self, |flags: $name| flags.0);
+        scalar_field!($name, $raw, Self::from_bits_retain, |flags: $name| flags.bits());
     };
 }
 

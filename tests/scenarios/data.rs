@@ -63,7 +63,7 @@ impl Lab {
             let (route, qpn) =
                 (Route::to(self.fabric.lid(ends[peer].host)), ends[peer].qp.number());
             let init =
-                rc::ResetToInit::new(1, pkey_indices[own], ACCESS.without(Access::LOCAL_WRITE))
+                rc::ResetToInit::new(1, pkey_indices[own], ACCESS.difference(Access::LOCAL_WRITE))
                     .into();
             let (timeout, retries, rnr_retries) =
                 (AckTimeout::new(10), RetryCount::new(7), RnrRetryCount::new(7));

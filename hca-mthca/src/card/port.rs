@@ -168,7 +168,7 @@ impl Card<'_> {
         set: Capabilities,
         clear: Capabilities,
     ) -> Result {
-        let capabilities = self.read_port_info(port)?.capabilities().union(set).without(clear);
+        let capabilities = self.read_port_info(port)?.capabilities().union(set).difference(clear);
         let mut change = SetIb::ZERO;
         change.set(SetIb::CAPABILITIES, capabilities.bits());
         self.run_with(command::SET_IB.on(port.into()), &change.0)

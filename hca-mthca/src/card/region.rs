@@ -33,7 +33,7 @@ impl<'a> Card<'a> {
         self.ensure_running()?;
         require(len != 0, "a region has at least one byte")?;
         require(
-            access.contains(Access::LOCAL_WRITE) || access.without(REMOTE_CHANGES) == access,
+            access.contains(Access::LOCAL_WRITE) || access.difference(REMOTE_CHANGES) == access,
             "remote write and atomic access need LOCAL_WRITE too",
         )?;
         Ok((pd, self.tables.regions.vacancy()?))
@@ -122,10 +122,10 @@ impl<'a> Card<'a> {
     /// The memory and the length of a region that the card cannot touch.
     pub(crate) fn idle_region(self, region: Region) -> Result<(&'a mut Memory, usize)> {
         let record = self.tables.regions.find(region.handle())?;
-        let access = Access::from_bits(record.access);
+        let access = Access::from_bits_retain(record.access);
         record.require_idle()?;
         require(
-            access.without(REMOTE) == access,
+            access.difference(REMOTE) == access,
             "a peer may reach the region at any time; use read_region and write_region",
         )?;
         self.ensure_memory_is_safe()?;

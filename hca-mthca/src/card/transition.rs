@@ -1,7 +1,7 @@
 //! Moves a queue pair between states, and asks which it is in.
 
 use mad_core::driver::DriverError;
-use mad_core::qp::{Access, QpAttributes, QpState, QpType, Transition};
+use mad_core::qp::{QpAttributes, QpState, QpType, Transition};
 use mad_core::verbs::{Qp, QpStatus};
 use mad_core::wire::Mtu;
 
@@ -133,7 +133,7 @@ fn remember(qp: &mut QpRecord, change: &Transition<'_>) {
     qp.set_state(change.to());
     qp.port = change.port().unwrap_or(qp.port);
     qp.alternate_port = change.alternate_path().map_or(qp.alternate_port, |path| path.port());
-    qp.access = change.access().map_or(qp.access, Access::bits);
+    qp.access = change.access().map_or(qp.access, |access| access.bits());
     qp.responder_resources = change.responder_resources().unwrap_or(qp.responder_resources);
     qp.pkey_index = change.pkey_index().unwrap_or(qp.pkey_index);
     qp.qkey = change.qkey().map_or(qp.qkey, |qkey| qkey.get());

@@ -136,7 +136,7 @@ impl Card<'_> {
         segments.iter().try_fold(0u32, |total, segment| {
             let region = self.tables.regions.find(segment.region())?;
             require(region.pd == qp.pd, "the region is in another protection domain")?;
-            let is_allowed = Access::from_bits(region.access).contains(access);
+            let is_allowed = Access::from_bits_retain(region.access).contains(access);
             require(is_allowed, "the device must write the region, which lacks LOCAL_WRITE")?;
             region.require_inside(segment.offset(), segment.size() as usize)?;
             let total = total.saturating_add(segment.size());

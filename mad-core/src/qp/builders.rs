@@ -89,7 +89,7 @@ const fn matches_table(
 ) -> bool {
     let Some(rule) = qp_type.rule(from, to) else { return false };
     rule.required().bits() == required.bits()
-        && rule.optional().without(AttributeMask::CUR_STATE).bits() == optional.bits()
+        && rule.optional().difference(AttributeMask::CUR_STATE).bits() == optional.bits()
 }
 
 const fn heading(from: QpState, to: QpState) -> QpAttributes {

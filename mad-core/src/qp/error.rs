@@ -37,7 +37,7 @@ impl TransitionError {
     /// The required attributes that were not given; none if there is no such transition.
     pub const fn missing(&self) -> AttributeMask {
         match self.qp_type.rule(self.from, self.to) {
-            Some(rule) => rule.required().without(self.given),
+            Some(rule) => rule.required().difference(self.given),
             None => AttributeMask::NONE,
         }
     }
@@ -45,7 +45,7 @@ impl TransitionError {
     /// The given attributes that the transition forbids; none if there is no such transition.
     pub const fn surplus(&self) -> AttributeMask {
         match self.qp_type.rule(self.from, self.to) {
-            Some(rule) => self.given.without(rule.allowed()).without(AttributeMask::STATE),
+            Some(rule) => self.given.difference(rule.allowed()).difference(AttributeMask::STATE),
             None => AttributeMask::NONE,
         }
     }
@@ -57,7 +57,8 @@ impl TransitionError {
 
     /// Says, for each of the attributes, which transitions take it.
     fn write_where_allowed(&self, f: &mut fmt::Formatter<'_>, mask: AttributeMask) -> fmt::Result {
-        let flags = (0..u32::BITS).map(|bit| AttributeMask::from_bits(1u32.wrapping_shl(bit)));
+        let flags =
+            (0..u32::BITS).map(|bit| AttributeMask::from_bits_retain(1u32.wrapping_shl(bit)));
         for flag in flags.filter(|&flag| mask.contains(flag)) {
             let subject: &dyn fmt::Display = if flag == self.surplus() { &"it" } else { &flag };
             let mut count = 0u8;

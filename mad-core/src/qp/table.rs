@@ -72,47 +72,47 @@ impl fmt::Display for QpState {
 
 flags! {
     /// A set of QP attributes, with the names and bits of verbs' `attr_mask`.
-    pub struct AttributeMask(u32) {
+    pub struct AttributeMask: u32 {
         /// The state to enter.
-        STATE = 1;
+        const STATE = 1;
         /// The state that the hardware is in, whatever the driver's record says.
-        CUR_STATE = 1 << 1;
+        const CUR_STATE = 1 << 1;
         /// Whether to raise an event when the send queue has drained.
-        EN_SQD_ASYNC_NOTIFY = 1 << 2;
+        const EN_SQD_ASYNC_NOTIFY = 1 << 2;
         /// What the peer may do to local memory.
-        ACCESS_FLAGS = 1 << 3;
+        const ACCESS_FLAGS = 1 << 3;
         /// The primary path's P_Key index.
-        PKEY_INDEX = 1 << 4;
+        const PKEY_INDEX = 1 << 4;
         /// The primary path's port.
-        PORT = 1 << 5;
+        const PORT = 1 << 5;
         /// The Q_Key.
-        QKEY = 1 << 6;
+        const QKEY = 1 << 6;
         /// The primary path's route.
-        AV = 1 << 7;
+        const AV = 1 << 7;
         /// The MTU of both paths.
-        PATH_MTU = 1 << 8;
+        const PATH_MTU = 1 << 8;
         /// The primary path's ACK timeout.
-        TIMEOUT = 1 << 9;
+        const TIMEOUT = 1 << 9;
         /// Retries after a timeout or a sequence error.
-        RETRY_CNT = 1 << 10;
+        const RETRY_CNT = 1 << 10;
         /// Retries after "receiver not ready".
-        RNR_RETRY = 1 << 11;
+        const RNR_RETRY = 1 << 11;
         /// The first PSN expected.
-        RQ_PSN = 1 << 12;
+        const RQ_PSN = 1 << 12;
         /// Reads and atomics that this end may have open.
-        MAX_QP_RD_ATOMIC = 1 << 13;
+        const MAX_QP_RD_ATOMIC = 1 << 13;
         /// The alternate path.
-        ALT_PATH = 1 << 14;
+        const ALT_PATH = 1 << 14;
         /// The wait that "receiver not ready" asks for.
-        MIN_RNR_TIMER = 1 << 15;
+        const MIN_RNR_TIMER = 1 << 15;
         /// The first PSN sent.
-        SQ_PSN = 1 << 16;
+        const SQ_PSN = 1 << 16;
         /// Reads and atomics that the peer may have open.
-        MAX_DEST_RD_ATOMIC = 1 << 17;
+        const MAX_DEST_RD_ATOMIC = 1 << 17;
         /// The state of path migration.
-        PATH_MIG_STATE = 1 << 18;
+        const PATH_MIG_STATE = 1 << 18;
         /// The peer's queue pair.
-        DEST_QPN = 1 << 20;
+        const DEST_QPN = 1 << 20;
     }
 }
 

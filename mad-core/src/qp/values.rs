@@ -58,15 +58,15 @@ number! {
 
 flags! {
     /// What may be done to memory.
-    pub struct Access(u32) {
+    pub struct Access: u32 {
         /// The local device may write it, as it must to receive into it.
-        LOCAL_WRITE = 1;
+        const LOCAL_WRITE = 1;
         /// The peer may write it.
-        REMOTE_WRITE = 1 << 1;
+        const REMOTE_WRITE = 1 << 1;
         /// The peer may read it.
-        REMOTE_READ = 1 << 2;
+        const REMOTE_READ = 1 << 2;
         /// The peer may change it atomically.
-        REMOTE_ATOMIC = 1 << 3;
+        const REMOTE_ATOMIC = 1 << 3;
     }
 }
 

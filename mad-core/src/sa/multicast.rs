@@ -129,7 +129,7 @@ impl Client<'_> {
         let (group, state, is_leaving) =
             (slot.group(), slot.join_state(), slot.standing.is_withdrawing);
         let others = group.map(|group| self.others_in(index, group)).unwrap_or_default();
-        let uncovered = state.without(others.joined_as);
+        let uncovered = state.difference(others.joined_as);
         match (group, others.joined) {
             _ if others.is_busy => {
                 // It may have had a turn while the driver could not tell it the port's GID.

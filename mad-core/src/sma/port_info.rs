@@ -82,7 +82,7 @@ fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
     macro_rules! merged {
         ($type:ident, $all:ident, $enabled:ident, $supported:ident) => {{
             let masks = [wanted.$enabled().bits(), old.$enabled().bits(), old.$supported().bits()];
-            $type::from_bits(enabled($all, masks)?)
+            $type::from_bits_retain(enabled($all, masks)?)
         }};
     }
     let widths = merged!(LinkWidths, ALL_WIDTHS, width_enabled, width_supported);

@@ -4,51 +4,51 @@ use core::cmp::Ordering;
 
 flags! {
     /// Numbers of lanes. An active width is one of them.
-    pub struct LinkWidths(u8) {
+    pub struct LinkWidths: u8 {
         /// One lane.
-        X1 = 1;
+        const X1 = 1;
         /// Four lanes.
-        X4 = 1 << 1;
+        const X4 = 1 << 1;
         /// Eight lanes.
-        X8 = 1 << 2;
+        const X8 = 1 << 2;
         /// Twelve lanes.
-        X12 = 1 << 3;
+        const X12 = 1 << 3;
         /// Two lanes.
-        X2 = 1 << 4;
+        const X2 = 1 << 4;
     }
 }
 
 flags! {
     /// Speeds of a lane. An active speed is one of them.
-    pub struct LinkSpeeds(u8) {
+    pub struct LinkSpeeds: u8 {
         /// 2.5 Gb/s.
-        SDR = 1;
+        const SDR = 1;
         /// 5 Gb/s.
-        DDR = 1 << 1;
+        const DDR = 1 << 1;
         /// 10 Gb/s.
-        QDR = 1 << 2;
+        const QDR = 1 << 2;
     }
 }
 
 flags! {
     /// The continuation of [`LinkSpeeds`].
-    pub struct ExtendedSpeeds(u8) {
+    pub struct ExtendedSpeeds: u8 {
         /// 14 Gb/s.
-        FDR = 1;
+        const FDR = 1;
         /// 25 Gb/s.
-        EDR = 1 << 1;
+        const EDR = 1 << 1;
         /// 50 Gb/s.
-        HDR = 1 << 2;
+        const HDR = 1 << 2;
         /// 100 Gb/s.
-        NDR = 1 << 3;
+        const NDR = 1 << 3;
     }
 }
 
 flags! {
     /// The continuation of [`ExtendedSpeeds`].
-    pub struct ExtendedSpeeds2(u8) {
+    pub struct ExtendedSpeeds2: u8 {
         /// 200 Gb/s.
-        XDR = 1;
+        const XDR = 1;
     }
 }
 

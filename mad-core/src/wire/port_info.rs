@@ -49,49 +49,49 @@ impl Mtu {
 
 flags! {
     /// What an end port can do. A switch states them on port 0 for all its ports.
-    pub struct Capabilities(u32) {
+    pub struct Capabilities: u32 {
         /// A subnet manager runs here.
-        IS_SM = 1 << 1;
+        const IS_SM = 1 << 1;
         /// It queues notices.
-        NOTICE = 1 << 2;
+        const NOTICE = 1 << 2;
         /// It sends traps.
-        TRAP = 1 << 3;
+        const TRAP = 1 << 3;
         /// Its QPs can migrate between paths.
-        AUTOMATIC_MIGRATION = 1 << 5;
+        const AUTOMATIC_MIGRATION = 1 << 5;
         /// It has an SL to VL table.
-        SL_MAPPING = 1 << 6;
+        const SL_MAPPING = 1 << 6;
         /// It has a system image GUID.
-        SYSTEM_IMAGE_GUID = 1 << 11;
+        const SYSTEM_IMAGE_GUID = 1 << 11;
         /// The extended speed fields are valid.
-        EXTENDED_SPEEDS = 1 << 14;
+        const EXTENDED_SPEEDS = 1 << 14;
         /// [`PortInfo::capabilities2`] is valid.
-        CAPABILITIES2 = 1 << 15;
+        const CAPABILITIES2 = 1 << 15;
         /// A connection manager runs here.
-        CONNECTION_MANAGEMENT = 1 << 16;
+        const CONNECTION_MANAGEMENT = 1 << 16;
         /// It answers a vendor class.
-        VENDOR_CLASS = 1 << 20;
+        const VENDOR_CLASS = 1 << 20;
         /// It sends trap 144 when these flags change.
-        CAPABILITY_NOTICE = 1 << 22;
+        const CAPABILITY_NOTICE = 1 << 22;
         /// It passes on the SM's request to register again.
-        CLIENT_REREGISTRATION = 1 << 25;
+        const CLIENT_REREGISTRATION = 1 << 25;
         /// The switch honours [`SwitchInfo::multicast_top`](super::SwitchInfo::multicast_top).
-        MULTICAST_TOP = 1 << 30;
+        const MULTICAST_TOP = 1 << 30;
     }
 }
 
 flags! {
     /// The continuation of [`Capabilities`].
-    pub struct Capabilities2(u16) {
+    pub struct Capabilities2: u16 {
         /// Links of two lanes.
-        WIDTH_2X = 1 << 4;
+        const WIDTH_2X = 1 << 4;
         /// HDR.
-        SPEED_HDR = 1 << 5;
+        const SPEED_HDR = 1 << 5;
         /// NDR.
-        SPEED_NDR = 1 << 10;
+        const SPEED_NDR = 1 << 10;
         /// The second set of extended speed fields is valid.
-        EXTENDED_SPEEDS2 = 1 << 11;
+        const EXTENDED_SPEEDS2 = 1 << 11;
         /// XDR.
-        SPEED_XDR = 1 << 12;
+        const SPEED_XDR = 1 << 12;
     }
 }
 

@@ -118,15 +118,15 @@ wire_struct! {
 
 flags! {
     /// The ways in which a port belongs to a multicast group.
-    pub struct JoinState(u8) {
+    pub struct JoinState: u8 {
         /// It sends and receives, and keeps the group in being.
-        FULL_MEMBER = 1;
+        const FULL_MEMBER = 1;
         /// It sends and receives.
-        NON_MEMBER = 1 << 1;
+        const NON_MEMBER = 1 << 1;
         /// It only sends.
-        SEND_ONLY_NON_MEMBER = 1 << 2;
+        const SEND_ONLY_NON_MEMBER = 1 << 2;
         /// It only sends, and keeps the group in being.
-        SEND_ONLY_FULL_MEMBER = 1 << 3;
+        const SEND_ONLY_FULL_MEMBER = 1 << 3;
     }
 }
 

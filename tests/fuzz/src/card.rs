@@ -211,7 +211,7 @@ impl Host {
         let (pd, cq) = (verbs.alloc_pd().ok()?, verbs.create_cq(16).ok()?);
         let config = QpConfig::new(QpType::Rc, pd, cq).with_send_depth(8).with_receive_depth(2);
         let qps = [verbs.create_qp(&config).ok()?, verbs.create_qp(&config).ok()?];
-        let region = verbs.alloc_region(pd, 2048, Access::from_bits(0xf)).ok()?;
+        let region = verbs.alloc_region(pd, 2048, Access::from_bits_retain(0xf)).ok()?;
         let service = ServiceId::new(1);
         self.stack.cm().listen(service).ok()?;
         self.stack

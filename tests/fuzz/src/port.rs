@@ -230,7 +230,7 @@ impl Node {
         let asked = match which % 7 {
             0 => sa.get(1, &Query::path_to_lid(PEER_LID)),
             1 => sa.get_table(1, &Query::<NodeRecord>::all()),
-            2 => sa.join(1, &group, JoinState::from_bits(number / 2)),
+            2 => sa.join(1, &group, JoinState::from_bits_retain(number / 2)),
             3 => sa.register_service(
                 1,
                 ServiceRecord::new(SERVICE, "").unwrap().set_lease(number.into()),

@@ -73,7 +73,7 @@ impl Chip {
     /// Changes what an end port advertises, and tells the SM.
     pub(crate) fn modify_capabilities(&mut self, port: u8, set: Capabilities, clear: Capabilities) {
         let info = &mut self.port_mut(port).info;
-        let (old, new) = (info.capabilities(), info.capabilities().union(set).without(clear));
+        let (old, new) = (info.capabilities(), info.capabilities().union(set).difference(clear));
         let notice = Notice::capabilities_changed(info.set_capabilities(new).lid(), new);
         if new != old {
             self.post_notice(port, &notice);

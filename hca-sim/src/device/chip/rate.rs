@@ -38,9 +38,9 @@ fn code_of<K: PartialEq + Copy, V: Copy + Default>(table: &[(K, V)], key: K) -> 
 fn set_active(rate: LinkRate, info: &mut PortInfo) {
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     info.set_width_active(code_of(&WIDTHS, rate.width()))
-        .set_speed_active(LinkSpeeds::from_bits(speed))
-        .set_extended_speed_active(ExtendedSpeeds::from_bits(extended))
-        .set_extended_speed2_active(ExtendedSpeeds2::from_bits(extended2));
+        .set_speed_active(LinkSpeeds::from_bits_retain(speed))
+        .set_extended_speed_active(ExtendedSpeeds::from_bits_retain(extended))
+        .set_extended_speed2_active(ExtendedSpeeds2::from_bits_retain(extended2));
 }
 
 /// Makes `rate` the port's active one. Every slower speed is supported too, and so are 1x and, on
@@ -54,9 +54,9 @@ pub(super) fn advertise(rate: LinkRate, info: &mut PortInfo) {
 
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     let up_to = |bit: u8| (bit << 1).saturating_sub(1);
-    let speeds = LinkSpeeds::from_bits(up_to(speed));
-    let extended = ExtendedSpeeds::from_bits(up_to(extended));
-    let extended2 = ExtendedSpeeds2::from_bits(extended2);
+    let speeds = LinkSpeeds::from_bits_retain(up_to(speed));
+    let extended = ExtendedSpeeds::from_bits_retain(up_to(extended));
+    let extended2 = ExtendedSpeeds2::from_bits_retain(extended2);
     info.set_speed_supported(speeds)
         .set_speed_enabled(speeds)
         .set_extended_speed_supported(extended)

@@ -129,7 +129,7 @@ impl Verbs for SimHca {
     fn region_bytes(&mut self, region: Region) -> Result<&mut [u8], DriverError> {
         let region = self.resources.regions.get(region.handle())?;
         require(
-            region.access.without(Access::LOCAL_WRITE).is_empty(),
+            region.access.difference(Access::LOCAL_WRITE).is_empty(),
             "a peer may use this region at any time; copy with read_region and write_region",
         )?;
         Users::NONE.with_work_requests(region.holders).require_none("region")?;

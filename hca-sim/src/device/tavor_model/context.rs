@@ -178,7 +178,7 @@ impl QpMailbox {
         for (right, _, position) in RIGHTS.into_iter().filter(|&(_, field, _)| has(field)) {
             let granted =
                 if bit(word(&self.0, RESPONDER), position) { right } else { Access::NONE };
-            status = status.with_access(status.access().without(right) | granted);
+            status = status.with_access(status.access().difference(right) | granted);
         }
         if has(field::QKEY) {
             status = status.with_qkey(QKey::new(word(&self.0, QKEY)));

@@ -118,8 +118,13 @@ impl Card {
         if bit(word(&inbox, 0), SET_SYSTEM_GUID) {
             self.chip.node.set_system_image_guid(Guid::new(quad(&inbox, 8)));
         }
-        let wanted = Capabilities::from_bits(word(&inbox, 4)) | self.port(number).own_capabilities;
-        self.chip.modify_capabilities(number, wanted, Capabilities::from_bits(!wanted.bits()));
+        let wanted =
+            Capabilities::from_bits_retain(word(&inbox, 4)) | self.port(number).own_capabilities;
+        self.chip.modify_capabilities(
+            number,
+            wanted,
+            Capabilities::from_bits_retain(!wanted.bits()),
+        );
         Ok(0)
     }
 
