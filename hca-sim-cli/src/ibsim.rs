@@ -118,10 +118,7 @@ fn set_lid(fabric: &mut Fabric, operands: &Operands<'_>) -> Result<()> {
     let lid = lid.filter(|lid| lid.is_unicast()).context("expected a LID from 1 to 49151")?;
     let lmc = operands.words.get(1).map_or(Some(0), |word| number::<u8>(word));
     let lmc = lmc.filter(|&lmc| lmc <= 7).context("expected an LMC from 0 to 7")?;
-    ensure!(
-        lid.to_u16().trailing_zeros() >= lmc.into(),
-        "the LID must be a multiple of 2 to the LMC"
-    );
+    ensure!(lid.get().trailing_zeros() >= lmc.into(), "the LID must be a multiple of 2 to the LMC");
     let first = fabric.find(operands.node)?;
     let port = match operands.port {
         // A switch has one LID, whichever port is named.

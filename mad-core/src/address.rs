@@ -72,7 +72,7 @@ impl Route {
     /// The route to a LID on service level 0, from the base LID, at full rate and with no GRH.
     pub const fn to(lid: Lid) -> Self {
         Self(StoredRoute {
-            lid: lid.to_u16(),
+            lid: lid.get(),
             service_level: 0,
             path_bits: 0,
             static_rate: 0,
@@ -88,7 +88,7 @@ impl Route {
     /// The route that a path record describes, from a port with this LMC. Packets carry a GRH if
     /// its hop limit is above 0.
     pub fn along(path: &PathRecord, lmc: u8) -> Self {
-        let path_bits = path.source_lid().to_u16() as u8 & !u8::MAX.unbounded_shl(lmc.into());
+        let path_bits = path.source_lid().get() as u8 & !u8::MAX.unbounded_shl(lmc.into());
         let route = Self::to(path.destination_lid())
             .with_service_level(path.service_level())
             .with_path_bits(path_bits)
@@ -271,7 +271,7 @@ impl Address {
     }
 
     pub(crate) const fn with_lid(mut self, lid: Lid) -> Self {
-        self.0.route.lid = lid.to_u16();
+        self.0.route.lid = lid.get();
         self
     }
 }

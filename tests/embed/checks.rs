@@ -54,7 +54,7 @@ fn tool(lab: &Lab, name: &str, arguments: &str) -> String {
 pub(crate) fn answers_the_tools(lab: &Lab, node: &str, name: &str) {
     await_ports(lab, node, PortState::ACTIVE);
     for port in ports(lab, node) {
-        let (lid, number) = (lab.fabric().lid(port).to_u16(), port.number());
+        let (lid, number) = (lab.fabric().lid(port).get(), port.number());
         let guid = lab.fabric().gid(port, 0).unwrap().guid().get();
         let info = tool(lab, "smpquery", &format!("nodeinfo {lid}"));
         assert_eq!(field(&info, "PortGuid"), format!("{guid:#018x}"));
@@ -84,7 +84,7 @@ pub(crate) fn fail_next_send(lab: &Lab, port: PortId, class: Class) {
 /// tool's next try.
 pub(crate) fn recovers_from_send_errors(lab: &Lab, node: &str, mut read: impl FnMut() -> Counters) {
     for port in ports(lab, node) {
-        let (lid, number) = (lab.fabric().lid(port).to_u16(), port.number());
+        let (lid, number) = (lab.fabric().lid(port).get(), port.number());
         let count = |counters: &Counters, name| counters[&format!("port{number}.{name}")];
         let before = read();
         for (class, line) in [

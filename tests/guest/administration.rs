@@ -33,6 +33,6 @@ pub(crate) fn our_client_reads_a_table_and_a_path(lab: &Lab, linux: &Linux, node
     assert_eq!(highest.get(), 4);
 
     let path = path(lab, port, lab.port(linux.node));
-    let lids = [path.source_lid(), path.destination_lid()].map(|lid| lid.to_u16());
+    let lids = [path.source_lid(), path.destination_lid()].map(|lid| lid.get());
     assert_eq!(lids, [lab.lid(node), lab.lid(linux.node)]);
 }

@@ -52,7 +52,7 @@ fn established(lab: &Lab, ours: &Endpoint<'_>, retries: u8) -> String {
     let status = lab.fabric().verbs(ours.port).query_qp(ours.qp).unwrap();
     assert_eq!((status.state(), status.retry_count().get()), (QpState::Rts, retries));
     let (linux, own) = (status.destination_qp().get(), ours.qp.number().get());
-    let lid = lab.fabric().lid(ours.port).to_u16();
+    let lid = lab.fabric().lid(ours.port).get();
     format!(
         "established qpn={linux} peer={own} lid={lid} mtu=2048 retries={retries} rnr_retries=7\n"
     )
@@ -160,7 +160,7 @@ pub(crate) fn linux_parses_our_lap(lab: &Lab, linux: &mut Linux, node: &str) {
     ours.disconnect(id);
     ours.expect(CmEventKind::Disconnected);
 
-    let (gid, lid) = (gid(lab, near), lab.fabric().lid(near).to_u16());
+    let (gid, lid) = (gid(lab, near), lab.fabric().lid(near).get());
     let parsed = format!(
         "alternate mask=0x44000 port=2 lid={lid} sl=5 rate=6 timeout=21 gid={gid} flow=0x12345 \
          class=0x5a hops=9\n"

@@ -43,7 +43,7 @@ pub(crate) fn has_probed(lab: &Lab, linux: &mut Linux, ddr: Ddr, interrupts: &st
             ("active_mtu", "2048 (4)"),
             ("active_width", "4X (2)"),
             ("sm_lid", &manager.to_string()),
-            ("port_lid", &fabric.lid(port).to_u16().to_string()),
+            ("port_lid", &fabric.lid(port).get().to_string()),
             ("pkey_tbl_len", "64"),
             ("gid_tbl_len", "32"),
         ] {

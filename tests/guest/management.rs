@@ -60,7 +60,7 @@ pub(crate) fn watch_segments(lab: &Lab, from: &str, to: &str) -> Rc<Cell<u32>> {
     let seen = Rc::clone(&highest);
     lab.fabric().on_packet(move |_, source, packet| {
         if let Some(mad) = packet.mad().filter(|mad| mad.class() == Class::SUBNET_ADMINISTRATION)
-            && (source, packet.lrh().destination().to_u16(), mad.as_bytes()[25]) == (from, to, DATA)
+            && (source, packet.lrh().destination().get(), mad.as_bytes()[25]) == (from, to, DATA)
         {
             seen.set(
                 seen.get().max(u32::from_be_bytes(*mad.as_bytes()[28..].first_chunk().unwrap())),

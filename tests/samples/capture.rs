@@ -67,9 +67,9 @@ fn headers_decode_to_tsharks_values_and_encode_back() {
         "lrh.lver": link_version, set_link_version, same;
         "lrh.sl": service_level, set_service_level, same;
         "lrh.lnh": next_header, set_next_header, NextHeader::get;
-        "lrh.dlid": destination, set_destination, Lid::to_u16;
+        "lrh.dlid": destination, set_destination, Lid::get;
         "lrh.pktlen": packet_words, set_packet_words, same;
-        "lrh.slid": source, set_source, Lid::to_u16;
+        "lrh.slid": source, set_source, Lid::get;
     };
     let grh = check_header! { Grh, Packet::grh, Grh::LEN;
         "grh.ipver": version, set_version, same;

@@ -70,8 +70,8 @@ fn each_req() {
             [("prim", real.primary()), ("alt", real.alternate())].map(|(name, real)| {
                 let mut path = ReqPath::default();
                 copy_checked! { frame, real, path, format!("cm.req.{name}_");
-                    "locallid": local_lid, set_local_lid, Lid::to_u16;
-                    "remotelid": remote_lid, set_remote_lid, Lid::to_u16;
+                    "locallid": local_lid, set_local_lid, Lid::get;
+                    "remotelid": remote_lid, set_remote_lid, Lid::get;
                     "localgid": local_gid, set_local_gid, gid;
                     "remotegid": remote_gid, set_remote_gid, gid;
                     "flowlabel": flow_label, set_flow_label, same;
@@ -142,8 +142,8 @@ fn the_path_query_and_its_answer() {
         copy_checked! { frame, real, path, "pathrecord.";
             "dgid": destination_gid, set_destination_gid, gid;
             "sgid": source_gid, set_source_gid, gid;
-            "dlid": destination_lid, set_destination_lid, Lid::to_u16;
-            "slid": source_lid, set_source_lid, Lid::to_u16;
+            "dlid": destination_lid, set_destination_lid, Lid::get;
+            "slid": source_lid, set_source_lid, Lid::get;
             "rawtraffic": is_raw, set_raw, same;
             "flowlabel": flow_label, set_flow_label, same;
             "hoplimit": hop_limit, set_hop_limit, same;

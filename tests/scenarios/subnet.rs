@@ -38,7 +38,7 @@ fn exits(fabric: &mut Fabric) -> Vec<u8> {
     let table: LinearForwardingTable =
         ask(fabric, fabric.first_host(), &get, Address::DIRECTED).unwrap().attribute();
     let lid_of = |n| fabric.lid(fabric.find(&format!("h{n}")).unwrap());
-    (0..6).map(|n| table.entry(lid_of(n).to_u16().into()).unwrap()).collect()
+    (0..6).map(|n| table.entry(lid_of(n).get().into()).unwrap()).collect()
 }
 
 fn a_tree_comes_up_under_faults_and_every_lid_answers(driver: DriverKind) {
@@ -129,7 +129,7 @@ fn lids_from_the_topology_are_kept_unless_they_clash() {
     fabric.bring_up().unwrap();
     let lids: Vec<_> = (1..=6)
         .map(|node| fabric.port_info(PortId::new(node, 1)))
-        .map(|info| (info.lid().to_u16(), info.lmc()))
+        .map(|info| (info.lid().get(), info.lmc()))
         .collect();
     assert_eq!(lids, [(40, 2), (2, 0), (7, 0), (3, 0), (4, 0), (9, 0)]);
     assert!(name_at(&mut fabric, PortId::new(3, 1), Lid::new(43)).is_some());

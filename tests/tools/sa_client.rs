@@ -215,13 +215,13 @@ fn the_client_follows_a_handover(driver: DriverKind) {
         expected.iter().all(|event| told.contains(event)).then_some(())
     });
     assert!(told.iter().all(|event| expected.contains(event)), "{told:?}");
-    assert_eq!(site.lab.fabric().port_info(site.client).sm_lid().to_u16(), new_lid);
+    assert_eq!(site.lab.fabric().port_info(site.client).sm_lid().get(), new_lid);
 
     let Site { lab, client, peer, opensm } = site;
     drop(opensm);
     let site = Site { lab, client, peer, opensm: second };
     site.lab.wait_for("the peer", || {
-        (site.lab.fabric().port_info(peer).sm_lid().to_u16() == new_lid).then_some(())
+        (site.lab.fabric().port_info(peer).sm_lid().get() == new_lid).then_some(())
     });
     assert!(site.saquery("SR").contains("our-echo"));
     let member = site.join();

@@ -55,7 +55,7 @@ fn details_of(incoming: &Incoming) -> ReceiveDetails {
         .set(ReceiveDetails::SOURCE_QP, source.qpn().get())
         .set(ReceiveDetails::SERVICE_LEVEL, route.service_level() << 4)
         .set(ReceiveDetails::GRH_AND_PATH_BITS, path)
-        .set(ReceiveDetails::SOURCE_LID, source.lid().to_u16())
+        .set(ReceiveDetails::SOURCE_LID, source.lid().get())
         .set(ReceiveDetails::PKEY_INDEX, source.pkey_index())
 }
 
@@ -96,9 +96,7 @@ impl Card<'_> {
         self.write_inbox(Mad::LEN as u32, &details_of(incoming).0);
         let command = command::MAD_IFC.variant(command::WITH_RECEIVE_DETAILS);
         let is_smp = request.class().is_subnet_management();
-        match self
-            .run_with_inbox(command.on(u32::from(source_lid.to_u16()) << 16 | u32::from(port)))
-        {
+        match self.run_with_inbox(command.on(u32::from(source_lid.get()) << 16 | u32::from(port))) {
             // Passed on, an SMP with the wrong M_Key would get an answer, and it must get none.
             Err(DriverError::Command(_, MAD_DISCARDED)) if is_smp => {
                 return Ok(MadOutcome::Consumed);

@@ -56,7 +56,7 @@ impl AddressVector {
         }
         *vector
             .set(Self::GRH_AND_PATH_BITS, path)
-            .set(Self::LID, route.lid().to_u16())
+            .set(Self::LID, route.lid().get())
             .set(Self::RATE, is_slowed.into())
             .set(Self::FLOW, flow)
     }

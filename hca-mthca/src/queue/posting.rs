@@ -147,7 +147,7 @@ impl Poster {
         let mut control = Control::ZERO;
         control
             .set(Control::FLAGS, flags)
-            .set(Control::IMMEDIATE, u32::from(lrh.destination().to_u16()) << 16);
+            .set(Control::IMMEDIATE, u32::from(lrh.destination().get()) << 16);
         wqe.put(bus, &control.0);
         wqe.put_data(bus, data);
         // The card puts the ICRC in their place.

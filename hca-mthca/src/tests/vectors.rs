@@ -215,7 +215,7 @@ impl<'a> Replay<'a> {
             "imm": done.immediate(),
             "grh": sender.has_grh(),
             "src_qp": sender.source_qp().get(),
-            "slid": sender.source_lid().to_u16(),
+            "slid": sender.source_lid().get(),
             "sl": sender.service_level(),
             "path_bits": sender.path_bits(),
             "pkey_index": sender.pkey_index(),

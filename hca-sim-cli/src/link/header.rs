@@ -44,7 +44,7 @@ impl Header {
             agent: (agent as u32).into(),
             length: ((Self::LEN + length) as u32).into(),
             qpn: source.qpn().get().into(),
-            lid: route.lid().to_u16().into(),
+            lid: route.lid().get().into(),
             service_level: route.service_level(),
             path_bits: route.path_bits(),
             pkey_index: source.pkey_index().into(),

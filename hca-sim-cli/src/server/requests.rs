@@ -66,9 +66,9 @@ fn describe_port(fabric: &Fabric, port: PortId) -> String {
     let pkeys: Vec<u64> =
         (0..).map_while(|index| fabric.pkey(port, index)).map(|key| key.get().into()).collect();
     let values = [
-        info.lid().to_u16().into(),
+        info.lid().get().into(),
         info.lmc().into(),
-        info.sm_lid().to_u16().into(),
+        info.sm_lid().get().into(),
         info.sm_service_level().into(),
         info.state().get().into(),
         info.physical_state().get().into(),

@@ -49,7 +49,7 @@ impl Directory {
 
     pub(super) fn with_lid(&self, lid: Lid) -> Option<EndPort> {
         let (_, &port) = self.by_lid.range(..=lid).next_back()?;
-        port.lids.numbers().contains(&lid.to_u16().into()).then_some(port)
+        port.lids.numbers().contains(&lid.get().into()).then_some(port)
     }
 
     pub(super) fn with_gid(&self, gid: Gid) -> Option<EndPort> {

@@ -8,7 +8,7 @@ use mad_core::wire::{Guid, Lid};
 use super::survey::Survey;
 use crate::topology::PortId;
 
-const UNICAST_END: usize = Lid::LAST_UNICAST.to_u16() as usize + 1;
+const UNICAST_END: usize = Lid::LAST_UNICAST.get() as usize + 1;
 
 /// A base LID and an LMC.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub(super) struct LidRange {
 
 impl LidRange {
     pub(super) fn numbers(self) -> Range<usize> {
-        let base = usize::from(self.base.to_u16());
+        let base = usize::from(self.base.get());
         base..base + (1 << self.lmc)
     }
 }

@@ -10,7 +10,7 @@ use super::{Builder, LinkRate, LinkSpeed, LinkWidth, Node, PortId, Topology, Top
 const RATE: LinkRate = LinkRate::new(LinkWidth::X4, LinkSpeed::Edr);
 /// Policy: the port counts to choose from, narrowest first.
 const RADIXES: [u8; 7] = [36, 40, 48, 64, 80, 128, 144];
-const LIDS: usize = Lid::LAST_UNICAST.to_u16() as usize;
+const LIDS: usize = Lid::LAST_UNICAST.get() as usize;
 
 const MELLANOX: u32 = 0x2c9;
 const CONNECTX_4: u16 = 0x1013;

@@ -30,7 +30,7 @@ impl Key {
             Self::RemoteId(node, id) => (node.get(), id),
             Self::RemoteQp(node, qpn) => (!node.get(), qpn.get()),
             Self::LocalQp(qpn) => (0, qpn.get()),
-            Self::Sidr(lid, id) => (lid.to_u16().into(), id),
+            Self::Sidr(lid, id) => (lid.get().into(), id),
         };
         scramble(scramble(wide ^ seed) ^ u64::from(narrow)) as u32
     }

@@ -128,7 +128,7 @@ impl Path {
 }
 
 fn is_same_port(a: Lid, b: Lid, lmc: u8) -> bool {
-    (a.to_u16() ^ b.to_u16()).unbounded_shr(lmc.into()) == 0
+    (a.get() ^ b.get()).unbounded_shr(lmc.into()) == 0
 }
 
 /// Gives a record that has the connection's service, P_Key and MTU the way back along the peer's

@@ -136,7 +136,7 @@ impl Engine<'_> {
 fn refresh(old: &Path, fresh: &PathRecord) -> Option<PathRecord> {
     // The SA gives base LIDs. Where the LMC gives a choice, the user's stands.
     let low_bits = !u16::MAX.unbounded_shl(old.lmc.into());
-    let like = |old: Lid, lid: Lid| Lid::new(lid.to_u16() & !low_bits | old.to_u16() & low_bits);
+    let like = |old: Lid, lid: Lid| Lid::new(lid.get() & !low_bits | old.get() & low_bits);
     let mut record = *fresh;
     record
         .set_source_lid(like(old.record.source_lid(), fresh.source_lid()))

@@ -28,7 +28,7 @@ impl<'a> Input<'a> {
             u16::from(source.route().path_bits()) & !u16::MAX.unbounded_shl(port.lmc().into());
         Self {
             port: number,
-            lid: Lid::new(port.lid().to_u16() | low_bits),
+            lid: Lid::new(port.lid().get() | low_bits),
             source,
             mad: received.mad(),
         }

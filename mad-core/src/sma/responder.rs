@@ -178,7 +178,7 @@ fn answer(
 
 fn set_switch_info(target: &mut Target<'_>, wanted: &SwitchInfo) -> Result<(), Status> {
     let mut info = target.switch_info()?;
-    if wanted.linear_top().to_u16() >= info.linear_capacity().max(1) {
+    if wanted.linear_top().get() >= info.linear_capacity().max(1) {
         return Err(Status::INVALID_FIELD);
     }
     let still_changed = info.port_state_change() && !wanted.port_state_change();

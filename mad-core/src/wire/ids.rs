@@ -22,7 +22,7 @@ impl Lid {
     }
 
     /// The 16 bits that stand for it in a local route header.
-    pub const fn to_u16(self) -> u16 {
+    pub const fn get(self) -> u16 {
         self.0
     }
 
@@ -44,7 +44,7 @@ impl fmt::Display for Lid {
 }
 
 debug_as_display!(Lid);
-scalar_field!(Lid, u16, Self, Lid::to_u16);
+scalar_field!(Lid, u16, Self, Lid::get);
 
 macro_rules! hex_id {
     ($(#[$meta:meta])* $name:ident($raw:ty), $mask:expr, $format:literal) => {

@@ -81,7 +81,7 @@ fn nodes_and_tables_are_found(driver: DriverKind) {
     assert_eq!(table(&mut fabric, c, &Query::node_with_lid(Lid::new(999))), []);
     let to_a = Query::path_to_gid(fabric.gid(a, 0).unwrap()).paths(3);
     let lids: Vec<_> =
-        table(&mut fabric, c, &to_a).iter().map(|path| path.destination_lid().to_u16()).collect();
+        table(&mut fabric, c, &to_a).iter().map(|path| path.destination_lid().get()).collect();
     assert_eq!(lids, [8, 9, 10]);
 }
 

@@ -183,7 +183,7 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
         let lids: Vec<_> = event
             .table::<PathRecord, _>(port)
             .unwrap()
-            .map(|path| path.source_lid().to_u16())
+            .map(|path| path.source_lid().get())
             .collect();
         assert_eq!((event.id(), lids), (id, Vec::from_iter(0..count)));
         assert_eq!(event.table::<NodeRecord, _>(port).err(), Some(SaError::NotThatTable));
@@ -215,7 +215,7 @@ fn two_answers_to_a_table_are_never_mixed(driver: DriverKind) {
     }
     let event = desk.next();
     let table = event.table::<PathRecord, _>(desk.fabric.port(desk.client)).unwrap();
-    assert_eq!(table.map(|path| path.source_lid().to_u16()).collect::<Vec<_>>(), [2; 10]);
+    assert_eq!(table.map(|path| path.source_lid().get()).collect::<Vec<_>>(), [2; 10]);
 }
 
 fn a_path_record_becomes_an_address(driver: DriverKind) {

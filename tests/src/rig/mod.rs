@@ -57,7 +57,7 @@ impl Lab {
     #[track_caller]
     pub fn lid(&self, node: &str) -> u16 {
         let port = self.port(node);
-        self.fabric().lid(port).to_u16()
+        self.fabric().lid(port).get()
     }
 
     /// A file in the directory in which programs run.

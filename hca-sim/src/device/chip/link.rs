@@ -60,7 +60,7 @@ pub(crate) struct Arrival {
 
 impl ChipPort {
     pub(crate) fn owns(&self, lid: Lid) -> bool {
-        lid.is_unicast() && (lid.to_u16() ^ self.info.lid().to_u16()) >> self.info.lmc() == 0
+        lid.is_unicast() && (lid.get() ^ self.info.lid().get()) >> self.info.lmc() == 0
     }
 
     fn path_mask(&self) -> u16 {
@@ -69,11 +69,11 @@ impl ChipPort {
 
     /// The LID that these path bits choose.
     pub(crate) fn source_lid(&self, path_bits: u8) -> Lid {
-        Lid::new(self.info.lid().to_u16() | u16::from(path_bits) & self.path_mask())
+        Lid::new(self.info.lid().get() | u16::from(path_bits) & self.path_mask())
     }
 
     pub(crate) fn path_bits(&self, destination: Lid) -> u8 {
-        (destination.to_u16() & self.path_mask()) as u8
+        (destination.get() & self.path_mask()) as u8
     }
 
     /// Whether this end is willing to have a link.

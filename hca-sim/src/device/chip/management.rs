@@ -10,7 +10,7 @@ use mad_core::wire::{
 use super::{Chip, GUID_TABLE_LEN, LinkChange, PKEY_TABLE_LEN};
 use crate::topology::LinkSpeed;
 
-const FIRST_MULTICAST_LID: u16 = Lid::LAST_UNICAST.to_u16() + 1;
+const FIRST_MULTICAST_LID: u16 = Lid::LAST_UNICAST.get() + 1;
 
 impl Chip {
     /// The written block that `wanted` accepts. A node has few, so a scan is quick.
@@ -62,7 +62,7 @@ impl Chip {
     }
 
     pub(super) fn forwards_multicast(&self, lid: Lid, port: u8) -> bool {
-        let offset = usize::from(lid.to_u16() - FIRST_MULTICAST_LID);
+        let offset = usize::from(lid.get() - FIRST_MULTICAST_LID);
         let wanted = ((offset / MulticastForwardingTable::ENTRIES) as u16, port / 16);
         let is_it = |b: &Block| matches!(*b, Block::MulticastForwarding { index, position, .. } if (index, position) == wanted);
         let table = self.written(is_it).and_then(MulticastForwardingTable::from_prefix);

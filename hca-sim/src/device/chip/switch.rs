@@ -54,7 +54,7 @@ impl Chip {
             return None;
         }
         let is_listed = self.switch.is_some_and(|switch| destination <= switch.linear_top());
-        let output = self.linear_forwarding.get(usize::from(destination.to_u16())).copied();
+        let output = self.linear_forwarding.get(usize::from(destination.get())).copied();
         let output = output.filter(|&output| is_listed && output != 0 && self.has_port(output));
         if output.is_none() {
             self.port_mut(input).count(PortCounter::ReceiveSwitchRelayErrors, 1);

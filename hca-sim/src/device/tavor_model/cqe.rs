@@ -50,7 +50,7 @@ fn encode(qpn: Qpn, service: Service, done: &Done, doorbells: u16) -> Entry {
         return entry;
     };
     put_word(&mut entry, 8, source.source_qp().get());
-    put_word(&mut entry, 12, source.source_lid().to_u16().into());
+    put_word(&mut entry, 12, source.source_lid().get().into());
     entry[12] = source.service_level() << 4;
     entry[13] = u8::from(source.has_grh()) << 7 | source.path_bits();
     let (opcode, immediate) = match service {

@@ -36,7 +36,7 @@ pub(super) fn route(path: &[u8], chip: &Chip, port: u8) -> Route {
 
 /// Writes what [`route`] reads.
 pub(super) fn put_route(path: &mut [u8], chip: &Chip, port: u8, route: &Route) {
-    let mut local = u32::from(route.path_bits()) << 16 | u32::from(route.lid().to_u16());
+    let mut local = u32::from(route.path_bits()) << 16 | u32::from(route.lid().get());
     let mut limits = u32::from(route.static_rate() != Rate::PORT) << 8;
     let mut flow = u32::from(route.service_level()) << 28;
     if let Some(global) = route.global() {

@@ -50,7 +50,7 @@ impl Qp {
                     .ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;
                 let source = match packet.lrh().source() {
                     source if keeps_source => source,
-                    path_bits => env.chip.port(port).source_lid(path_bits.to_u16() as u8),
+                    path_bits => env.chip.port(port).source_lid(path_bits.get() as u8),
                 };
                 let lane = if management_lane { Lrh::MANAGEMENT_LANE } else { 0 };
                 packet.edit_lrh(|lrh| lrh.set_source(source).set_virtual_lane(lane));

@@ -36,7 +36,7 @@ fn node(node: &Node) -> Value {
     let known = node.end_ports().filter(|(number, port)| *number == 0 || port.peer().is_some());
     let ports = known.map(|(number, port)| {
         let guid = port.guid().to_string();
-        json!({ "number": number, "guid": guid, "lid": port.lid().to_u16(), "lmc": port.lmc() })
+        json!({ "number": number, "guid": guid, "lid": port.lid().get(), "lmc": port.lmc() })
     });
     let exact = node.description().text();
     let description = printable(exact);

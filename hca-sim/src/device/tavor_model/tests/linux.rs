@@ -100,7 +100,7 @@ fn check_packet(case: &Value, request: &Value, message: &[u8], packet: &Packet) 
         assert_eq!(packet.grh().is_some(), !av["grh"].is_null(), "{name}");
         let source =
             if lrh.destination() == Lid::PERMISSIVE { 0xffff } else { number(&av["port"]) };
-        assert_eq!(u64::from(lrh.source().to_u16()), source, "{name}");
+        assert_eq!(u64::from(lrh.source().get()), source, "{name}");
         let peer = u64::from(packet.bth().destination_qp().get());
         assert_eq!(peer, number(&request["remote_qpn"]), "{name}");
     }
