@@ -38,7 +38,7 @@ mod fabric;
 mod fault;
 mod manager;
 mod packet;
-mod resident;
+mod task;
 
 pub use arena::Arena;
 pub use fabric::{DriverKind, Fabric};

@@ -35,9 +35,9 @@ fn the_drivers_record_does_not_follow_the_hardware_into_sqe(driver: DriverKind) 
 }
 
 /// A third party's driver for MADs alone, whose mistake is to hide flushed sends.
-struct Forgetful(SimRig);
+struct HidesFlushes(SimRig);
 
-impl Driver for Forgetful {
+impl Driver for HidesFlushes {
     fn open_port(&mut self, port: u8, depths: QueueDepths) -> Result<OpenedPort, DriverError> {
         self.0.driver().open_port(port, depths)
     }
@@ -76,7 +76,7 @@ impl Driver for Forgetful {
     }
 }
 
-impl Rig for Forgetful {
+impl Rig for HidesFlushes {
     fn driver(&mut self) -> &mut dyn Driver {
         self
     }
@@ -96,7 +96,7 @@ impl Rig for Forgetful {
 
 #[test]
 fn the_suite_finds_a_third_partys_mistake() {
-    let report = conformance::run(|| Forgetful(SimRig::new(DriverKind::Sim)));
+    let report = conformance::run(|| HidesFlushes(SimRig::new(DriverKind::Sim)));
     let failed: Vec<_> = report.failures().map(|(case, _)| case).collect();
     assert_eq!(
         failed,

@@ -97,7 +97,7 @@ impl Agents {
         };
         match sent {
             Ok(send) => assert!(agent.open.insert(send, (Some(number), false)).is_none()),
-            Err(error) => excuse(world, error),
+            Err(error) => check_refusal(world, error),
         }
     }
 
@@ -192,10 +192,10 @@ fn send(
 }
 
 /// A send may be refused only in a storm, and only for lack of room or of a QP.
-fn excuse(world: &World, error: Error) {
+fn check_refusal(world: &World, error: Error) {
     let is_passing =
         matches!(error, Error::TooManySends | Error::NoRoomForMessage { .. } | Error::QpLost(_));
-    assert!(is_passing && !world.is_calm, "{error}");
+    assert!(is_passing && !world.faults_cleared, "{error}");
 }
 
 impl Agent {
@@ -221,7 +221,7 @@ impl Agent {
             let options = SendOptions::to(received.source()).retries(1).retry_on_send_error();
             match send(layer, id, &bytes, options) {
                 Ok(reply) => assert!(self.open.insert(reply, (None, false)).is_none()),
-                Err(error) => excuse(world, error),
+                Err(error) => check_refusal(world, error),
             }
         }
     }

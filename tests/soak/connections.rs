@@ -155,7 +155,7 @@ impl Connections {
 
     fn new_end(&mut self, world: &mut World, host: PortId, name: u64) -> Option<End> {
         let count = self.ends.keys().filter(|(other, _)| *other == host).count();
-        (count < MAX_ENDS_ON_A_HOST || world.is_calm)
+        (count < MAX_ENDS_ON_A_HOST || world.faults_cleared)
             .then(|| End::new(world, host, self.pds[&host], name))
     }
 
@@ -182,7 +182,7 @@ impl Connections {
                 Some((host, id))
             }
             Err(error) => {
-                assert!(!world.is_calm, "{error}");
+                assert!(!world.faults_cleared, "{error}");
                 end.free(world, host);
                 None
             }

@@ -5,8 +5,8 @@
 
 mod agents;
 mod connections;
+mod faults;
 mod queries;
-mod weather;
 mod world;
 
 use std::collections::BTreeMap;
@@ -64,7 +64,7 @@ fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
         connections: Connections::new(world),
     };
     for _ in 0..STORM_STEPS {
-        weather::change(world);
+        faults::change(world);
         users.agents.act(world);
         users.queries.act(world);
         users.connections.act(world);
@@ -72,7 +72,7 @@ fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
         users.pass(world, 1, pause);
     }
 
-    weather::clear(world);
+    faults::clear(world);
     // Longer than an RMPP transfer can stall, and than any connection's retries last.
     users.pass(world, 100, ms(50));
     users.pass(world, 45, ms(1000));

@@ -28,7 +28,7 @@ impl Queries {
         };
         match asked {
             Ok(id) => assert!(self.open.insert((port.node(), id), gid).is_none()),
-            Err(SaError::NoSubnetManager(_) | SaError::Full) if !world.is_calm => {}
+            Err(SaError::NoSubnetManager(_) | SaError::Full) if !world.faults_cleared => {}
             Err(error) => panic!("{error}"),
         }
     }

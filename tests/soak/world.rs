@@ -1,4 +1,4 @@
-//! The fabric of a run, and its dice.
+//! The fabric of a run, and its random numbers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -46,8 +46,8 @@ pub(crate) struct World {
     /// Each host's first port.
     pub(crate) hosts: [PortId; 4],
     pub(crate) managers: [PortId; 2],
-    pub(crate) is_calm: bool,
-    dice: SplitMix64,
+    pub(crate) faults_cleared: bool,
+    random: SplitMix64,
     counts: BTreeMap<&'static str, u64>,
     is_traced: bool,
 }
@@ -64,12 +64,20 @@ impl World {
         fabric.bring_up().unwrap();
         let hosts = ["host1", "host2", "host3", "host4"].map(|name| fabric.find(name).unwrap());
         let managers = ["manager1", "manager2"].map(|name| fabric.find(name).unwrap());
-        let dice = SplitMix64::seed_from_u64(seed);
-        Self { fabric, hosts, managers, is_calm: false, dice, counts: BTreeMap::new(), is_traced }
+        let random = SplitMix64::seed_from_u64(seed);
+        Self {
+            fabric,
+            hosts,
+            managers,
+            faults_cleared: false,
+            random,
+            counts: BTreeMap::new(),
+            is_traced,
+        }
     }
 
     pub(crate) fn below(&mut self, end: usize) -> usize {
-        (self.dice.next_u64() % end as u64) as usize
+        (self.random.next_u64() % end as u64) as usize
     }
 
     pub(crate) fn one_in(&mut self, chances: usize) -> bool {

@@ -45,7 +45,7 @@ pub(crate) trait Device: Any {
     fn run(&mut self) -> bool;
 
     /// Whether a poll might find something, which is when a card would interrupt.
-    fn has_news(&self) -> bool {
+    fn has_pending_events(&self) -> bool {
         true
     }
 

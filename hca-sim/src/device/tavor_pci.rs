@@ -79,7 +79,7 @@ pub struct PciCard {
 
 impl PciCard {
     pub(crate) fn new(mut chip: Chip, config: CardConfig, bus: Box<dyn Bus>) -> Self {
-        Card::brand(&mut chip);
+        Card::set_tavor_ids(&mut chip);
         Self { card: Card::new(chip, config.ddr), bus, intx: false }
     }
 

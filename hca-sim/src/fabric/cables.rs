@@ -7,8 +7,8 @@ use mad_core::driver::PortCounter;
 use mad_core::wire::Mtu;
 
 use super::Fabric;
-use super::schedule::{Happening, Schedule};
-use crate::device::chip::{Arrival, ChipPort, Exit, LinkChange, Way};
+use super::schedule::{Schedule, SimEvent};
+use crate::device::chip::{Arrival, ChipPort, Exit, Forwarding, LinkChange};
 use crate::fault::{Fault, Site};
 use crate::packet::Packet;
 use crate::topology::PortId;
@@ -40,7 +40,7 @@ impl Schedule {
         port.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
         // Both ends go down together, so their epochs agree.
         let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
-        self.add(arrival, Happening::Arrival { at, link_epoch, packet });
+        self.add(arrival, SimEvent::Arrival { at, link_epoch, packet });
     }
 }
 
@@ -54,10 +54,12 @@ impl Fabric {
             return;
         }
         match chip.accept(physical_port, &mut packet) {
-            Some(Way::In(end_port)) => {
+            Some(Forwarding::In(end_port)) => {
                 self.deliver(node, Arrival { end_port, physical_port, packet });
             }
-            Some(Way::Out(exit)) => self.depart(PortId::new(node, exit), Site::Transit, packet),
+            Some(Forwarding::Out(exit)) => {
+                self.depart(PortId::new(node, exit), Site::Transit, packet)
+            }
             None => self.collect(node),
         }
     }
@@ -83,7 +85,7 @@ impl Fabric {
                     if exit == Exit::Loopback(port) {
                         self.observe(at, &mut packet);
                     }
-                    self.schedule.add(self.now + HOP_LATENCY, Happening::Loopback { at, packet });
+                    self.schedule.add(self.now + HOP_LATENCY, SimEvent::Loopback { at, packet });
                 }
             }
         }
@@ -97,7 +99,7 @@ impl Fabric {
                 card.chip().port(port).can_train() && !card.chip().port(port).has_link
             });
             let delay = if is_card_training { CARD_TRAINING_TIME } else { RETRAIN_GRACE };
-            self.schedule.add(self.now + delay, Happening::Link(PortId::new(node, port), change));
+            self.schedule.add(self.now + delay, SimEvent::Link(PortId::new(node, port), change));
         }
     }
 
@@ -133,7 +135,7 @@ impl Fabric {
             Some(Fault::Duplicate) => self.put_on_cable(from, packet.clone(), delay),
             Some(Fault::Reorder) if !self.held.contains_key(&from) => {
                 self.held.insert(from, packet);
-                return self.schedule.add(self.now + REORDER_LIMIT, Happening::Release(from));
+                return self.schedule.add(self.now + REORDER_LIMIT, SimEvent::Release(from));
             }
             _ => {}
         }
@@ -173,7 +175,7 @@ impl Fabric {
             port(near).can_train() && port(far).can_train() && (is_up || rate.is_some());
         let is_retraining = change == LinkChange::Retrain && is_up;
         if is_retraining {
-            self.schedule.add(self.now + TRAINING_TIME, Happening::Link(near, LinkChange::Review));
+            self.schedule.add(self.now + TRAINING_TIME, SimEvent::Link(near, LinkChange::Review));
         }
         let will_be_up = can_be_up && !is_retraining;
         if will_be_up != is_up {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mad_core::{AgentId, Event, Instant};
 
 use super::Fabric;
-use super::schedule::Happening;
+use super::schedule::SimEvent;
 use crate::device::chip::Arrival;
 use crate::topology::PortId;
 
@@ -63,12 +63,12 @@ impl Fabric {
                     return true;
                 }
             }
-            let Some((time, happening)) = self.schedule.take(end) else {
+            let Some((time, event)) = self.schedule.take(end) else {
                 self.now = self.now.max(end);
                 return false;
             };
             self.now = self.now.max(time);
-            self.happen(happening);
+            self.handle(event);
         }
     }
 
@@ -87,18 +87,18 @@ impl Fabric {
         event
     }
 
-    fn happen(&mut self, happening: Happening) {
-        match happening {
-            Happening::Arrival { at, link_epoch, packet } => self.arrive(at, link_epoch, packet),
-            Happening::Loopback { at, packet } => {
+    fn handle(&mut self, event: SimEvent) {
+        match event {
+            SimEvent::Arrival { at, link_epoch, packet } => self.arrive(at, link_epoch, packet),
+            SimEvent::Loopback { at, packet } => {
                 self.deliver(
                     at.node(),
                     Arrival { end_port: at.number(), physical_port: at.number(), packet },
                 );
             }
-            Happening::Release(port) => self.release(port),
-            Happening::Link(port, change) => self.change_link(port, change),
-            Happening::Wake(node) => {
+            SimEvent::Release(port) => self.release(port),
+            SimEvent::Link(port, change) => self.change_link(port, change),
+            SimEvent::Wake(node) => {
                 if self.nodes[node].wake_at.take_if(|at| *at <= self.now).is_some() {
                     self.settle(node);
                 }
@@ -122,7 +122,7 @@ impl Fabric {
     pub(super) fn wake(&mut self, node: usize, at: Instant) {
         if self.nodes[node].wake_at.is_none_or(|planned| at < planned) {
             self.nodes[node].wake_at = Some(at);
-            self.schedule.add(at, Happening::Wake(node));
+            self.schedule.add(at, SimEvent::Wake(node));
         }
     }
 }

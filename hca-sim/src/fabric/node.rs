@@ -17,7 +17,7 @@ use crate::device::tavor_model::Bus;
 use crate::device::tavor_mthca::{Setup, Tavor};
 use crate::device::tavor_pci::{CardConfig, PciCard};
 use crate::device::{Device, FaultyDriver};
-use crate::resident::Resident;
+use crate::task::Task;
 
 /// What a node needs for its SMA and PMA alone, which is room for a reply and a trap at once, since it
 /// runs after every packet. A port grows when an agent moves in.
@@ -43,7 +43,7 @@ pub(crate) struct Node {
 pub(crate) struct Running {
     pub(crate) driver: FaultyDriver,
     pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>, Vec<SaSlot>, Vec<CmSlot>>,
-    pub(crate) residents: Vec<(u8, Rc<RefCell<dyn Resident>>)>,
+    pub(crate) tasks: Vec<(u8, Rc<RefCell<dyn Task>>)>,
     /// All the work that the polls have reported.
     pub(super) activity: u64,
 }
@@ -163,7 +163,7 @@ impl Running {
             .with_cm(Cm::new(Vec::new(), 0));
         stack.open(now, &mut driver).expect("a fresh device with no faults opens");
         driver.device.chip_mut().faults = faults;
-        Box::new(Self { driver, stack, residents: Vec::new(), activity: 0 })
+        Box::new(Self { driver, stack, tasks: Vec::new(), activity: 0 })
     }
 
     /// Runs the software and the hardware in turn until neither has more to do now, and says when
@@ -171,17 +171,17 @@ impl Running {
     fn settle(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..MAX_ROUNDS {
             let by_stack = self.stack.poll(now, self.driver.for_poll(), POLL_BUDGET);
-            let mut by_residents = 0;
-            for (number, resident) in &self.residents {
+            let mut by_tasks = 0;
+            for (number, task) in &self.tasks {
                 if let Some(port) = self.stack.port(*number) {
-                    by_residents += resident.borrow_mut().poll(now, port);
+                    by_tasks += task.borrow_mut().poll(now, port);
                 }
             }
-            self.activity += (by_stack + by_residents) as u64;
+            self.activity += (by_stack + by_tasks) as u64;
             let is_hardware_busy = self.driver.device.run();
             // As on a real host, the stack is polled again only for an interrupt or a deadline.
-            let is_interrupted = by_stack != 0 && self.driver.device.has_news();
-            if by_residents == 0 && !is_hardware_busy && !is_interrupted {
+            let is_interrupted = by_stack != 0 && self.driver.device.has_pending_events();
+            if by_tasks == 0 && !is_hardware_busy && !is_interrupted {
                 match self.next_deadline() {
                     Some(deadline) if deadline <= now => {}
                     later => return later,
@@ -193,8 +193,7 @@ impl Running {
 
     fn next_deadline(&self) -> Option<Instant> {
         let own = earliest(self.stack.next_deadline(), self.driver.device.next_deadline());
-        let residents =
-            self.residents.iter().map(|(_, resident)| resident.borrow().next_deadline());
-        residents.fold(own, earliest)
+        let tasks = self.tasks.iter().map(|(_, task)| task.borrow().next_deadline());
+        tasks.fold(own, earliest)
     }
 }

@@ -9,7 +9,7 @@ use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
 use super::Fabric;
 use crate::arena::Arena;
-use crate::resident::Resident;
+use crate::task::Task;
 use crate::topology::PortId;
 
 const NOT_AN_END_PORT: &str = "this is not an end port; a switch has only port 0";
@@ -101,7 +101,7 @@ impl Fabric {
     #[track_caller]
     pub fn attach(&mut self, port: PortId, agent: AgentId, handler: impl Handler<Arena> + 'static) {
         self.port(port);
-        self.house(port, Rc::new(RefCell::new(Attached { agent, handler })));
+        self.spawn(port, Rc::new(RefCell::new(Attached { agent, handler })));
     }
 
     #[track_caller]
@@ -110,8 +110,8 @@ impl Fabric {
         running.stack.port(port.number()).expect(NOT_AN_END_PORT)
     }
 
-    pub(super) fn house(&mut self, port: PortId, resident: Rc<RefCell<dyn Resident>>) {
-        self.touch(port).residents.push((port.number(), resident));
+    pub(super) fn spawn(&mut self, port: PortId, task: Rc<RefCell<dyn Task>>) {
+        self.touch(port).tasks.push((port.number(), task));
     }
 }
 
@@ -120,7 +120,7 @@ struct Attached<H> {
     handler: H,
 }
 
-impl<H: Handler<Arena>> Resident for Attached<H> {
+impl<H: Handler<Arena>> Task for Attached<H> {
     fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
         port.dispatch(self.agent, &mut self.handler, 64)
     }

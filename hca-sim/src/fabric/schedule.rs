@@ -12,7 +12,7 @@ use crate::topology::PortId;
 /// Longer than a MAD takes across an idle cable, and shorter than any timer (policy).
 const SOON_NANOS: u64 = 2000;
 
-pub(super) enum Happening {
+pub(super) enum SimEvent {
     /// A packet reaches the end of a cable, unless the link has gone down since `link_epoch`.
     Arrival {
         at: PortId,
@@ -34,7 +34,7 @@ struct Entry {
     at: Instant,
     /// Things at one instant happen in the order in which they were scheduled.
     sequence: u64,
-    happening: Happening,
+    event: SimEvent,
 }
 
 impl Entry {
@@ -75,16 +75,16 @@ pub(super) struct Schedule {
     /// What is due soon and came in order, as most hops do. It needs no sorting.
     line: VecDeque<Entry>,
     others: BinaryHeap<Entry>,
-    /// The time of the last happening that was taken.
+    /// The time of the last event that was taken.
     present: Instant,
     sequence: u64,
 }
 
 impl Schedule {
     #[inline(always)]
-    pub(super) fn add(&mut self, at: Instant, happening: Happening) {
+    pub(super) fn add(&mut self, at: Instant, event: SimEvent) {
         self.sequence += 1;
-        let entry = Entry { at, sequence: self.sequence, happening };
+        let entry = Entry { at, sequence: self.sequence, event };
         // Something far off at the end of the line would keep all else out of it.
         let is_soon = at.as_nanos().saturating_sub(self.present.as_nanos()) <= SOON_NANOS;
         if is_soon && self.line.back().is_none_or(|last| last.at <= at) {
@@ -102,9 +102,9 @@ impl Schedule {
         }
     }
 
-    /// The next happening, if it is no later than `limit`.
+    /// The next event, if it is no later than `limit`.
     #[inline]
-    pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, Happening)> {
+    pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, SimEvent)> {
         let entry = match (self.line.front(), self.others.peek()) {
             (Some(first), other)
                 if first.at <= limit && other.is_none_or(|other| other <= first) =>
@@ -115,7 +115,7 @@ impl Schedule {
             _ => return None,
         };
         self.present = entry.at;
-        Some((entry.at, entry.happening))
+        Some((entry.at, entry.event))
     }
 }
 
@@ -139,13 +139,13 @@ mod tests {
         let mut now = Instant::ZERO;
         for number in 0..10_000 {
             let at = after(now);
-            schedule.add(at, Happening::Wake(number));
+            schedule.add(at, SimEvent::Wake(number));
             sorted.insert((at, number));
             if number % 4 != 0 {
                 continue;
             }
             now = after(now);
-            while let Some((at, Happening::Wake(taken))) = schedule.take(now) {
+            while let Some((at, SimEvent::Wake(taken))) = schedule.take(now) {
                 assert!(at <= now);
                 assert_eq!(Some((at, taken)), sorted.pop_first());
             }

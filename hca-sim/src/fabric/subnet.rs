@@ -9,7 +9,7 @@ use mad_core::wire::{Capabilities, Lid, NodeType};
 
 use super::Fabric;
 use crate::manager::{Discovery, Explorer, SubnetError, SubnetManager};
-use crate::resident::Resident;
+use crate::task::Task;
 use crate::topology::PortId;
 
 /// Every SMP ends, so every sweep does. This only keeps a bug from hanging the caller.
@@ -56,7 +56,7 @@ impl Fabric {
                 ));
                 self.modify_capabilities(port, Capabilities::IS_SM, Capabilities::NONE)
                     .map_err(SubnetError::because)?;
-                self.house(port, manager.clone());
+                self.spawn(port, manager.clone());
                 self.manager.insert(manager).clone()
             }
         };
@@ -72,8 +72,8 @@ impl Fabric {
         let Some(manager) = self.manager.take() else { return };
         let home = manager.borrow().home();
         let agents = manager.borrow().leave(self.port(home));
-        let resident: Rc<RefCell<dyn Resident>> = manager;
-        self.touch(home).residents.retain(|(_, other)| !Rc::ptr_eq(other, &resident));
+        let task: Rc<RefCell<dyn Task>> = manager;
+        self.touch(home).tasks.retain(|(_, other)| !Rc::ptr_eq(other, &task));
         for agent in agents {
             while self
                 .next_event(home, agent, SWEEP_LIMIT)
@@ -110,10 +110,10 @@ impl Fabric {
     pub fn discover(&mut self, from: PortId) -> Result<Discovery, SubnetError> {
         let explorer =
             Rc::new(RefCell::new(Explorer::new(self.port(from)).map_err(SubnetError::because)?));
-        let resident: Rc<RefCell<dyn Resident>> = explorer.clone();
-        self.house(from, Rc::clone(&resident));
+        let task: Rc<RefCell<dyn Task>> = explorer.clone();
+        self.spawn(from, Rc::clone(&task));
         self.run_until(SWEEP_LIMIT, |_| explorer.borrow().has_left());
-        self.touch(from).residents.retain(|(_, other)| !Rc::ptr_eq(other, &resident));
+        self.touch(from).tasks.retain(|(_, other)| !Rc::ptr_eq(other, &task));
         explorer.borrow().discovery()
     }
 }

@@ -6,7 +6,7 @@ use super::SubnetError;
 use super::requests::Requests;
 use super::survey::{Purpose, Survey};
 use crate::arena::Arena;
-use crate::resident::Resident;
+use crate::task::Task;
 use crate::topology::{Node, Topology, TopologyError};
 
 /// What a walk of the fabric found.
@@ -66,7 +66,7 @@ impl Explorer {
     }
 }
 
-impl Resident for Explorer {
+impl Task for Explorer {
     fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
         let mut work = 0;
         while let Some((purpose, answer)) = self.requests.next(port) {

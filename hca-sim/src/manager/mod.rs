@@ -27,7 +27,7 @@ use self::requests::Requests;
 use self::survey::Purpose;
 use self::sweep::Sweep;
 use crate::arena::Arena;
-use crate::resident::Resident;
+use crate::task::Task;
 use crate::topology::PortId;
 
 /// The pause after a sweep that was not whole (policy).
@@ -118,7 +118,7 @@ impl SubnetManager {
     }
 }
 
-impl Resident for SubnetManager {
+impl Task for SubnetManager {
     fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize {
         let mut work = self.take_traps(port) + self.administrator.poll(port);
         if self.sweep.is_none() && self.next_sweep.take_if(|at| *at <= now).is_some() {

@@ -37,13 +37,13 @@ const FIRST_PAUSE_NANOS: u64 = 100_000_000;
 enum Phase {
     Resting,
     AskingAboutCurrent,
-    AskingAboutAlternate(Fate),
+    AskingAboutAlternate(PathStatus),
     Rescuing,
 }
 
 /// What has become of the current path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum PathStatus {
     /// Also when the SA does not say.
     Alive,
     /// Its ports have other LIDs now, which are in the connection's proposal.
@@ -244,27 +244,27 @@ impl Connection {
     #[inline(never)]
     fn hear(&mut self, answer: Answer<'_>, driver: &mut dyn Driver) -> Option<CmEventKind> {
         self.stop_waiting();
-        if let Phase::AskingAboutAlternate(fate) = self.protection.phase {
-            return self.decide(fate, answer, driver);
+        if let Phase::AskingAboutAlternate(status) = self.protection.phase {
+            return self.decide(status, answer, driver);
         }
-        let fate = match answer {
+        let status = match answer {
             Answer::Path(path) if !path.has_same_lids(&self.path) => {
                 self.proposal = Some(*path);
-                Fate::Moved
+                PathStatus::Moved
             }
-            Answer::NoPath => Fate::Gone,
-            _ => Fate::Alive,
+            Answer::NoPath => PathStatus::Gone,
+            _ => PathStatus::Alive,
         };
         if self.alternate.is_none() {
-            return self.decide(fate, Answer::NoPath, driver);
+            return self.decide(status, Answer::NoPath, driver);
         }
-        self.ask(Phase::AskingAboutAlternate(fate));
+        self.ask(Phase::AskingAboutAlternate(status));
         None
     }
 
     fn decide(
         &mut self,
-        fate: Fate,
+        status: PathStatus,
         other: Answer<'_>,
         driver: &mut dyn Driver,
     ) -> Option<CmEventKind> {
@@ -276,11 +276,11 @@ impl Connection {
         let is_ready = other.zip(self.loaded_alternate()).is_some_and(|(a, b)| a.has_same_lids(b));
         // A UC peer that only sends has no retries by which to find the new path.
         let peer_will_follow = self.terms.qp_type == QpType::Rc && !self.protection.is_in_doubt;
-        let is_rescue = fate != Fate::Alive || self.protection.is_in_doubt;
-        let path = match (fate, other) {
-            (Fate::Alive, _) if is_rescue => self.path,
-            (Fate::Alive, Some(path)) if !is_ready => *path,
-            (Fate::Alive, _) | (Fate::Gone, None) => return None,
+        let is_rescue = status != PathStatus::Alive || self.protection.is_in_doubt;
+        let path = match (status, other) {
+            (PathStatus::Alive, _) if is_rescue => self.path,
+            (PathStatus::Alive, Some(path)) if !is_ready => *path,
+            (PathStatus::Alive, _) | (PathStatus::Gone, None) => return None,
             _ if is_ready
                 && peer_will_follow
                 && self.migration_state(driver) == Ok(MigrationState::Armed) =>
@@ -290,7 +290,7 @@ impl Connection {
                 return Some(CmEventKind::Migrated);
             }
             (_, Some(path)) => *path,
-            (Fate::Moved, None) => self.proposal?,
+            (PathStatus::Moved, None) => self.proposal?,
         };
         self.propose(&path, if is_rescue { RESCUE } else { &[] });
         self.retries_left = self.retries_left.min(RETRIES);

@@ -1,6 +1,6 @@
 //! The life of a request, from its submission to its last event.
 
-use super::query::Manner;
+use super::query::QueryOptions;
 use super::request::{Kind, Phase, SaSlot, Standing, Table};
 use super::{SaError, SaEvent, SaEventKind, SaFailure, SaId};
 use crate::slots::{Hooks, PORTS, Queue, Timers};
@@ -96,7 +96,7 @@ impl Client<'_> {
         &mut self,
         port: u8,
         kind: Kind,
-        manner: Manner,
+        options: QueryOptions,
         write: &dyn Fn(&mut Mad),
     ) -> Result<SaId, SaError> {
         let share = self.share(port).filter(|share| share.agent.is_some());
@@ -109,7 +109,7 @@ impl Client<'_> {
         }
         let index = self.state.free.first().ok_or(SaError::Full)?;
         let slot = self.slots.at(index).ok_or(SaError::Full)?;
-        (slot.kind, slot.port, slot.manner, slot.standing) = (kind, port, manner, Standing::NEW);
+        (slot.kind, slot.port, slot.options, slot.standing) = (kind, port, options, Standing::NEW);
         (slot.has_untold_confirmation, slot.has_untold_notice, slot.answer) = (false, false, None);
         write(&mut slot.request);
         let id = SaId { index, generation: slot.generation };

@@ -190,7 +190,7 @@ impl Client<'_> {
                 self.fail(index, SaFailure::Send(failure));
                 None
             }
-            failure if slot.manner.retries_send_errors || slot.kind.is_standing() => {
+            failure if slot.options.retries_send_errors || slot.kind.is_standing() => {
                 self.retry(index, SaFailure::Send(failure), timeout / 16)
             }
             failure => {
@@ -205,7 +205,7 @@ impl Client<'_> {
     fn retry(&mut self, index: u32, failure: SaFailure, pause: u64) -> Option<()> {
         let slot = self.slots.at(index)?;
         let is_tireless = slot.standing.has_been_in_force && !slot.standing.is_withdrawing;
-        if slot.retries_used >= slot.manner.retries && !is_tireless {
+        if slot.retries_used >= slot.options.retries && !is_tireless {
             self.fail(index, failure);
         } else {
             slot.retries_used = slot.retries_used.saturating_add(1);
@@ -339,7 +339,7 @@ fn acknowledge<S: Storage>(port: &mut Port<S>, report: &Received) {
 
 impl SaSlot {
     fn write_own_gid(&mut self, driver: &mut dyn Driver) -> Result<(), DriverError> {
-        if let Some(byte) = self.manner.own_gid_at {
+        if let Some(byte) = self.options.own_gid_at {
             let gid = driver.gid(self.port, 0)?.unwrap_or_default();
             let place = self
                 .request

@@ -198,7 +198,7 @@ impl<S: SaSlots> SaClient<S> {
         kind: Kind,
         query: &Query<R>,
     ) -> Result<SaId, SaError> {
-        self.client().submit(port, kind, query.manner, &|mad| query.write(kind.method(), mad))
+        self.client().submit(port, kind, query.options, &|mad| query.write(kind.method(), mad))
     }
 
     /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription

@@ -54,7 +54,7 @@ const SERVICE_PORT: u8 = 8;
 
 /// What a query says besides its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Manner {
+pub(super) struct QueryOptions {
     /// In nanoseconds; 0 for the default of the kind of request.
     pub timeout: u64,
     pub retries: u16,
@@ -62,7 +62,7 @@ pub(super) struct Manner {
     pub own_gid_at: Option<u8>,
 }
 
-impl Manner {
+impl QueryOptions {
     pub(super) const DEFAULT: Self =
         Self { timeout: 0, retries: 10, retries_send_errors: false, own_gid_at: None };
 }
@@ -82,7 +82,7 @@ impl Manner {
 pub struct Query<R> {
     record: R,
     mask: u64,
-    pub(super) manner: Manner,
+    pub(super) options: QueryOptions,
 }
 
 impl<R: Attribute> Query<R> {
@@ -91,7 +91,7 @@ impl<R: Attribute> Query<R> {
     /// [`Attribute::OFFSET`] is [`Mad::SA_DATA_OFFSET`].
     pub const fn new(record: R, component_mask: u64) -> Self {
         const { assert!(R::OFFSET == Mad::SA_DATA_OFFSET, "this attribute is not an SA record") };
-        Self { record, mask: component_mask, manner: Manner::DEFAULT }
+        Self { record, mask: component_mask, options: QueryOptions::DEFAULT }
     }
 
     /// Every record.
@@ -104,21 +104,21 @@ impl<R: Attribute> Query<R> {
 
     /// The wait for the whole answer to each transmission: at first 300 ms, and 4 s for a table.
     pub const fn timeout(mut self, timeout: Duration) -> Self {
-        self.manner.timeout = crate::time::nanos(timeout);
+        self.options.timeout = crate::time::nanos(timeout);
         self
     }
 
     /// How often to send again after a timeout or a busy answer; 10 at first. Each transmission
     /// goes to where the SA then is.
     pub const fn retries(mut self, retries: u16) -> Self {
-        self.manner.retries = retries;
+        self.options.retries = retries;
         self
     }
 
     /// Spends a retry when the hardware fails the send. Without this a query ends at once. A join
     /// always does.
     pub const fn retry_on_send_error(mut self) -> Self {
-        self.manner.retries_send_errors = true;
+        self.options.retries_send_errors = true;
         self
     }
 
@@ -129,7 +129,7 @@ impl<R: Attribute> Query<R> {
     }
 
     const fn with_own_gid_at(mut self, byte: Option<u8>) -> Self {
-        self.manner.own_gid_at = byte;
+        self.options.own_gid_at = byte;
         self
     }
 

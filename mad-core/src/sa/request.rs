@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::SaEventKind;
-use super::query::Manner;
+use super::query::QueryOptions;
 use crate::slots::{Hooks, Slots};
 use crate::wire::{Gid, InformInfo, Mad, Method, PKey, ServiceId, ServiceRecord, TrapNumber};
 use crate::{Received, SendId};
@@ -55,7 +55,7 @@ pub struct SaSlot {
     pub(super) phase: Phase,
     pub(super) kind: Kind,
     pub(super) port: u8,
-    pub(super) manner: Manner,
+    pub(super) options: QueryOptions,
     /// The low half of its TID. Retries keep it, so that a slow answer still counts, but not a table's.
     pub(super) tid: u32,
     /// Its last send and the port that has it, until that ends.
@@ -104,7 +104,7 @@ impl SaSlot {
         phase: Phase::Free,
         kind: Kind::Get,
         port: 0,
-        manner: Manner { retries: 0, ..Manner::DEFAULT },
+        options: QueryOptions { retries: 0, ..QueryOptions::DEFAULT },
         tid: 0,
         send: None,
         retries_used: 0,
@@ -130,7 +130,7 @@ impl SaSlot {
     #[inline(never)]
     fn service_name(&self) -> (ServiceId, PKey, Option<Gid>) {
         let record: ServiceRecord = self.request.attribute();
-        (record.service(), record.pkey(), self.manner.own_gid_at.is_none().then(|| record.gid()))
+        (record.service(), record.pkey(), self.options.own_gid_at.is_none().then(|| record.gid()))
     }
 
     /// Whether both are for one service or for the same notices, so that ending one ends both.
@@ -144,7 +144,7 @@ impl SaSlot {
 
     /// The wait for each answer, in nanoseconds. The default for a record is Linux's.
     pub(super) fn timeout(&self) -> u64 {
-        match (self.manner.timeout, self.kind) {
+        match (self.options.timeout, self.kind) {
             (0, Kind::Table) => 4_000_000_000,
             (0, _) => 300_000_000,
             (given, _) => given,

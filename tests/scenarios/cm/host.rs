@@ -1,4 +1,4 @@
-//! A stack of its own, connected to itself, on a driver that can be made awkward.
+//! A stack of its own, connected to itself, on a driver that can be made faulty.
 
 use hca_sim::conformance::{Rig as _, SimRig};
 use mad_core::cm::CmEventKind as Kind;
@@ -12,7 +12,7 @@ use super::*;
 
 pub(super) const BROKEN: DriverError = DriverError::Device("it broke");
 
-pub(super) struct Awkward {
+pub(super) struct FaultyDriver {
     rig: SimRig,
     /// How often each move beyond INIT answers "again" first.
     delays: usize,
@@ -34,7 +34,7 @@ macro_rules! forward {
 
 type Done<T = ()> = Result<T, DriverError>;
 
-impl Awkward {
+impl FaultyDriver {
     /// The rig gives the port its LID behind the driver's back, so the event is made here.
     pub(super) fn activate(&mut self) -> Gid {
         self.event = Some(PortEvent::Active);
@@ -50,7 +50,7 @@ impl Awkward {
     }
 }
 
-impl Driver for Awkward {
+impl Driver for FaultyDriver {
     forward! { driver:
         fn open_port(port: u8, depths: QueueDepths) -> Done<OpenedPort>;
         fn query_port(port: u8) -> Done<PortAttributes>;
@@ -74,7 +74,7 @@ impl Driver for Awkward {
     }
 }
 
-impl Verbs for Awkward {
+impl Verbs for FaultyDriver {
     forward! { inner:
         fn alloc_pd() -> Done<Pd>;
         fn dealloc_pd(pd: Pd) -> Done;
@@ -130,7 +130,7 @@ type Ports = [StackPort<Vec<u8>>; 1];
 
 pub(super) struct Host {
     pub stack: Stack<Vec<u8>, Ports, [SaSlot; 1], [CmSlot; 3]>,
-    pub driver: Awkward,
+    pub driver: FaultyDriver,
     pub now: Instant,
     pub path: PathRecord,
     pub listener: CmId,
@@ -138,7 +138,7 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn new(kind: DriverKind, delays: usize) -> Self {
-        let mut driver = Awkward {
+        let mut driver = FaultyDriver {
             rig: SimRig::new(kind),
             delays,
             asked: Vec::new(),

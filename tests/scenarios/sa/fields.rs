@@ -12,23 +12,23 @@ on_both_drivers!(
 
 // The masks' bits are those of Linux's ib_sa.h.
 fn a_request_names_the_fields_that_it_was_given(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     let group = Query::group(GROUP).keys(PKey::DEFAULT, QKey::new(7)).mtu(Mtu::BYTES_1024);
-    desk.sa().join(1, &group, JoinState::FULL_MEMBER).unwrap();
-    assert_eq!(desk.grant().mask(), 0x1_30f7);
-    desk.sa().join(1, &Query::all(), JoinState::FULL_MEMBER).unwrap();
-    assert_eq!(desk.grant().mask(), 0x1_0003);
-    desk.sa().get(1, &Query::service_named("disk").unwrap()).unwrap();
-    let asked = desk.grant();
+    mock.sa().join(1, &group, JoinState::FULL_MEMBER).unwrap();
+    assert_eq!(mock.grant().mask(), 0x1_30f7);
+    mock.sa().join(1, &Query::all(), JoinState::FULL_MEMBER).unwrap();
+    assert_eq!(mock.grant().mask(), 0x1_0003);
+    mock.sa().get(1, &Query::service_named("disk").unwrap()).unwrap();
+    let asked = mock.grant();
     assert_eq!((asked.mask(), asked.mad.attribute::<ServiceRecord>().name()), (0x40, &b"disk"[..]));
 }
 
 fn each_named_field_of_a_second_member_must_fit_the_group(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     let group = *McMemberRecord::default().set_group(GROUP).set_packet_life(5);
-    desk.sa().join(1, &Query::new(group, 1), JoinState::FULL_MEMBER).unwrap();
-    desk.grant();
-    desk.next();
+    mock.sa().join(1, &Query::new(group, 1), JoinState::FULL_MEMBER).unwrap();
+    mock.grant();
+    mock.next();
     type Edit = fn(&mut McMemberRecord) -> &mut McMemberRecord;
     let edits: [(u64, Edit); 9] = [
         (1 << 2, |it| it.set_qkey(QKey::new(1))),
@@ -44,8 +44,8 @@ fn each_named_field_of_a_second_member_must_fit_the_group(driver: DriverKind) {
     let fitting = *group.clone().set_packet_life_selector(Selector::EXACTLY);
     for (bits, edit) in edits {
         let mut outcome = |record, mask| {
-            desk.sa().join(1, &Query::new(record, mask), JoinState::FULL_MEMBER).unwrap();
-            desk.next().kind()
+            mock.sa().join(1, &Query::new(record, mask), JoinState::FULL_MEMBER).unwrap();
+            mock.next().kind()
         };
         let edited = *edit(&mut fitting.clone());
         assert_eq!(outcome(fitting, bits), InForce, "{bits:#x}");
@@ -58,7 +58,7 @@ fn each_named_field_of_a_second_member_must_fit_the_group(driver: DriverKind) {
 }
 
 fn services_that_differ_in_id_partition_or_gid_are_held_side_by_side(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     let service = ServiceRecord::new(ServiceId::new(1), "disk").unwrap();
     for record in [
         service,
@@ -66,7 +66,7 @@ fn services_that_differ_in_id_partition_or_gid_are_held_side_by_side(driver: Dri
         *service.clone().set_pkey(PKey::new(0x8005)),
         *service.clone().set_gid(Gid::new(1, Guid::new(2))),
     ] {
-        desk.sa().register_service(1, &record).unwrap();
-        assert_eq!(desk.sa().register_service(1, &record), Err(SaError::AlreadyHeld));
+        mock.sa().register_service(1, &record).unwrap();
+        assert_eq!(mock.sa().register_service(1, &record), Err(SaError::AlreadyHeld));
     }
 }

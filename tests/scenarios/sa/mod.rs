@@ -18,18 +18,18 @@ const GROUP: Gid = Gid::new(0xff12_401b_ffff_0000, Guid::new(1));
 
 /// A request as the SA got it.
 #[derive(Debug)]
-struct Asked {
+struct SaRequest {
     mad: Mad,
     from: Address,
 }
 
-impl Asked {
+impl SaRequest {
     fn mask(&self) -> u64 {
         self.mad.sa().unwrap().component_mask()
     }
 }
 
-struct Desk {
+struct MockSa {
     fabric: Fabric,
     client: PortId,
     /// Two hosts that can each be the SA, and which of them is.
@@ -37,7 +37,7 @@ struct Desk {
     serving: usize,
 }
 
-impl Desk {
+impl MockSa {
     fn new(driver: DriverKind) -> Self {
         let mut fabric = Fabric::new(Topology::fat_tree(4).unwrap(), 1).with_driver(driver);
         fabric.bring_up().unwrap();
@@ -51,9 +51,9 @@ impl Desk {
             (host, fabric.port(host).register(registration.rmpp(1)).unwrap())
         });
         let client = fabric.find("host2").unwrap();
-        let mut desk = Self { fabric, client, administrators, serving: 0 };
-        desk.move_manager_to(0);
-        desk
+        let mut mock = Self { fabric, client, administrators, serving: 0 };
+        mock.move_manager_to(0);
+        mock
     }
 
     fn sa(&mut self) -> &mut SaClient<Vec<SaSlot>> {
@@ -83,12 +83,12 @@ impl Desk {
     }
 
     /// What the serving SA gets in this time.
-    fn requests_in(&mut self, millis: u64) -> Vec<Asked> {
+    fn requests_in(&mut self, millis: u64) -> Vec<SaRequest> {
         let (host, agent) = self.administrators[self.serving];
         self.fabric.run_for(ms(millis));
         let request = |event| match event {
             Event::Received(received) => {
-                Some(Asked { mad: *received.mad(), from: received.source() })
+                Some(SaRequest { mad: *received.mad(), from: received.source() })
             }
             _ => None,
         };
@@ -98,7 +98,7 @@ impl Desk {
     }
 
     #[track_caller]
-    fn only_request(&mut self) -> Asked {
+    fn only_request(&mut self) -> SaRequest {
         let mut requests = self.requests_in(1);
         assert_eq!(requests.len(), 1, "{requests:?}");
         requests.remove(0)
@@ -109,13 +109,13 @@ impl Desk {
         self.fabric.port(host).send(agent, mad, to).unwrap();
     }
 
-    fn answer(&mut self, asked: &Asked, status: Status) {
+    fn answer(&mut self, asked: &SaRequest, status: Status) {
         self.send(&asked.mad.response(status), asked.from);
     }
 
     /// Answers the one request that comes now with its own record, and gives it.
     #[track_caller]
-    fn grant(&mut self) -> Asked {
+    fn grant(&mut self) -> SaRequest {
         let asked = self.only_request();
         self.answer(&asked, Status::OK);
         asked

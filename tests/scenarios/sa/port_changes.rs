@@ -18,57 +18,57 @@ fn service(id: u64) -> ServiceRecord {
 }
 
 fn detaching_a_port_ends_each_of_its_requests_once(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let member = desk.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
-    desk.grant();
-    let joined = desk.next();
+    let mut mock = MockSa::new(driver);
+    let member = mock.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
+    mock.grant();
+    let joined = mock.next();
     assert_eq!((joined.kind(), joined.port(), joined.is_last()), (InForce, 1, false));
-    let query = desk.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
-    desk.only_request();
+    let query = mock.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
+    mock.only_request();
 
-    desk.sa().detach(2);
-    assert_eq!((desk.events_in(1), desk.sa().slots_in_use()), (vec![], 2));
-    desk.sa().detach(1);
+    mock.sa().detach(2);
+    assert_eq!((mock.events_in(1), mock.sa().slots_in_use()), (vec![], 2));
+    mock.sa().detach(1);
     for (id, failure) in [(member, SaFailure::Reset), (query, SaFailure::Cancelled)] {
-        let event = desk.next();
+        let event = mock.next();
         assert_eq!((event.id(), event.kind(), event.is_last()), (id, Failed(failure), true));
     }
-    assert_eq!((desk.events_in(5000), desk.sa().slots_in_use()), (vec![], 0));
-    let refused = desk.sa().subscribe(1, TrapNumber::ANY).unwrap_err();
+    assert_eq!((mock.events_in(5000), mock.sa().slots_in_use()), (vec![], 0));
+    let refused = mock.sa().subscribe(1, TrapNumber::ANY).unwrap_err();
     assert!(refused.to_string().starts_with("the SA client is not on port 1"), "{refused}");
     assert!(SaFailure::Reset.to_string().ends_with("join again"));
 }
 
 fn a_reregistration_restarts_only_what_the_sa_is_to_hold(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let leaving = desk.sa().register_service(1, &service(1)).unwrap();
-    desk.grant();
-    desk.next();
-    desk.sa().cancel(leaving).unwrap();
-    let withdrawal = desk.only_request();
-    let query = desk.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
-    let question = desk.only_request();
-    desk.change_port(|info| info.set_client_reregister(true));
-    desk.answer(&withdrawal, Status::OK);
-    desk.answer(&question, Status::OK);
-    assert_eq!(desk.events_in(1), [(leaving, Withdrawn), (query, Answered)]);
+    let mut mock = MockSa::new(driver);
+    let leaving = mock.sa().register_service(1, &service(1)).unwrap();
+    mock.grant();
+    mock.next();
+    mock.sa().cancel(leaving).unwrap();
+    let withdrawal = mock.only_request();
+    let query = mock.sa().get(1, &Query::path_to_lid(Lid::new(9))).unwrap();
+    let question = mock.only_request();
+    mock.change_port(|info| info.set_client_reregister(true));
+    mock.answer(&withdrawal, Status::OK);
+    mock.answer(&question, Status::OK);
+    assert_eq!(mock.events_in(1), [(leaving, Withdrawn), (query, Answered)]);
 
-    let member = desk.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
-    desk.only_request();
-    desk.change_port(|info| info.set_client_reregister(true));
-    desk.grant();
-    assert_eq!(desk.events_in(1), [(member, InForce)]);
+    let member = mock.sa().join(1, &Query::group(GROUP), JoinState::FULL_MEMBER).unwrap();
+    mock.only_request();
+    mock.change_port(|info| info.set_client_reregister(true));
+    mock.grant();
+    assert_eq!(mock.events_in(1), [(member, InForce)]);
 }
 
 fn a_service_with_no_lease_is_not_sent_again_for_time_or_a_new_partition(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     for lease in [0, u32::MAX] {
-        desk.sa().register_service(1, service(lease.into()).set_lease(lease)).unwrap();
-        desk.grant();
-        assert_eq!(desk.next().kind(), InForce);
+        mock.sa().register_service(1, service(lease.into()).set_lease(lease)).unwrap();
+        mock.grant();
+        assert_eq!(mock.next().kind(), InForce);
     }
-    desk.set_pkeys(&[0xffff, 0x8005]);
-    assert_eq!((desk.requests_in(1000).len(), desk.sa().next_deadline()), (0, None));
+    mock.set_pkeys(&[0xffff, 0x8005]);
+    assert_eq!((mock.requests_in(1000).len(), mock.sa().next_deadline()), (0, None));
 }
 
 fn a_port_with_no_room_for_long_messages_refuses_only_tables(driver: DriverKind) {

@@ -42,127 +42,127 @@ fn with_no_subnet_manager_nothing_is_sent(driver: DriverKind) {
 }
 
 fn a_query_goes_to_the_sm_through_the_default_partition(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let packets = crate::lab::tap(&mut desk.fabric);
+    let mut mock = MockSa::new(driver);
+    let packets = crate::lab::tap(&mut mock.fabric);
     for (table, used) in
         [(&[0xffff][..], 0xffff), (&[0x7fff, 0x8001, 0xffff], 0xffff), (&[0x8001, 0x7fff], 0x7fff)]
     {
-        desk.set_pkeys(table);
-        desk.sa().get(1, &query()).unwrap();
-        let asked = desk.grant();
+        mock.set_pkeys(table);
+        mock.sa().get(1, &query()).unwrap();
+        let asked = mock.grant();
         let packet = packets.borrow().last().unwrap().2.clone();
         assert_eq!(asked.mad.as_bytes()[..4], [1, 0x03, 2, 0x01]);
         assert_eq!((packet.bth().destination_qp(), packet.bth().pkey().get()), (Qpn::GSI, used));
         assert_eq!(packet.lrh().service_level(), 2);
-        let own = desk.fabric.gid(desk.client, 0).unwrap();
+        let own = mock.fabric.gid(mock.client, 0).unwrap();
         assert_eq!((asked.mask(), asked.mad.attribute::<PathRecord>().source_gid()), (0x1818, own));
-        assert_eq!(desk.next().record::<PathRecord>().unwrap().destination_lid(), Lid::new(9));
+        assert_eq!(mock.next().record::<PathRecord>().unwrap().destination_lid(), Lid::new(9));
     }
-    desk.set_pkeys(&[0x8001]);
-    desk.sa().get(1, &query()).unwrap();
-    assert!(matches!(desk.failure(), SaFailure::Driver(_)));
-    assert!(desk.requests_in(1).is_empty());
+    mock.set_pkeys(&[0x8001]);
+    mock.sa().get(1, &query()).unwrap();
+    assert!(matches!(mock.failure(), SaFailure::Driver(_)));
+    assert!(mock.requests_in(1).is_empty());
 }
 
 fn each_retry_goes_to_where_the_sm_then_is(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    desk.sa().get(1, &query()).unwrap();
-    desk.only_request();
-    desk.move_manager_to(1);
-    let asked = desk.requests_in(300).remove(0);
+    let mut mock = MockSa::new(driver);
+    mock.sa().get(1, &query()).unwrap();
+    mock.only_request();
+    mock.move_manager_to(1);
+    let asked = mock.requests_in(300).remove(0);
     assert_eq!(asked.from.route().service_level(), 3);
-    desk.answer(&asked, Status::OK);
-    assert_eq!(desk.next().kind(), SaEventKind::Answered);
+    mock.answer(&asked, Status::OK);
+    assert_eq!(mock.next().kind(), SaEventKind::Answered);
 }
 
 fn an_unanswered_query_is_sent_eleven_times_and_a_slow_answer_counts(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let start = desk.fabric.now();
-    desk.sa().get(1, &query()).unwrap();
-    assert_eq!(desk.failure().errno(), Errno::ETIMEDOUT);
-    assert_eq!(desk.fabric.now().since(start).as_millis(), 3300);
-    assert_eq!((desk.requests_in(5000).len(), desk.events_in(1)), (11, vec![]));
+    let mut mock = MockSa::new(driver);
+    let start = mock.fabric.now();
+    mock.sa().get(1, &query()).unwrap();
+    assert_eq!(mock.failure().errno(), Errno::ETIMEDOUT);
+    assert_eq!(mock.fabric.now().since(start).as_millis(), 3300);
+    assert_eq!((mock.requests_in(5000).len(), mock.events_in(1)), (11, vec![]));
 
-    let id = desk.sa().get(1, &query()).unwrap();
-    let requests = desk.requests_in(1000);
-    requests.iter().take(2).for_each(|asked| desk.answer(asked, Status::OK));
-    assert_eq!(desk.events_in(5000), [(id, SaEventKind::Answered)]);
+    let id = mock.sa().get(1, &query()).unwrap();
+    let requests = mock.requests_in(1000);
+    requests.iter().take(2).for_each(|asked| mock.answer(asked, Status::OK));
+    assert_eq!(mock.events_in(5000), [(id, SaEventKind::Answered)]);
 }
 
 fn a_refusal_keeps_its_status(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     for (status, errno) in [
         (0x0100, Errno::ENOMEM),
         (0x0300, Errno::ENOENT),
         (0x0400, Errno::EINVAL),
         (0x000c, Errno::EINVAL),
     ] {
-        desk.sa().get(1, &query()).unwrap();
-        let asked = desk.only_request();
-        desk.answer(&asked, Status::new(status));
-        let failure = desk.failure();
+        mock.sa().get(1, &query()).unwrap();
+        let asked = mock.only_request();
+        mock.answer(&asked, Status::new(status));
+        let failure = mock.failure();
         assert_eq!((failure, failure.errno()), (SaFailure::Refused(Status::new(status)), errno));
     }
-    assert!(desk.requests_in(5000).is_empty());
+    assert!(mock.requests_in(5000).is_empty());
 }
 
 fn a_busy_sa_is_given_longer_and_longer(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    desk.sa().get(1, &query().timeout(ms(10)).retries(5)).unwrap();
-    let mut asked = desk.only_request();
+    let mut mock = MockSa::new(driver);
+    mock.sa().get(1, &query().timeout(ms(10)).retries(5)).unwrap();
+    let mut asked = mock.only_request();
     for pause in [10, 20, 40, 80, 80] {
-        desk.answer(&asked, Status::BUSY);
-        assert!(desk.requests_in(pause - 1).is_empty(), "{pause}");
-        asked = desk.requests_in(2).remove(0);
+        mock.answer(&asked, Status::BUSY);
+        assert!(mock.requests_in(pause - 1).is_empty(), "{pause}");
+        asked = mock.requests_in(2).remove(0);
     }
-    desk.answer(&asked, Status::BUSY);
-    assert_eq!(desk.failure(), SaFailure::Refused(Status::BUSY));
+    mock.answer(&asked, Status::BUSY);
+    assert_eq!(mock.failure(), SaFailure::Refused(Status::BUSY));
 }
 
 fn cancels_and_send_errors_end_a_query_once(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let id = desk.sa().get(1, &query()).unwrap();
-    let asked = desk.only_request();
-    desk.sa().cancel(id).unwrap();
-    assert_eq!(desk.sa().cancel(id), Err(SaError::Ended));
-    assert_eq!(desk.failure().errno(), Errno::EINTR);
-    let unsent = desk.sa().get(1, &query()).unwrap();
-    desk.sa().cancel(unsent).unwrap();
-    desk.answer(&asked, Status::OK);
-    assert_eq!(desk.events_in(5000), [(unsent, SaEventKind::Failed(SaFailure::Cancelled))]);
-    assert!(desk.requests_in(1).is_empty());
+    let mut mock = MockSa::new(driver);
+    let id = mock.sa().get(1, &query()).unwrap();
+    let asked = mock.only_request();
+    mock.sa().cancel(id).unwrap();
+    assert_eq!(mock.sa().cancel(id), Err(SaError::Ended));
+    assert_eq!(mock.failure().errno(), Errno::EINTR);
+    let unsent = mock.sa().get(1, &query()).unwrap();
+    mock.sa().cancel(unsent).unwrap();
+    mock.answer(&asked, Status::OK);
+    assert_eq!(mock.events_in(5000), [(unsent, SaEventKind::Failed(SaFailure::Cancelled))]);
+    assert!(mock.requests_in(1).is_empty());
 
-    desk.fabric.inject(desk.client, Fault::SendError, Aim::next());
-    desk.sa().get(1, &query()).unwrap();
-    assert_eq!(desk.failure().errno(), Errno::EIO);
-    desk.fabric.inject(desk.client, Fault::SendError, Aim::next());
-    desk.sa().get(1, &query().retry_on_send_error()).unwrap();
-    assert_eq!(desk.requests_in(100).len(), 1);
+    mock.fabric.inject(mock.client, Fault::SendError, Aim::next());
+    mock.sa().get(1, &query()).unwrap();
+    assert_eq!(mock.failure().errno(), Errno::EIO);
+    mock.fabric.inject(mock.client, Fault::SendError, Aim::next());
+    mock.sa().get(1, &query().retry_on_send_error()).unwrap();
+    assert_eq!(mock.requests_in(100).len(), 1);
 }
 
 fn only_a_few_queries_are_open_at_once(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    (0..256).for_each(|_| _ = desk.sa().get(1, &query()).unwrap());
-    assert_eq!(desk.sa().get(1, &query()), Err(SaError::Full));
+    let mut mock = MockSa::new(driver);
+    (0..256).for_each(|_| _ = mock.sa().get(1, &query()).unwrap());
+    assert_eq!(mock.sa().get(1, &query()), Err(SaError::Full));
     let at_once = if driver == DriverKind::Sim { 512 / 32 } else { 256 / 32 };
     for _ in 0..256 / at_once {
-        let requests = desk.requests_in(1);
+        let requests = mock.requests_in(1);
         assert_eq!(
-            (requests.len(), desk.fabric.port(desk.client).open_sends()),
+            (requests.len(), mock.fabric.port(mock.client).open_sends()),
             (at_once, at_once)
         );
-        requests.iter().for_each(|asked| desk.answer(asked, Status::OK));
+        requests.iter().for_each(|asked| mock.answer(asked, Status::OK));
     }
-    assert_eq!((desk.events_in(1).len(), desk.sa().slots_in_use()), (256, 0));
+    assert_eq!((mock.events_in(1).len(), mock.sa().slots_in_use()), (256, 0));
 }
 
 fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let (host, agent) = desk.administrators[0];
-    desk.fabric.port_with(host, mad_core::Limits::DEFAULT.with_long_bytes(1 << 20));
-    let serve = |desk: &mut Desk, count: u16| {
-        let id = desk.sa().get_table(1, &Query::<PathRecord>::all()).unwrap();
-        let asked = desk.only_request();
+    let mut mock = MockSa::new(driver);
+    let (host, agent) = mock.administrators[0];
+    mock.fabric.port_with(host, mad_core::Limits::DEFAULT.with_long_bytes(1 << 20));
+    let serve = |mock: &mut MockSa, count: u16| {
+        let id = mock.sa().get_table(1, &Query::<PathRecord>::all()).unwrap();
+        let asked = mock.only_request();
         let mut head = asked.mad.response(Status::OK);
         // Longer than we know the record to be, as a later SA's might be.
         head.sa_mut().unwrap().set_record_stride(9);
@@ -171,15 +171,15 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
             message.extend(PathRecord::default().set_source_lid(Lid::new(lid)).as_bytes());
             message.extend([0xff; 8]);
         }
-        desk.fabric.port(host).send_long(agent, &message, asked.from).unwrap();
-        desk.fabric.run_for(ms(20));
+        mock.fabric.port(host).send_long(agent, &message, asked.from).unwrap();
+        mock.fabric.run_for(ms(20));
         id
     };
-    let tables = [300, 0, 7].map(|count| (serve(&mut desk, count), count));
+    let tables = [300, 0, 7].map(|count| (serve(&mut mock, count), count));
     let mut earlier: Option<SaEvent> = None;
     for (id, count) in tables {
-        let event = desk.next();
-        let port = desk.fabric.port(desk.client);
+        let event = mock.next();
+        let port = mock.fabric.port(mock.client);
         let lids: Vec<_> = event
             .table::<PathRecord, _>(port)
             .unwrap()
@@ -192,29 +192,29 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
             assert_eq!(earlier.table::<PathRecord, _>(port).err(), Some(SaError::TableGone));
         }
     }
-    serve(&mut desk, 8000);
-    assert_eq!(desk.failure(), SaFailure::Send(SendFailure::ResponseTooLong));
+    serve(&mut mock, 8000);
+    assert_eq!(mock.failure(), SaFailure::Send(SendFailure::ResponseTooLong));
 }
 
 fn two_answers_to_a_table_are_never_mixed(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
-    let (host, agent) = desk.administrators[0];
-    desk.sa().get_table(1, &Query::<PathRecord>::all().timeout(ms(100))).unwrap();
+    let mut mock = MockSa::new(driver);
+    let (host, agent) = mock.administrators[0];
+    mock.sa().get_table(1, &Query::<PathRecord>::all().timeout(ms(100))).unwrap();
     // Of the first answer only the first segment arrives.
-    desk.fabric.inject(desk.client, Fault::Drop, Aim::after(1));
+    mock.fabric.inject(mock.client, Fault::Drop, Aim::after(1));
     let mut sending = None;
     for (lid, pause) in [(1, 1), (2, 110)] {
-        let asked = desk.requests_in(pause).remove(0);
+        let asked = mock.requests_in(pause).remove(0);
         let mut head = asked.mad.response(Status::OK);
         head.sa_mut().unwrap().set_record_stride(8);
         let records = PathRecord::default().set_source_lid(Lid::new(lid)).as_bytes().repeat(10);
-        sending.into_iter().for_each(|send| desk.fabric.port(host).cancel(send).unwrap());
-        desk.requests_in(1);
+        sending.into_iter().for_each(|send| mock.fabric.port(host).cancel(send).unwrap());
+        mock.requests_in(1);
         let message = [&head.as_bytes()[..56], &records].concat();
-        sending = Some(desk.fabric.port(host).send_long(agent, &message, asked.from).unwrap());
+        sending = Some(mock.fabric.port(host).send_long(agent, &message, asked.from).unwrap());
     }
-    let event = desk.next();
-    let table = event.table::<PathRecord, _>(desk.fabric.port(desk.client)).unwrap();
+    let event = mock.next();
+    let table = event.table::<PathRecord, _>(mock.fabric.port(mock.client)).unwrap();
     assert_eq!(table.map(|path| path.source_lid().get()).collect::<Vec<_>>(), [2; 10]);
 }
 
@@ -234,21 +234,21 @@ fn a_path_record_becomes_an_address(driver: DriverKind) {
     let global = Route::along(path.set_hop_limit(1), 0).global().unwrap();
     assert_eq!((global.hop_limit(), global.flow_label(), global.traffic_class()), (1, 0x12345, 8));
 
-    let mut desk = Desk::new(driver);
-    desk.set_pkeys(&[0xffff, 0x0005, 0x0006, 0x8005]);
-    let (_, driver) = desk.fabric.cm_and_driver(desk.client);
+    let mut mock = MockSa::new(driver);
+    mock.set_pkeys(&[0xffff, 0x0005, 0x0006, 0x8005]);
+    let (_, driver) = mock.fabric.cm_and_driver(mock.client);
     let found =
         [0x0005, 0x8006, 0x8007, 0x8000].map(|pkey| find_pkey(driver, 1, PKey::new(pkey)).ok());
     assert_eq!(found, [Some(3), Some(2), None, None]);
 }
 
 fn cancelled_queries_hold_up_no_other(driver: DriverKind) {
-    let mut desk = Desk::new(driver);
+    let mut mock = MockSa::new(driver);
     let slow = Query::path_to_lid(Lid::new(1)).timeout(ms(60_000));
-    let ids: Vec<_> = (0..64).map(|_| desk.sa().get(1, &slow).unwrap()).collect();
-    let sent = desk.requests_in(1).len();
-    ids.into_iter().for_each(|id| desk.sa().cancel(id).unwrap());
-    desk.events_in(1);
-    desk.sa().get(1, &Query::path_to_lid(Lid::new(2))).unwrap();
-    assert!(!desk.requests_in(30_000).is_empty(), "{sent} cancelled sends keep their credit");
+    let ids: Vec<_> = (0..64).map(|_| mock.sa().get(1, &slow).unwrap()).collect();
+    let sent = mock.requests_in(1).len();
+    ids.into_iter().for_each(|id| mock.sa().cancel(id).unwrap());
+    mock.events_in(1);
+    mock.sa().get(1, &Query::path_to_lid(Lid::new(2))).unwrap();
+    assert!(!mock.requests_in(30_000).is_empty(), "{sent} cancelled sends keep their credit");
 }

@@ -42,7 +42,7 @@ pub(crate) enum LinkChange {
 
 /// Where a packet that has come off a cable goes.
 #[derive(Clone, Copy)]
-pub(crate) enum Way {
+pub(crate) enum Forwarding {
     /// To the queue pairs of this end port.
     In(u8),
     /// Out of this port of a switch.
@@ -113,7 +113,7 @@ impl Chip {
 
     /// Puts a packet in the outbox, if it may leave. `input` is 0 for the node's own.
     pub(super) fn transmit(&mut self, input: u8, number: u8, mut packet: Packet) {
-        if self.lets_out(input, number, &mut packet) {
+        if self.admit_outbound(input, number, &mut packet) {
             let exit = if input == 0 { Exit::Own(number) } else { Exit::Transit(number) };
             self.outbox.push((exit, packet));
         }
@@ -121,7 +121,7 @@ impl Chip {
 
     /// Gives a packet its lane, and counts it. It says whether the port's state lets it leave.
     #[inline(always)]
-    fn lets_out(&mut self, input: u8, number: u8, packet: &mut Packet) -> bool {
+    fn admit_outbound(&mut self, input: u8, number: u8, packet: &mut Packet) -> bool {
         if !self.has_port(number) {
             return false;
         }
@@ -141,7 +141,7 @@ impl Chip {
 
     /// Takes a packet off a cable. It has no way on if it is dropped, or copied to the outbox.
     #[inline]
-    pub(crate) fn accept(&mut self, number: u8, packet: &mut Packet) -> Option<Way> {
+    pub(crate) fn accept(&mut self, number: u8, packet: &mut Packet) -> Option<Forwarding> {
         let (port, lrh) = (self.port_mut(number), packet.lrh());
         if !packet.is_whole() {
             port.count(PortCounter::ReceiveErrors, 1);
@@ -153,7 +153,7 @@ impl Chip {
         port.count_packet(lrh, RECEIVED);
         if self.is_switch() {
             return match self.switch_packet(number, packet)? {
-                Way::Out(exit) if !self.lets_out(number, exit, packet) => None,
+                Forwarding::Out(exit) if !self.admit_outbound(number, exit, packet) => None,
                 way => Some(way),
             };
         }
@@ -161,7 +161,8 @@ impl Chip {
             true => lrh.destination() == Lid::PERMISSIVE,
             false => lrh.destination().is_multicast(),
         };
-        (is_addressed || self.port(number).owns(lrh.destination())).then_some(Way::In(number))
+        (is_addressed || self.port(number).owns(lrh.destination()))
+            .then_some(Forwarding::In(number))
     }
 
     /// Lets the link train, or holds it down.

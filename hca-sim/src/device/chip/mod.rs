@@ -17,7 +17,7 @@ use mad_core::wire::{
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-pub(crate) use self::link::{Arrival, Exit, LinkChange, Way};
+pub(crate) use self::link::{Arrival, Exit, Forwarding, LinkChange};
 pub(crate) use self::rate::active_rate;
 use crate::fault::{Fault, Faults, Site};
 use crate::packet::Packet;
@@ -168,7 +168,7 @@ impl Chip {
     }
 
     /// Whether it has an event or a notice that software has not taken.
-    pub(crate) fn has_news(&self) -> bool {
+    pub(crate) fn has_pending_events(&self) -> bool {
         let end_ports = if self.is_switch() { &self.ports[..1] } else { &self.ports };
         !self.notices.is_empty() || end_ports.iter().any(|port| !port.events.is_empty())
     }

@@ -4,17 +4,17 @@ use mad_core::directed::{self, Hop, Station};
 use mad_core::driver::PortCounter;
 use mad_core::wire::Lid;
 
-use super::{Chip, Way};
+use super::{Chip, Forwarding};
 use crate::packet::Packet;
 
 impl Chip {
     #[inline]
-    pub(super) fn switch_packet(&mut self, input: u8, packet: &mut Packet) -> Option<Way> {
+    pub(super) fn switch_packet(&mut self, input: u8, packet: &mut Packet) -> Option<Forwarding> {
         let destination = packet.lrh().destination();
         let is_own = (destination == Lid::PERMISSIVE && packet.is_management())
             || self.port(0).owns(destination);
         if !is_own {
-            return self.route(input, packet).map(Way::Out);
+            return self.route(input, packet).map(Forwarding::Out);
         }
         if packet.is_management()
             && let Some(mad) = &mut packet.mad()
@@ -27,19 +27,19 @@ impl Chip {
                     packet.edit_lrh(|lrh| {
                         lrh.set_source(Lid::PERMISSIVE).set_destination(Lid::PERMISSIVE)
                     });
-                    return Some(Way::Out(output));
+                    return Some(Forwarding::Out(output));
                 }
                 Hop::ToLid(next) if !self.port(0).owns(next) => {
                     let own = self.port(0).info.lid();
                     packet.replace_mad(mad);
                     packet.edit_lrh(|lrh| lrh.set_source(own).set_destination(next));
-                    return self.route(input, packet).map(Way::Out);
+                    return self.route(input, packet).map(Forwarding::Out);
                 }
                 // Port 0's dispatcher applies the rules itself, so it gets the SMP as it came.
                 _ => {}
             }
         }
-        Some(Way::In(0))
+        Some(Forwarding::In(0))
     }
 
     /// The one port by which the packet's DLID leaves. A multicast is copied to the outbox instead.

@@ -70,7 +70,7 @@ impl MadPort {
         self.entries.push_back(Entry { interface, queue: done.queue, completion, buffer });
     }
 
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_pending_events(&self) -> bool {
         !self.entries.is_empty() || self.has_overrun
     }
 

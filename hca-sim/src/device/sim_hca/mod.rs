@@ -71,10 +71,10 @@ impl Device for SimHca {
         self.engine.has_work(self.now) && self.with_engine(Engine::run)
     }
 
-    fn has_news(&self) -> bool {
-        self.chip.has_news()
+    fn has_pending_events(&self) -> bool {
+        self.chip.has_pending_events()
             || !self.resources.connection_events.is_empty()
-            || self.resources.mad_ports.iter().any(MadPort::has_news)
+            || self.resources.mad_ports.iter().any(MadPort::has_pending_events)
     }
 
     fn next_deadline(&self) -> Option<Instant> {

@@ -5,7 +5,7 @@ use mad_core::wire::{Opcode, Qpn};
 
 use super::backend::Report;
 use super::bytes::put_word;
-use super::eq::{CqError, Event, QpNews};
+use super::eq::{CqError, Event, QpEventType};
 use super::qp::QueuePair;
 use super::ring::Entry;
 use super::wqe::Tag;
@@ -86,13 +86,13 @@ impl Card {
         let reports_drained = self.hca.qps.get(qpn.get()).is_some_and(|qp| qp.reports_drained);
         let news = match event {
             QpEvent::SendQueueDrained if !reports_drained => return,
-            QpEvent::SendQueueDrained => QpNews::Drained,
-            QpEvent::Established => QpNews::Established,
-            QpEvent::Migrated => QpNews::Migrated,
-            QpEvent::MigrationFailed => QpNews::MigrationFailed,
-            QpEvent::InvalidRequest => QpNews::InvalidRequest,
-            QpEvent::AccessError => QpNews::AccessError,
-            QpEvent::LastReceive => QpNews::LastReceive,
+            QpEvent::SendQueueDrained => QpEventType::Drained,
+            QpEvent::Established => QpEventType::Established,
+            QpEvent::Migrated => QpEventType::Migrated,
+            QpEvent::MigrationFailed => QpEventType::MigrationFailed,
+            QpEvent::InvalidRequest => QpEventType::InvalidRequest,
+            QpEvent::AccessError => QpEventType::AccessError,
+            QpEvent::LastReceive => QpEventType::LastReceive,
         };
         self.raise(bus, Event::Qp(qpn, news));
     }

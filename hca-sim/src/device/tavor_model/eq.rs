@@ -14,7 +14,7 @@ use super::{Bus, Card};
 const LOG_MAX_EQES: u8 = 25;
 
 #[derive(Clone, Copy)]
-pub(super) enum QpNews {
+pub(super) enum QpEventType {
     Migrated = 0x01,
     Established = 0x02,
     Drained = 0x03,
@@ -35,7 +35,7 @@ pub(super) enum CqError {
 pub(super) enum Event {
     Completion { cqn: u32 },
     CqError { cqn: u32, error: CqError },
-    Qp(Qpn, QpNews),
+    Qp(Qpn, QpEventType),
     SrqLimit { srqn: u32 },
     Catastrophe,
     Port { number: u8, is_active: bool },

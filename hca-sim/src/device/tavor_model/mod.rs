@@ -160,7 +160,7 @@ impl Card {
     }
 
     /// Has NodeInfo name a Tavor, whatever the topology says that the node is.
-    pub(crate) fn brand(chip: &mut Chip) {
+    pub(crate) fn set_tavor_ids(chip: &mut Chip) {
         const MELLANOX_OUI: u32 = 0x00_02c9;
         let node = chip.node.set_vendor_id(MELLANOX_OUI);
         node.set_device_id(pci::DEVICE_ID as u16).set_revision(pci::REVISION);

@@ -9,7 +9,7 @@ use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits};
 use super::command::{Answer, Command, Failure, status};
 use super::context::{QpMailbox, field};
-use super::eq::{Event, QpNews};
+use super::eq::{Event, QpEventType};
 use super::port::offers_port;
 use super::query::LOG_MAX_WQES;
 use super::table::unknown;
@@ -231,7 +231,7 @@ impl Card {
     pub(super) fn fail_qp(&mut self, bus: &mut dyn Bus, qpn: Qpn) {
         if self.hca.engine.status(qpn).is_some_and(|status| status.state() != QpState::Error) {
             self.with_engine(bus, |engine, env| engine.fail(env, qpn));
-            self.raise(bus, Event::Qp(qpn, QpNews::Fatal));
+            self.raise(bus, Event::Qp(qpn, QpEventType::Fatal));
         }
     }
 

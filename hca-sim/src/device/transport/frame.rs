@@ -53,7 +53,7 @@ pub(super) fn packets_for(len: u64, mtu: usize) -> u32 {
 
 /// What an acknowledgement says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum Syndrome {
     Ack,
     /// With the code of the time to wait.
     ReceiverNotReady(u8),
@@ -63,7 +63,7 @@ pub(super) enum Verdict {
     OperationError,
 }
 
-impl Verdict {
+impl Syndrome {
     fn syndrome(self) -> u8 {
         match self {
             // The credit count that says that credits are not in use.
@@ -128,7 +128,7 @@ pub(super) enum Frame<'a> {
         data: &'a [u8],
     },
     Ack {
-        verdict: Verdict,
+        syndrome: Syndrome,
         msn: u32,
     },
     AtomicAck {
@@ -191,8 +191,8 @@ impl<'a> Frame<'a> {
             |at: RemoteAddress| [&at.address().to_be_bytes()[..], &at.key().to_be_bytes()].concat();
         let with_len =
             |(at, len): (RemoteAddress, u32)| [address(at), len.to_be_bytes().into()].concat();
-        let aeth = |verdict: Verdict, msn: u32| {
-            (u32::from(verdict.syndrome()) << 24 | msn & Sequence::MASK).to_be_bytes().to_vec()
+        let aeth = |syndrome: Syndrome, msn: u32| {
+            (u32::from(syndrome.syndrome()) << 24 | msn & Sequence::MASK).to_be_bytes().to_vec()
         };
         let message =
             |base: u8, position: Position, immediate: Option<u32>, mut headers: Vec<u8>| {
@@ -215,15 +215,15 @@ impl<'a> Frame<'a> {
             }
             Self::ReadResponse { position, msn, .. } => {
                 let headers = if position.first || position.last {
-                    aeth(Verdict::Ack, msn)
+                    aeth(Syndrome::Ack, msn)
                 } else {
                     Vec::new()
                 };
                 (READ_RESPONSE + offset_in(&RESPONSE_OPCODES, &position), headers)
             }
-            Self::Ack { verdict, msn } => (ACK, aeth(verdict, msn)),
+            Self::Ack { syndrome, msn } => (ACK, aeth(syndrome, msn)),
             Self::AtomicAck { msn, old } => {
-                (ATOMIC_ACK, [aeth(Verdict::Ack, msn), old.to_be_bytes().into()].concat())
+                (ATOMIC_ACK, [aeth(Syndrome::Ack, msn), old.to_be_bytes().into()].concat())
             }
         };
         let data = match *self {
@@ -266,7 +266,7 @@ impl<'a> Frame<'a> {
             ACK => {
                 let aeth = take_u32(bytes)?;
                 Self::Ack {
-                    verdict: Verdict::from_syndrome((aeth >> 24) as u8)?,
+                    syndrome: Syndrome::from_syndrome((aeth >> 24) as u8)?,
                     msn: aeth & Sequence::MASK,
                 }
             }

@@ -9,7 +9,7 @@ use super::qp::Qp;
 use super::{Env, QpEvent};
 use crate::device::chip::Arrival;
 
-fn came_along(env: &Env<'_>, arrival: &Arrival, path: &AlternatePath) -> bool {
+fn arrived_on(env: &Env<'_>, arrival: &Arrival, path: &AlternatePath) -> bool {
     let (lrh, route) = (arrival.packet.lrh(), path.route());
     let gids = arrival.packet.grh().map(|grh| (grh.destination(), grh.source()));
     arrival.end_port == path.port()
@@ -34,7 +34,7 @@ impl Qp {
             .with_timeout(path.timeout())
             .with_alternate_path(None)
             .with_migration_state(MigrationState::Migrated);
-        self.requester.start_afresh();
+        self.requester.resend_all();
         env.host.raise(self.number, QpEvent::Migrated);
         true
     }
@@ -44,7 +44,7 @@ impl Qp {
         let peer_has_migrated = arrival.packet.bth().migrated();
         if peer_has_migrated && self.is_armed() {
             let alternate = self.attributes.alternate_path();
-            if alternate.is_some_and(|path| came_along(env, arrival, &path)) {
+            if alternate.is_some_and(|path| arrived_on(env, arrival, &path)) {
                 return self.migrate(env);
             }
             env.host.raise(self.number, QpEvent::MigrationFailed);

@@ -11,7 +11,7 @@ use super::qp::Qp;
 use super::responder::moved;
 
 #[derive(Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct ReadResponse {
     first: Sequence,
     source: RemoteAddress,
     len: u32,
@@ -25,7 +25,7 @@ impl Qp {
     /// Begins a read that has been checked, in place of any other, and says how many PSNs it covers.
     pub(super) fn begin_read(&mut self, first: Sequence, source: RemoteAddress, len: u32) -> u32 {
         let (msn, count) = (self.responder.msn, packets_for(len.into(), self.mtu()));
-        self.responder.reading = Some(Reading { first, source, len, msn, sent: 0, count });
+        self.responder.reading = Some(ReadResponse { first, source, len, msn, sent: 0, count });
         count
     }
 
@@ -41,7 +41,7 @@ impl Qp {
     /// Sends up to this many more responses.
     pub(super) fn continue_read(&mut self, env: &mut Env<'_>, most: u32) {
         let Some(reading) = self.responder.reading.take() else { return };
-        let Reading { first, source, len, msn, sent, count } = reading;
+        let ReadResponse { first, source, len, msn, sent, count } = reading;
         let end = count.min(sent.saturating_add(most));
         for index in sent..end {
             let offset = index as usize * self.mtu();
@@ -59,7 +59,7 @@ impl Qp {
             self.emit(env, first.plus(index), &frame, Bth::default());
         }
         if end < count {
-            self.responder.reading = Some(Reading { sent: end, ..reading });
+            self.responder.reading = Some(ReadResponse { sent: end, ..reading });
             self.pause(env);
         }
     }

@@ -8,7 +8,7 @@ use mad_core::driver::CompletionStatus;
 use mad_core::qp::QpState;
 use mad_core::wire::Bth;
 
-use super::frame::{Frame, Position, Sequence, Verdict, packets_for, rnr_wait};
+use super::frame::{Frame, Position, Sequence, Syndrome, packets_for, rnr_wait};
 use super::memory::{gather, reorder, scatter};
 use super::pacing;
 use super::qp::Qp;
@@ -21,7 +21,7 @@ const MAX_MESSAGE_LEN: u64 = 1 << 31;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
 /// A request that has its PSNs.
-struct Begun {
+struct InFlight {
     send: Send,
     first: Sequence,
     count: u32,
@@ -29,7 +29,7 @@ struct Begun {
 
 #[derive(Default)]
 pub(super) struct Requester {
-    begun: VecDeque<Begun>,
+    in_flight: VecDeque<InFlight>,
     /// The oldest PSN that is not acknowledged.
     unacknowledged: Sequence,
     /// The next PSN to send, which a retry moves back.
@@ -57,7 +57,7 @@ impl Requester {
     }
 
     /// Sends all that is unacknowledged again, with every retry restored.
-    pub(super) fn start_afresh(&mut self) {
+    pub(super) fn resend_all(&mut self) {
         if !self.is_idle() {
             (self.cursor, self.timer, self.has_gone_back) = (self.unacknowledged, None, true);
         }
@@ -71,7 +71,7 @@ impl Requester {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.begun.is_empty() && self.unreliable_sent == 0
+        self.in_flight.is_empty() && self.unreliable_sent == 0
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -81,7 +81,7 @@ impl Requester {
     /// Gives up all that has been begun, oldest first.
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Send> {
         (self.timer, self.unreliable_sent) = (None, 0);
-        self.begun.drain(..).map(|begun| begun.send)
+        self.in_flight.drain(..).map(|in_flight| in_flight.send)
     }
 }
 
@@ -157,7 +157,8 @@ impl Qp {
 
     /// Gives the next posted request its PSNs, unless it must wait.
     fn begin_next(&mut self) -> bool {
-        let fetches_open = self.requester.begun.iter().filter(|begun| begun.send.fetches()).count();
+        let fetches_open =
+            self.requester.in_flight.iter().filter(|in_flight| in_flight.send.fetches()).count();
         let depth = usize::from(self.attributes.initiator_depth().max(1));
         let is_allowed = self.state() == QpState::Rts;
         let can_begin = self.sends.front().is_some_and(|send| {
@@ -170,7 +171,7 @@ impl Qp {
         };
         let count = self.packet_count(&send);
         let first = self.requester.take_psns(count);
-        self.requester.begun.push_back(Begun { send, first, count });
+        self.requester.in_flight.push_back(InFlight { send, first, count });
         true
     }
 
@@ -178,7 +179,7 @@ impl Qp {
         match self.requester.timer {
             Some(Timer::ReceiverNotReady(at)) if at > env.now => return,
             Some(Timer::ReceiverNotReady(_)) => self.requester.timer = None,
-            Some(Timer::Acknowledgement(at)) if at <= env.now => self.go_back(env),
+            Some(Timer::Acknowledgement(at)) if at <= env.now => self.retry_from_oldest(env),
             _ => {}
         }
         while self.state() != QpState::Error
@@ -189,12 +190,16 @@ impl Qp {
                 return self.pause(env);
             }
             let psn = self.requester.cursor;
-            let is_in = |begun: &&Begun| psn.since(begun.first) < begun.count;
-            let Some(begun) = self.requester.begun.iter().rev().find(is_in) else { break };
-            match self.send_packet(env, &begun.send, psn, psn.since(begun.first)) {
+            let is_in = |in_flight: &&InFlight| psn.since(in_flight.first) < in_flight.count;
+            let Some(in_flight) = self.requester.in_flight.iter().rev().find(is_in) else { break };
+            match self.send_packet(env, &in_flight.send, psn, psn.since(in_flight.first)) {
                 Ok(covered) => self.requester.cursor = psn.plus(covered),
                 // It fails in its turn, when all before it have been acknowledged.
-                Err(_) if self.requester.unacknowledged.since(begun.first) >= begun.count => break,
+                Err(_)
+                    if self.requester.unacknowledged.since(in_flight.first) >= in_flight.count =>
+                {
+                    break;
+                }
                 Err(status) => return self.fail_oldest(env, status),
             }
         }
@@ -208,7 +213,7 @@ impl Qp {
 
     /// Spends a retry on sending again from the oldest unacknowledged packet. With none left, an
     /// armed QP migrates.
-    fn go_back(&mut self, env: &mut Env<'_>) {
+    fn retry_from_oldest(&mut self, env: &mut Env<'_>) {
         if self.requester.retries_spent >= self.attributes.retry_count().get() {
             if !(self.is_armed() && self.migrate(env)) {
                 self.fail_oldest(env, CompletionStatus::RETRIES_EXCEEDED);
@@ -223,13 +228,13 @@ impl Qp {
 
     fn notice_loss(&mut self, env: &mut Env<'_>) {
         if !self.requester.has_gone_back {
-            self.go_back(env);
+            self.retry_from_oldest(env);
         }
     }
 
     fn fail_oldest(&mut self, env: &mut Env<'_>, status: CompletionStatus) {
-        if let Some(begun) = self.requester.begun.pop_front() {
-            env.host.complete(self.number, begun.send.done(status));
+        if let Some(in_flight) = self.requester.in_flight.pop_front() {
+            env.host.complete(self.number, in_flight.send.done(status));
         }
         self.enter_error(env);
     }
@@ -244,10 +249,13 @@ impl Qp {
         requester.unacknowledged = done;
         (requester.timer, requester.has_gone_back) = (None, false);
         (requester.retries_spent, requester.rnr_retries_spent) = (0, 0);
-        if requester.begun.front().is_some_and(|begun| begun.first.plus(begun.count) == done)
-            && let Some(begun) = requester.begun.pop_front()
+        if requester
+            .in_flight
+            .front()
+            .is_some_and(|in_flight| in_flight.first.plus(in_flight.count) == done)
+            && let Some(in_flight) = requester.in_flight.pop_front()
         {
-            env.host.complete(self.number, begun.send.done(CompletionStatus::SUCCESS));
+            env.host.complete(self.number, in_flight.send.done(CompletionStatus::SUCCESS));
         }
     }
 
@@ -255,7 +263,8 @@ impl Qp {
     /// response completes, and then says `false`: that response has been lost.
     fn acknowledge_before(&mut self, env: &mut Env<'_>, end: Sequence) -> bool {
         while let wanted @ 1.. = end.since(self.requester.unacknowledged) {
-            let Some(oldest) = self.requester.begun.front().filter(|begun| !begun.send.fetches())
+            let Some(oldest) =
+                self.requester.in_flight.front().filter(|in_flight| !in_flight.send.fetches())
             else {
                 return false;
             };
@@ -270,22 +279,22 @@ impl Qp {
         if psn.since(oldest) >= self.requester.next_new.since(oldest) {
             return;
         }
-        let is_ack = matches!(frame, Frame::Ack { verdict: Verdict::Ack, .. });
+        let is_ack = matches!(frame, Frame::Ack { syndrome: Syndrome::Ack, .. });
         if !self.acknowledge_before(env, psn.plus(is_ack.into())) {
             return self.notice_loss(env);
         }
         let failure = match *frame {
-            Frame::Ack { verdict: Verdict::SequenceError, .. } => return self.notice_loss(env),
-            Frame::Ack { verdict: Verdict::ReceiverNotReady(code), .. } => {
+            Frame::Ack { syndrome: Syndrome::SequenceError, .. } => return self.notice_loss(env),
+            Frame::Ack { syndrome: Syndrome::ReceiverNotReady(code), .. } => {
                 self.wait_for_receiver(env, code)
             }
-            Frame::Ack { verdict: Verdict::InvalidRequest, .. } => {
+            Frame::Ack { syndrome: Syndrome::InvalidRequest, .. } => {
                 Err(CompletionStatus::REMOTE_INVALID_REQUEST)
             }
-            Frame::Ack { verdict: Verdict::AccessError, .. } => {
+            Frame::Ack { syndrome: Syndrome::AccessError, .. } => {
                 Err(CompletionStatus::REMOTE_ACCESS_ERROR)
             }
-            Frame::Ack { verdict: Verdict::OperationError, .. } => {
+            Frame::Ack { syndrome: Syndrome::OperationError, .. } => {
                 Err(CompletionStatus::REMOTE_OPERATION_ERROR)
             }
             Frame::ReadResponse { data, .. } => self.take_fetched(env, psn, data, true),
@@ -325,7 +334,9 @@ impl Qp {
         data: &[u8],
         is_read: bool,
     ) -> Result<(), CompletionStatus> {
-        let Some(Begun { send, first, .. }) = self.requester.begun.front() else { return Ok(()) };
+        let Some(InFlight { send, first, .. }) = self.requester.in_flight.front() else {
+            return Ok(());
+        };
         let offset = u64::from(psn.since(*first)) * self.mtu() as u64;
         let is_expected = send.fetches()
             && is_read == matches!(send.action, Action::Read(_))

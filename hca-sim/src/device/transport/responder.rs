@@ -7,10 +7,10 @@ use mad_core::qp::{Access, QpState};
 use mad_core::verbs::{RemoteAddress, WorkKind};
 use mad_core::wire::Bth;
 
-use super::frame::{Frame, Position, Sequence, Verdict};
+use super::frame::{Frame, Position, Sequence, Syndrome};
 use super::memory::{reorder, scatter};
 use super::qp::Qp;
-use super::reading::Reading;
+use super::reading::ReadResponse;
 use super::{Env, QpEvent, Queue, Service, Span};
 use crate::device::chip::Arrival;
 
@@ -19,7 +19,7 @@ pub(super) struct Responder {
     pub(super) expected: Sequence,
     /// The messages completed, which every acknowledgement reports.
     pub(super) msn: u32,
-    pub(super) reading: Option<Reading>,
+    pub(super) reading: Option<ReadResponse>,
     message: Option<Message>,
     /// It has asked for `expected` again, and stays silent about later packets until that comes.
     has_complained: bool,
@@ -58,9 +58,9 @@ pub(super) fn moved(succeeded: bool) -> Result<(), Refusal> {
 }
 
 impl Qp {
-    fn answer(&self, env: &mut Env<'_>, psn: Sequence, verdict: Verdict) {
+    fn answer(&self, env: &mut Env<'_>, psn: Sequence, syndrome: Syndrome) {
         if self.service == Service::Rc {
-            self.emit(env, psn, &Frame::Ack { verdict, msn: self.responder.msn }, Bth::default());
+            self.emit(env, psn, &Frame::Ack { syndrome, msn: self.responder.msn }, Bth::default());
         }
     }
 
@@ -80,7 +80,7 @@ impl Qp {
             Service::Rc if psn.is_before(expected) => self.repeat(env, psn, frame),
             Service::Rc if psn != expected => {
                 if !std::mem::replace(&mut self.responder.has_complained, true) {
-                    self.answer(env, expected, Verdict::SequenceError);
+                    self.answer(env, expected, Syndrome::SequenceError);
                 }
                 Ok(())
             }
@@ -95,7 +95,7 @@ impl Qp {
                     if bth.ack_request()
                         && matches!(frame, Frame::Send { .. } | Frame::Write { .. })
                     {
-                        self.answer(env, psn, Verdict::Ack);
+                        self.answer(env, psn, Syndrome::Ack);
                     }
                 })
             }
@@ -106,31 +106,31 @@ impl Qp {
     }
 
     pub(super) fn refuse(&mut self, env: &mut Env<'_>, psn: Sequence, refusal: &Refusal) {
-        let verdict = match *refusal {
+        let syndrome = match *refusal {
             Refusal::Receive(status) => {
                 self.end_receive(env, status);
                 match status {
-                    CompletionStatus::LOCAL_LENGTH_ERROR => Verdict::InvalidRequest,
-                    _ => Verdict::OperationError,
+                    CompletionStatus::LOCAL_LENGTH_ERROR => Syndrome::InvalidRequest,
+                    _ => Syndrome::OperationError,
                 }
             }
-            Refusal::Bus => Verdict::OperationError,
+            Refusal::Bus => Syndrome::OperationError,
             _ if self.service == Service::Uc => return self.responder.message = None,
             Refusal::NotReady => {
                 self.responder.has_complained = true;
                 let wait = self.attributes.min_rnr_timer().get();
-                return self.answer(env, psn, Verdict::ReceiverNotReady(wait));
+                return self.answer(env, psn, Syndrome::ReceiverNotReady(wait));
             }
             Refusal::Invalid => {
                 env.host.raise(self.number, QpEvent::InvalidRequest);
-                Verdict::InvalidRequest
+                Syndrome::InvalidRequest
             }
             Refusal::Access => {
                 env.host.raise(self.number, QpEvent::AccessError);
-                Verdict::AccessError
+                Syndrome::AccessError
             }
         };
-        self.answer(env, psn, verdict);
+        self.answer(env, psn, syndrome);
         self.enter_error(env);
     }
 
@@ -157,7 +157,7 @@ impl Qp {
                     );
                 }
             }
-            _ => self.answer(env, self.responder.expected.previous(), Verdict::Ack),
+            _ => self.answer(env, self.responder.expected.previous(), Syndrome::Ack),
         }
         Ok(())
     }

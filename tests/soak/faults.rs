@@ -21,7 +21,7 @@ const FAULTS: [(Fault, f64); 12] = [
     (Fault::SlowModify(std::time::Duration::from_millis(3)), 0.2),
 ];
 
-fn mend(world: &mut World) {
+fn repair(world: &mut World) {
     let cables: Vec<_> = world.fabric.topology().links().map(|link| link.ends()[0]).collect();
     cables.into_iter().for_each(|end| world.fabric.link_up(end));
     world.end_ports().into_iter().for_each(|port| world.fabric.port(port).rebuild());
@@ -45,7 +45,7 @@ pub(crate) fn change(world: &mut World) {
         }
         11..15 => {
             world.trace(format_args!("all is mended"));
-            mend(world);
+            repair(world);
         }
         15 => {
             let (port, lid) = (world.any_port(), Lid::new(20 + world.below(100) as u16));
@@ -69,12 +69,12 @@ pub(crate) fn clear(world: &mut World) {
     world.trace(format_args!("the storm is over"));
     world.fabric.clear_faults();
     world.fabric.run_for(ms(100));
-    mend(world);
+    repair(world);
     world.fabric.run_for(ms(2000));
     // A trap that went to an earlier manager's LID starts no sweep.
     world.fabric.bring_up_from(world.managers[0]).unwrap();
     for end in world.fabric.topology().links().flat_map(|link| link.ends()) {
         assert_eq!(world.fabric.port_info(end).state(), PortState::ACTIVE, "{end:?}");
     }
-    world.is_calm = true;
+    world.faults_cleared = true;
 }
