@@ -65,13 +65,35 @@ fn a_client_that_leaves_long_messages_unread_is_dropped() {
 }
 
 #[test]
-fn a_server_with_no_memory_for_another_nodes_rmpp_refuses_and_goes_on() {
+fn one_node_after_another_has_room_for_long_messages() {
     let line = "hca-sim run fabric -- sh -c \
-                'for n in 2 3 4 5 6 7 8 2; do SIM_HOST=host$n client message 1000 1; done'";
-    let out = lab().run(line).ended(0, "the server has no memory").out;
-    let outcomes: Vec<_> = out.lines().collect();
-    assert_eq!(outcomes[0], "taken");
-    assert_eq!(outcomes[6..], ["register after 0: Cannot allocate memory", "taken"]);
+                'for n in 1 2 3 4 5 6 7 8; do SIM_HOST=host$n client message 200000000 1; done'";
+    assert_eq!(lab().run(line).succeeded().out, "taken\n".repeat(8));
+}
+
+#[test]
+fn the_longest_message_arrives() {
+    // The client has it twice, and the server at each end and in the client's queue.
+    let cap = Cap::with_memory(2048);
+    cap.write("client.c", include_str!("../../hca-sim-cli/tests/server/client.c"));
+    cap.write("fabric", "Hca 2 \"a\"\n[1] \"s\"[1] 4xNDR\n[2] \"s\"[2] 4xNDR\nSwitch 2 \"s\"\n");
+    cap.run("cc -pthread client.c -libumad -o client").succeeded();
+    cap.run(&format!("hca-sim run fabric -- client transfer {}", (256 << 20) - 40)).succeeded();
+}
+
+#[test]
+fn a_server_with_no_memory_for_a_long_message_refuses_and_goes_on() {
+    let line = "hca-sim run fabric -- sh -c 'client message 200000000 1; client message 1000 1'";
+    let out = lab_in(Cap::with_memory(384)).run(line).ended(0, "the server has no memory").out;
+    assert_eq!(out, "refused after 0: No buffer space available\ntaken\n");
+}
+
+#[test]
+fn a_server_with_no_memory_to_take_a_message_in_drops_its_sender_and_goes_on() {
+    let line = "mkfifo ready; (ulimit -v 100000; exec hca-sim serve fabric >ready) & trap \"kill $!\" EXIT; \
+                read <ready; hca-sim exec -- sh -c 'client message 200000000 1 && client port 1'";
+    let out = lab().run(line).ended(0, "the server has no memory for its message").out;
+    assert_eq!(out, "send after 0: Input/output error\ntaken\n");
 }
 
 #[test]

@@ -34,7 +34,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 pub(crate) use self::header::Header;
-pub(crate) use self::rings::Rings;
+pub(crate) use self::rings::{NO_MEMORY, Rings};
 
 /// Changes with any change to the link.
 pub(crate) const PROTOCOL: &str = "hca-sim/1";

@@ -12,9 +12,12 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// Why a client is dropped.
+pub(crate) const NO_MEMORY: &str = "the server has no memory for its message";
 
 const RING_LEN: usize = 128 * 1024;
 /// The bit of `written` by which a reader asks for the bell. As both are one word, no message can
@@ -99,7 +102,7 @@ impl Rings {
         let unread = (ring.written.0.load(SeqCst) >> 1).wrapping_sub(self.taken);
         ensure!(unread <= RING_LEN as u64, "it damaged its ring");
         for (start, length) in runs(self.taken, unread as usize) {
-            into.reserve(length);
+            into.try_reserve(length).context(NO_MEMORY)?;
             // SAFETY: `runs` stays within the ring, and the copy fills room that was just reserved.
             // A client that writes meanwhile only garbles its own message.
             unsafe {

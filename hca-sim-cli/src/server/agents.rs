@@ -7,8 +7,8 @@ use hca_sim::{Arena, Fabric};
 use mad_core::driver::Interface;
 use mad_core::wire::{Class, Mad, Method};
 use mad_core::{
-    AgentId, Error, Event, Limits, Port, Received, Registration, RegistrationError, SendDone,
-    SendOptions, TidPolicy,
+    AgentId, Error, Event, Port, Received, Registration, RegistrationError, SendDone, SendOptions,
+    TidPolicy,
 };
 use rustix::io::Errno;
 
@@ -90,17 +90,12 @@ pub(super) struct Agents {
     has_warned: bool,
 }
 
-/// Says whether there was memory for it. No client's wish may end the server.
-fn grow(fabric: &mut Fabric, at: PortId, limits: Limits) -> bool {
-    let has_grown = fabric.try_port_with(at, limits).is_some();
-    if !has_grown {
-        let node = fabric.topology().nodes()[at.node()].description();
-        crate::output::report(format_args!(
-            "hca-sim: warning: the server has no memory for a port of {} MiB on \"{node}\"",
-            limits.arena_len() >> 20
-        ));
-    }
-    has_grown
+fn warn_of_memory(fabric: &Fabric, at: PortId, bytes: usize) {
+    let node = fabric.topology().nodes()[at.node()].description();
+    crate::output::report(format_args!(
+        "hca-sim: warning: the server has no memory for {} MiB on \"{node}\"",
+        bytes.div_ceil(1 << 20)
+    ));
 }
 
 /// Makes a call, growing the port for as long as that is what it lacks.
@@ -122,7 +117,11 @@ fn with_room<T>(
             }
             _ => old,
         };
-        if new == old || !grow(fabric, at, new) {
+        if new == old {
+            return result;
+        }
+        if fabric.try_port_with(at, new).is_none() {
+            warn_of_memory(fabric, at, new.arena_len());
             return result;
         }
     }
@@ -165,9 +164,8 @@ impl Agents {
             return Err(RegistrationError::TooManyAgents.into());
         }
         let has_rmpp = wanted.rmpp_version != 0 && !wanted.runs_own_rmpp;
-        if has_rmpp && !grow(fabric, self.port, Limits::DEFAULT.with_long_bytes(LONGEST_MESSAGE)) {
-            // For its error number, ENOMEM.
-            return Err(RegistrationError::TooManyAgents.into());
+        if has_rmpp {
+            fabric.reserve_long_bytes(self.port, 0, LONGEST_MESSAGE);
         }
         let id = with_room(fabric, self.port, |port| port.register(wanted.registration()))?;
         let interface = Interface::of(wanted.class);
@@ -261,6 +259,9 @@ impl Agents {
                 "it is longer than 256 bytes, and not an RMPP transfer".into(),
             ));
         }
+        if is_transfer && !fabric.reserve_long_bytes(self.port, message.len(), LONGEST_MESSAGE) {
+            warn_of_memory(fabric, self.port, message.len());
+        }
         let sent = with_room(fabric, self.port, |port| match is_transfer {
             true => port.send_long(agent.id, message, options),
             false => port.send(agent.id, &mad, options),
@@ -270,21 +271,24 @@ impl Agents {
     }
 
     /// Passes on what has happened to the open agents.
-    pub(super) fn deliver(&mut self, fabric: &mut Fabric, channel: &mut Channel) {
+    pub(super) fn deliver(&mut self, fabric: &mut Fabric, channel: &mut Channel) -> Result<()> {
         if !self.has_news(fabric) {
-            return;
+            return Ok(());
         }
         for number in 0..self.open.len() {
             let Some(agent) = self.open[number] else { continue };
             while let Some(event) = fabric.port(self.port).next_event(agent.id) {
                 match event {
-                    Event::Received(received) => self.pass_on(fabric, channel, number, &received),
+                    Event::Received(received) => {
+                        self.pass_on(fabric, channel, number, &received)?
+                    }
                     Event::SendDone(done) => self.end_send(channel, &done),
                     _ => {}
                 }
             }
         }
         self.drain_closing(fabric);
+        Ok(())
     }
 
     /// Frees the places of the agents of a client that has gone.
@@ -318,19 +322,20 @@ impl Agents {
         channel: &mut Channel,
         number: usize,
         received: &Received,
-    ) {
+    ) -> Result<()> {
         let (source, length) = (received.source(), received.message_len());
         let gid_index = source.route().global().and_then(|global| {
             (0..=u8::MAX).find(|&index| fabric.gid(self.port, index) == Some(global.local()))
         });
         let header = Header::received(number, source, gid_index.unwrap_or(0), length);
         if length == Mad::LEN && !received.mad().rmpp().is_some_and(|rmpp| rmpp.is_active()) {
-            return channel.push(&header, received.mad().as_bytes());
+            channel.push(&header, received.mad().as_bytes());
+            return Ok(());
         }
-        let mut message = vec![0; length];
-        if fabric.port(self.port).read_message(received, 0, &mut message) == Ok(length) {
-            channel.push(&header, &message);
-        }
+        let port = fabric.port(self.port);
+        channel.push_with(&header, length, |into| {
+            Ok(port.read_message(received, 0, into).map(drop)?)
+        })
     }
 
     fn end_send(&mut self, channel: &mut Channel, done: &SendDone) {

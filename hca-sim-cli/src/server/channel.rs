@@ -8,9 +8,9 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Context, Result, ensure};
 use mad_core::wire::Mad;
 use rustix::net::SendFlags;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::link::{Header, LONGEST_MESSAGE, Rings};
+use crate::link::{Header, LONGEST_MESSAGE, NO_MEMORY, Rings};
 
 /// What may wait for a client before it counts as having stopped reading (policy). It is more than
 /// the answers to all the sends that it can have open.
@@ -104,6 +104,21 @@ impl Channel {
             self.backlog.push_back([header.as_bytes(), message].concat());
             self.backlog_bytes += length;
         }
+    }
+
+    /// [`push`](Self::push) for a long message, which `fill` writes straight into the queue.
+    pub(super) fn push_with(
+        &mut self,
+        header: &Header,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut bytes = u8::new_vec_zeroed(Header::LEN + length).ok().context(NO_MEMORY)?;
+        bytes[..Header::LEN].copy_from_slice(header.as_bytes());
+        fill(&mut bytes[Header::LEN..])?;
+        self.backlog_bytes += bytes.len();
+        self.backlog.push_back(bytes);
+        Ok(())
     }
 
     /// Lets the client have what has been pushed, as far as it has room.

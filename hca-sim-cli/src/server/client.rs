@@ -44,7 +44,7 @@ impl OpenPort {
     }
 
     pub(super) fn deliver(&mut self, fabric: &mut Fabric) -> Result<()> {
-        self.agents.deliver(fabric, &mut self.channel);
+        self.agents.deliver(fabric, &mut self.channel)?;
         self.channel.flush()
     }
 }

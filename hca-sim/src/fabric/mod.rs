@@ -4,6 +4,7 @@ mod cables;
 mod cards;
 mod clock;
 mod faults;
+mod long_bytes;
 mod node;
 mod observation;
 mod ports;
@@ -75,6 +76,8 @@ pub struct Fabric {
     /// Packets that wait to be overtaken.
     held: BTreeMap<PortId, Packet>,
     manager: Option<Rc<RefCell<SubnetManager>>>,
+    /// Asked during a sweep.
+    is_interrupted: fn() -> bool,
     capture: Option<Capture>,
     observers: Vec<Observer>,
     packets_sent: u64,
@@ -96,6 +99,7 @@ impl Fabric {
             touched: BTreeSet::new(),
             held: BTreeMap::new(),
             manager: None,
+            is_interrupted: || false,
             capture: None,
             observers: Vec::new(),
             packets_sent: 0,

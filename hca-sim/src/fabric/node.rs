@@ -1,6 +1,7 @@
 //! One node: its chip, and from the first time that it is needed, its device and MAD layer.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -44,6 +45,8 @@ pub(crate) struct Running {
     pub(crate) driver: FaultyDriver,
     pub(crate) stack: Stack<Arena, Vec<StackPort<Arena>>, Vec<SaSlot>, Vec<CmSlot>>,
     pub(crate) tasks: Vec<(u8, Rc<RefCell<dyn Task>>)>,
+    /// The ports whose room for RMPP grows on demand, and how far.
+    pub(super) long_bytes_limits: BTreeMap<u8, usize>,
     /// All the work that the polls have reported.
     pub(super) activity: u64,
 }
@@ -107,7 +110,11 @@ impl Node {
     pub(super) fn receive(&mut self, now: Instant, seed: u64, arrival: Arrival) {
         match self.card_at(now) {
             Some(card) => card.receive(arrival),
-            None => self.start(now, seed).driver.device.receive(arrival),
+            None => {
+                let running = self.start(now, seed);
+                running.reserve_long_bytes(&arrival);
+                running.driver.device.receive(arrival);
+            }
         }
     }
 
@@ -163,7 +170,13 @@ impl Running {
             .with_cm(Cm::new(Vec::new(), 0));
         stack.open(now, &mut driver).expect("a fresh device with no faults opens");
         driver.device.chip_mut().faults = faults;
-        Box::new(Self { driver, stack, tasks: Vec::new(), activity: 0 })
+        Box::new(Self {
+            driver,
+            stack,
+            tasks: Vec::new(),
+            long_bytes_limits: BTreeMap::new(),
+            activity: 0,
+        })
     }
 
     /// Runs the software and the hardware in turn until neither has more to do now, and says when
@@ -184,7 +197,10 @@ impl Running {
             if by_tasks == 0 && !is_hardware_busy && !is_interrupted {
                 match self.next_deadline() {
                     Some(deadline) if deadline <= now => {}
-                    later => return later,
+                    later => {
+                        self.release_long_bytes();
+                        return later;
+                    }
                 }
             }
         }
