@@ -18,6 +18,8 @@ enum {
 	SHORTEST_SEND = 36,
 	LONGEST_SEND = 256 << 20,
 	OPENIB_OUI = 0x001405,
+	/* Policy: enough for a program to notice that the server has gone, and to tidy up. */
+	PROMPT_FAILURES = 16,
 };
 
 struct port {
@@ -35,6 +37,7 @@ struct port {
 	/* The program polls the bell itself, so it must not be left readable for nothing. */
 	_Atomic bool is_polled;
 	_Atomic bool is_lost;
+	_Atomic unsigned failures;
 	struct spinner spinner;
 };
 
@@ -237,6 +240,17 @@ static int lose(struct port *port)
 	return atomic_exchange(&port->is_lost, true) ? fail(EIO) : server_lost();
 }
 
+/* OpenSM logs each failed call and tries again at once, which would fill the disk. */
+static int throttle(struct port *port, int result)
+{
+	int error = errno;
+
+	if (result < 0 && port->is_lost && ++port->failures > PROMPT_FAILURES)
+		sleep(1);
+	errno = error;
+	return result;
+}
+
 static int ring_bell(struct port *port)
 {
 	/* A bell that is too full to take the byte is ringing already. */
@@ -291,8 +305,10 @@ int umad_send(int id, int agent, struct header *buffer, int length, int timeout_
 		umad_dump(buffer);
 	cancel_state = lock(&port->sending);
 	result = send_locked(port, buffer, length);
-	unlock(&port->sending, cancel_state);
+	pthread_mutex_unlock(&port->sending);
+	throttle(port, result);
 	release(port);
+	pthread_setcancelstate(cancel_state, NULL);
 	return result ? -EIO : 0;
 }
 
@@ -410,7 +426,7 @@ static int receive_by_id(int id, struct header *buffer, int *length, int timeout
 	if (!port)
 		return fail(EINVAL);
 	pthread_cleanup_push(release, port);
-	result = receive(port, buffer, length, timeout_ms);
+	result = throttle(port, receive(port, buffer, length, timeout_ms));
 	pthread_cleanup_pop(true);
 	return result;
 }

@@ -8,6 +8,7 @@
 #include <infiniband/umad.h>
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -278,6 +279,39 @@ static void scribble(uint64_t word)
 	expect_loss(smi);
 }
 
+/* Tries again after every failure, as OpenSM does, and says how many there were in two seconds. */
+static void persist(int sends)
+{
+	struct endpoint smi = open_smi(1);
+	long failures = 0;
+
+	puts("holding");
+	fflush(stdout);
+	expect_loss(smi);
+	for (double start = seconds(); seconds() - start < 2; failures++)
+		CHECK((sends ? send_smp(smi, NODE_INFO, 0) : (intptr_t)wait_for_ever(&smi)) == -EIO);
+	CHECK(failures < 100);
+}
+
+static void count_signals(void)
+{
+	struct endpoint smi = open_smi(1);
+	sigset_t interrupt;
+
+	sigemptyset(&interrupt);
+	sigaddset(&interrupt, SIGINT);
+	sigprocmask(SIG_BLOCK, &interrupt, NULL);
+	setlinebuf(stdout);
+	for (int count = 0;;) {
+		/* A server that has answered twice has passed on the signals that it had. */
+		for (int trip = 0; trip < 2; trip++)
+			CHECK(umad_unregister(smi.port, umad_register(smi.port, DIRECTED, 1, 0, NULL)) == 0);
+		printf("%d signals\n", count);
+		CHECK(sigwaitinfo(&interrupt, NULL) == SIGINT);
+		printf("signal %d\n", ++count);
+	}
+}
+
 int main(int count, char **arguments)
 {
 	const char *what = count > 1 ? arguments[1] : "";
@@ -296,8 +330,8 @@ int main(int count, char **arguments)
 		while (getchar() != EOF);
 	} else if (!strcmp(what, "claim")) {
 		open_vendor(1, 1 << GET);
-	} else if (!strcmp(what, "hold")) {
-		struct endpoint vendor = open_vendor(1, 1 << GET);
+	} else if (!strcmp(what, "hold") || !strcmp(what, "idle")) {
+		struct endpoint vendor = open_vendor(1, !strcmp(what, "hold") << GET);
 
 		puts("holding");
 		fflush(stdout);
@@ -309,6 +343,10 @@ int main(int count, char **arguments)
 			CHECK(tid < 10000000);
 	} else if (!strcmp(what, "transfer") && count == 3) {
 		transfer(atoi(arguments[2]));
+	} else if (!strcmp(what, "persist") && count == 3) {
+		persist(!strcmp(arguments[2], "sending"));
+	} else if (!strcmp(what, "count-signals")) {
+		count_signals();
 	} else if (!strcmp(what, "time-out")) {
 		time_out();
 	} else if (!strcmp(what, "mistakes")) {

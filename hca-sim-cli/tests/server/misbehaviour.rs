@@ -101,3 +101,14 @@ fn a_waiting_client_gets_an_error_when_the_server_is_killed() {
     drop(server);
     assert!(client.succeed().contains("the server has ended"));
 }
+
+#[test]
+fn a_client_that_outlives_its_server_and_keeps_trying_is_slowed_down() {
+    for call in ["receiving", "sending"] {
+        let rig = Rig::new();
+        let server = rig.serve("");
+        let client = rig.client(&format!("persist {call}")).await_output("holding");
+        drop(server);
+        client.succeed();
+    }
+}

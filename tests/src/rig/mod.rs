@@ -91,7 +91,7 @@ impl Lab {
     /// `hca-sim`, pointed at this server.
     pub fn hca_sim(&self) -> Command {
         let program = std::env::var_os("HCA_SIM").expect("the Make targets set HCA_SIM");
-        // OpenSM would outlive a test that is killed, and fill the disk with complaints.
+        // OpenSM would outlive a test that is killed.
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL"]).arg(program);
         let directory = self.directory.path();
