@@ -63,11 +63,40 @@ impl<'a> Machine<'a> {
             Some(name) if name == "q35" || name.starts_with("pc-q35") => Board::Q35,
             Some(name) => bail!("the card cannot go in a {name} machine; use microvm, pc or q35"),
         };
+        let thread = setting(given, &["accel"], "accel", "thread");
+        let has_more_cpus = ["cpus", "maxcpus", "sockets", "dies", "clusters", "cores", "threads"]
+            .iter()
+            .any(|key| setting(given, &["smp"], "cpus", key).is_some_and(|count| count != "1"));
         ensure!(
-            setting(given, &["accel"], "accel", "thread") != Some("multi"),
+            thread != Some("multi")
+                && (thread == Some("single") || !has_more_cpus || !machine.names_accelerator()),
             "QEMU drops accesses to the card that two CPUs make at once; use -accel tcg,thread=single"
         );
+        ensure!(
+            machine.memory_is_shared(),
+            "the card cannot reach that memory; use memory-backend-memfd or memory-backend-file, \
+             with share=on and no huge pages"
+        );
         Ok(machine)
+    }
+
+    fn names_accelerator(&self) -> bool {
+        self.machine_setting("accel").is_some()
+            || !positions(self.given, &["accel"]).is_empty()
+            || self.given.iter().any(|word| word == "-enable-kvm" || word == "--enable-kvm")
+    }
+
+    /// False if the user's own memory backend is one that DMA would miss.
+    fn memory_is_shared(&self) -> bool {
+        let Some(id) = self.machine_setting("memory-backend") else { return true };
+        positions(self.given, &["object"]).into_iter().all(|at| {
+            let get = |key| setting(&self.given[at - 1..=at], &["object"], "qom-type", key);
+            let is_on = |key| get(key).map(|value| matches!(value, "on" | "yes" | "true" | "y"));
+            get("id") != Some(id)
+                || (get("qom-type") != Some("memory-backend-ram")
+                    && is_on("share").unwrap_or(get("qom-type") == Some("memory-backend-memfd"))
+                    && is_on("hugetlb") != Some(true))
+        })
     }
 
     fn machine_setting(&self, key: &str) -> Option<&'a str> {
@@ -86,9 +115,6 @@ impl<'a> Machine<'a> {
     /// The given arguments, and then ours.
     pub(super) fn arguments(&self, proxy: RawFd, qtest: RawFd) -> Vec<OsString> {
         let mut all = self.given.to_vec();
-        let is_emulated = self.machine_setting("accel").is_none()
-            && positions(self.given, &["accel"]).is_empty()
-            && !self.given.iter().any(|word| word == "-enable-kvm" || word == "--enable-kvm");
         if let Some(&at) = positions(self.given, &["append"]).last()
             && self.board == Board::Microvm
         {
@@ -98,7 +124,7 @@ impl<'a> Machine<'a> {
         if self.board == Board::Microvm {
             add("-machine", "microvm,pcie=on,rtc=on,ioapic2=off");
         }
-        if is_emulated {
+        if !self.names_accelerator() {
             add("-accel", "tcg,thread=single");
         }
         if self.machine_setting("memory-backend").is_none() {

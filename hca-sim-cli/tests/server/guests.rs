@@ -163,6 +163,25 @@ fn a_node_that_cannot_be_the_card_is_refused_with_the_reason() {
         ("guest --node charlie -- no-such-qemu", "qemu-system-x86"),
         ("guest --node charlie -- true -M virt", "use microvm, pc or q35"),
         ("guest --node charlie -- true -accel tcg,thread=multi", "thread=single"),
+        ("guest --node charlie -- true -accel tcg -smp 2", "thread=single"),
+        ("guest --node charlie -- true -M accel=tcg -smp cores=2", "thread=single"),
+        ("guest --node charlie -- true -enable-kvm -smp 1,maxcpus=4", "thread=single"),
+        (
+            "guest --node charlie -- true -M memory-backend=m -object memory-backend-ram,id=m,share=on",
+            "share=on",
+        ),
+        (
+            "guest --node charlie -- true -M memory-backend=m -object memory-backend-file,id=m",
+            "share=on",
+        ),
+        (
+            "guest --node charlie -- true -M memory-backend=m -object memory-backend-memfd,id=m,share=off",
+            "share=on",
+        ),
+        (
+            "guest --node charlie -- true -M memory-backend=m -object memory-backend-memfd,id=m,hugetlb=on",
+            "huge pages",
+        ),
         ("exec --node bravo -- true", "is a guest's card"),
     ] {
         let output = rig.start(line).exit_with(1);
@@ -181,6 +200,9 @@ fn qemu_gets_the_arguments_that_it_lacks() {
         ("--m slots=1,size=2G", "size=2G,share", "512"),
         ("-append quiet", "-append reboot=t ", "-append quiet"),
         ("-M q35 -append quiet", "-append quiet -accel tcg,thread=single", "microvm"),
+        ("-smp 2", "-accel tcg,thread=single", "kvm"),
+        ("-smp 2 -accel tcg,thread=single", "-smp 2", "kvm"),
+        ("-M memory-backend=m -object memory-backend-file,id=m,share=on", "qtest", "memfd"),
         ("-enable-kvm", "-device x-pci-proxy-dev", "tcg"),
         ("-machine pc,memory-backend=own", "-object qtest", "memfd"),
     ] {
