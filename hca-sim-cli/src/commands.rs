@@ -1,5 +1,6 @@
 //! The command line, and which module carries out each command.
 
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -8,6 +9,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 use hca_sim::topology::{Format, Topology};
 
 use crate::output::{print, report};
+use crate::signals::{Forwarder, Interrupted};
 use crate::{control, ctl, demo, discover, exec, guest, places, serve, simulation};
 
 const EXIT_STATUS: &str =
@@ -83,6 +85,8 @@ enum Command {
         #[command(subcommand)]
         control: control::Control,
     },
+    #[command(hide = true, name = Forwarder::SENTINEL)]
+    Sentinel,
 }
 
 #[derive(Subcommand)]
@@ -142,10 +146,17 @@ pub fn main() -> ExitCode {
         Command::Exec { socket, program } => exec::exec(&socket, &program),
         Command::Guest { socket, guest } => guest::start(&socket, &guest),
         Command::Ctl { socket, control } => ctl::send(&socket, &control),
+        Command::Sentinel => {
+            io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(Into::into)
+        }
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            if let Some(&Interrupted(signal)) = error.downcast_ref() {
+                // A shell stops its script only if the command died of the signal.
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
             report(format_args!("hca-sim: {error:#}"));
             ExitCode::FAILURE
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hca_sim::topology::Format;
 
+use crate::signals;
 use crate::simulation::{Options, Simulation};
 
 /// More than this many complaints would only hide the first.
@@ -15,10 +16,14 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
     let nodes_in_file = topology.nodes().len();
 
     let mut simulation = Simulation::start(topology, options)?;
+    simulation.committer()()?;
     simulation.show_progress("discovering")?;
     let origin = simulation.fabric.first_host();
     let discovery = simulation.fabric.discover(origin);
     let finished = simulation.finish();
+    if let Err(interrupted) = signals::check() {
+        return finished.and(Err(interrupted.into()));
+    }
     let discovery = discovery.context("the discovery could not start")?;
     crate::output::print(|output| discovery.topology().write(format, output))?;
     finished?;

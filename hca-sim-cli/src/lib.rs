@@ -10,9 +10,11 @@ mod guest;
 mod ibsim;
 mod link;
 mod output;
+mod output_file;
 mod places;
 mod serve;
 mod server;
+mod signals;
 mod simulation;
 
 /// For `main.rs`, and for the project's own tests, which serve a fabric that they hold. Any release

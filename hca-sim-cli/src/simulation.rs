@@ -1,25 +1,28 @@
 //! The options that every command with a fabric shares, and the files that they ask for.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use hca_sim::topology::Topology;
 use hca_sim::{DriverKind, Fabric, Fault};
 use indicatif::{ProgressBar, ProgressStyle};
 use mad_core::Instant;
+use rustix::pipe::PIPE_BUF;
 
 use crate::control::fraction;
+use crate::output_file::{CaptureWriter, FileId, OutputFile};
+use crate::signals;
 
 #[derive(Args)]
 pub(crate) struct Options {
     /// The driver and device of the hosts
     #[arg(long, value_enum, default_value_t)]
     driver: Driver,
-    /// Decides the faults and the TIDs; the same seed gives the same run
+    /// Decides the faults and the TIDs; the same seed repeats a run, unless outside programs take part
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
     /// The fraction of packets that are lost, from 0 to 1
@@ -56,37 +59,27 @@ fn output_file(path: PathBuf) -> Result<PathBuf> {
 impl Options {
     /// Reads a topology from a file, or from standard input for `-`, and reports its warnings.
     pub(crate) fn load(&self, file: &Path) -> Result<Topology> {
-        let input = Some(file).filter(|file| *file != Path::new("-"));
-        self.protect(input)?;
-        let topology = match input {
-            Some(file) => Topology::load(file)?,
-            None => Topology::read(std::io::stdin().lock(), "standard input")?,
+        let is_stdin = file == Path::new("-");
+        let topology = match is_stdin {
+            true => Topology::read(io::stdin().lock(), "standard input")?,
+            false => Topology::load(file)?,
         };
+        let files = topology.files().iter().filter_map(|path| FileId::at(path));
+        let inputs: Vec<_> = files.chain(FileId::of(io::stdin()).filter(|_| is_stdin)).collect();
+        for (option, output) in [("--pcap", &self.pcap), ("--stats", &self.stats)] {
+            let Some(path) = output else { continue };
+            ensure!(
+                FileId::at(path).is_none_or(|id| !inputs.contains(&id)),
+                "{option} would overwrite the topology, {}; name another file",
+                path.display()
+            );
+        }
         for warning in topology.warnings() {
             crate::output::report(format_args!("hca-sim: warning: {warning}"));
         }
+        // Only now, so that a signal still ends a wait for the input.
+        signals::defer()?;
         Ok(topology)
-    }
-
-    /// Refuses outputs that would overwrite the input, or each other.
-    pub(crate) fn protect(&self, input: Option<&Path>) -> Result<()> {
-        let identity =
-            |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-        let named = [
-            ("the topology", input),
-            ("--pcap", self.pcap.as_deref()),
-            ("--stats", self.stats.as_deref()),
-        ];
-        let files: Vec<_> =
-            named.iter().filter_map(|&(role, path)| Some((role, identity(path?)?))).collect();
-        for (index, (role, path)) in files.iter().enumerate() {
-            if let Some((other, _)) = files[..index].iter().find(|(_, earlier)| earlier == path)
-                && !path.starts_with("/dev")
-            {
-                bail!("{role} would overwrite {other}, {}; name another file", path.display());
-            }
-        }
-        Ok(())
     }
 }
 
@@ -96,12 +89,9 @@ pub(crate) struct Simulation<'a> {
     /// Statistics besides the fabric's own.
     pub(crate) counts: Vec<(&'static str, u64)>,
     options: &'a Options,
-    stats: Option<File>,
+    pcap: Option<Rc<OutputFile>>,
+    stats: Option<OutputFile>,
     progress: ProgressBar,
-}
-
-fn create(path: &Path) -> Result<File> {
-    File::create(path).with_context(|| format!("cannot create {}", path.display()))
 }
 
 /// A time as milliseconds, to the microsecond.
@@ -111,7 +101,8 @@ pub(crate) fn timestamp(time: Instant) -> String {
 }
 
 impl<'a> Simulation<'a> {
-    /// The files are created now, so that a bad path costs no run.
+    /// The files are opened now, so that a bad path costs no run. Dropping the simulation leaves
+    /// them as they were.
     pub(crate) fn start(topology: Topology, options: &'a Options) -> Result<Self> {
         let names: Vec<String> =
             topology.nodes().iter().map(|node| node.description().to_string()).collect();
@@ -122,9 +113,18 @@ impl<'a> Simulation<'a> {
         fabric.inject_everywhere(Fault::Drop, options.drop_rate);
         fabric.inject_everywhere(Fault::SendError, options.send_error_rate);
         crate::ibsim::apply_do_lines(&mut fabric)?;
-        let stats = options.stats.as_deref().map(create).transpose()?;
-        if let Some(path) = &options.pcap {
-            fabric.capture(BufWriter::new(create(path)?));
+        fabric.interrupt_when(|| signals::received().is_some());
+        let stats = options.stats.as_deref().map(OutputFile::open).transpose()?;
+        let pcap = options.pcap.as_deref().map(OutputFile::open).transpose()?.map(Rc::new);
+        if let Some(pcap) = &pcap {
+            ensure!(
+                pcap.id().is_none() || pcap.id() != stats.as_ref().and_then(OutputFile::id),
+                "--stats would overwrite --pcap, {}; name another file",
+                pcap.path.display()
+            );
+            pcap.lock()?;
+            // A pipe takes this much at once or not at all, so its reader gets whole packets.
+            fabric.capture(BufWriter::with_capacity(PIPE_BUF, CaptureWriter(Some(pcap.clone()))));
         }
         if options.verbose {
             fabric.on_packet(move |time, from, packet| {
@@ -138,7 +138,14 @@ impl<'a> Simulation<'a> {
                 }
             });
         }
-        Ok(Self { fabric, counts: Vec::new(), options, stats, progress: ProgressBar::hidden() })
+        Ok(Self {
+            fabric,
+            counts: Vec::new(),
+            options,
+            pcap,
+            stats,
+            progress: ProgressBar::hidden(),
+        })
     }
 
     /// Counts packets on standard error, if that is a terminal with nothing else on it.
@@ -156,19 +163,26 @@ impl<'a> Simulation<'a> {
         self.progress.finish_and_clear();
     }
 
+    /// What to call once the command has started, so that the capture replaces what its file held.
+    pub(crate) fn committer(&self) -> impl Fn() -> Result<()> + use<> {
+        let pcap = self.pcap.clone();
+        move || pcap.iter().try_for_each(|pcap| pcap.commit().with_context(|| pcap.cannot_write()))
+    }
+
     /// Completes the files. They are written even for a run that failed, which they may explain.
     pub(crate) fn finish(mut self) -> Result<()> {
         self.hide_progress();
-        let cannot_write = |path: &Option<PathBuf>| {
-            format!("cannot write {}", path.clone().unwrap_or_default().display())
-        };
-        let captured =
-            self.fabric.finish_capture().with_context(|| cannot_write(&self.options.pcap));
-        if let Some(mut file) = self.stats {
+        let mut captured = self.committer()();
+        if let (Err(error), Some(pcap)) = (self.fabric.finish_capture(), &self.pcap) {
+            captured = Err(error).context(pcap.cannot_write());
+        }
+        if let Some(file) = self.stats {
             let mut statistics = self.fabric.statistics();
             statistics.extend(self.counts);
-            let json = serde_json::to_string_pretty(&statistics)?;
-            writeln!(file, "{json}").with_context(|| cannot_write(&self.options.stats))?;
+            let json = serde_json::to_string_pretty(&statistics)? + "\n";
+            file.commit()
+                .and_then(|()| file.write(json.as_bytes()))
+                .context(file.cannot_write())?;
         }
         captured
     }

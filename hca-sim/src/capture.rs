@@ -1,6 +1,8 @@
 //! Writes packets in the form that tshark and Wireshark read: classic pcap, holding ERF records.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
+use std::rc::Rc;
 
 use mad_core::Instant;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
@@ -13,40 +15,61 @@ const ERF_INFINIBAND: u8 = 21;
 const ERF_VARYING_LENGTH: u8 = 1 << 2;
 
 /// A capture under way. The first error ends it, and is kept for [`Capture::finish`].
-pub(crate) struct Capture(io::Result<PcapWriter<Box<dyn Write>>>);
+pub(crate) struct Capture {
+    encoder: PcapWriter<Encoded>,
+    encoded: Encoded,
+    output: io::Result<Box<dyn Write>>,
+}
+
+/// Gathers the fields of a record. The output gets it in one write, so a buffer never splits it.
+#[derive(Clone, Default)]
+struct Encoded(Rc<RefCell<Vec<u8>>>);
+
+impl Write for Encoded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.borrow_mut().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 impl Capture {
-    pub(crate) fn start(output: Box<dyn Write>) -> Self {
+    pub(crate) fn start(mut output: Box<dyn Write>) -> Self {
         // tshark refuses the link type of raw InfiniBand.
         let header = PcapHeader {
             datalink: DataLink::ERF,
             endianness: Endianness::Little,
             ..Default::default()
         };
-        Self(PcapWriter::with_header(output, header).map_err(io_error))
+        let encoded = Encoded::default();
+        let encoder = PcapWriter::with_header(encoded.clone(), header).expect("a Vec takes all");
+        let output = output.write_all(&encoded.0.take()).map(|()| output);
+        Self { encoder, encoded, output }
     }
 
     pub(crate) fn record(&mut self, time: Instant, packet: &Packet) {
-        let Ok(writer) = &mut self.0 else { return };
+        let Ok(output) = &mut self.output else { return };
         let record = erf_record(time, packet.as_bytes());
+        self.encoded.0.borrow_mut().clear();
         let written = PcapPacket::new(time.since(Instant::ZERO), record.len() as u32, record)
-            .map_err(io_error)
-            .and_then(|packet| writer.write_packet(&packet).map_err(io_error));
+            .map_err(io::Error::other)
+            .and_then(|packet| self.encoder.write_packet(&packet).map_err(io::Error::other))
+            .and_then(|_| output.write_all(&self.encoded.0.borrow()));
         if let Err(error) = written {
-            self.0 = Err(error);
+            self.output = Err(error);
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        if let Ok(Err(error)) = self.output.as_mut().map(Write::flush) {
+            self.output = Err(error);
         }
     }
 
     pub(crate) fn finish(self) -> io::Result<()> {
-        self.0?.into_inner().flush()
-    }
-}
-
-/// The operating system's own error if that is the cause, as the wrapper's text hides it.
-fn io_error(error: impl std::error::Error) -> io::Error {
-    match error.source().and_then(|source| source.downcast_ref::<io::Error>()) {
-        Some(cause) => io::Error::new(cause.kind(), cause.to_string()),
-        None => io::Error::other(error.to_string()),
+        self.output?.flush()
     }
 }
 

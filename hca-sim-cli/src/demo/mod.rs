@@ -13,6 +13,7 @@ use hca_sim::Fabric;
 use hca_sim::topology::Topology;
 use mad_core::Instant;
 
+use crate::signals;
 use crate::simulation::{Options, Simulation, timestamp};
 
 /// Two spines and two leaves, with two-port hosts on both leaves.
@@ -91,13 +92,14 @@ impl Scenario {
 
 /// The scenarios share one fabric, so that one capture and one set of statistics cover them all.
 pub(crate) fn run(scenario: Option<Scenario>, options: &Options) -> Result<()> {
-    options.protect(None)?;
+    signals::defer()?;
     let mut simulation = Simulation::start(FABRIC.parse::<Topology>()?, options)?;
     let scenarios = scenario.as_ref().map_or(Scenario::value_variants(), std::slice::from_ref);
     let played = scenarios.iter().enumerate().try_for_each(|(index, scenario)| {
         let mut timeline = Timeline::default();
         let result = scenario.play(&mut simulation.fabric, &mut timeline);
         simulation.counts.append(&mut timeline.counts);
+        signals::check()?;
         let value = scenario.to_possible_value().unwrap_or_default();
         crate::output::print(|output| {
             let gap = if index == 0 { "" } else { "\n" };

@@ -123,6 +123,7 @@ impl<'a> Server<'a> {
     /// Gives the signals that came.
     pub fn turn(&mut self, longest: Option<Duration>) -> Result<Vec<c_int>> {
         self.exchange_while_busy();
+        self.fabric.flush_capture();
         let may_sleep = channels(&self.clients).all(Channel::arm);
         let idle = if may_sleep { self.clock.idle_time(self.fabric) } else { Some(Duration::ZERO) };
         let patience = self.guests.values().filter_map(Guest::patience);

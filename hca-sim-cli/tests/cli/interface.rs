@@ -70,3 +70,11 @@ fn the_counts_have_their_keys() {
     let written = std::fs::read_to_string(file).unwrap();
     assert_keys(&written, &[STATISTICS, "messages_sent messages_received"]);
 }
+
+#[test]
+fn the_help_promises_no_repeat_with_outside_programs() {
+    for command in ["serve", "run"] {
+        let help = run(&[command, "--help"], "").out;
+        assert!(help.contains("unless outside programs take part"), "{help}");
+    }
+}

@@ -5,5 +5,7 @@ mod do_lines;
 mod guests;
 mod library;
 mod misbehaviour;
+mod outputs;
 mod qemu;
 mod rig;
+mod signals;

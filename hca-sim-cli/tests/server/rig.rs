@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use hca_sim::topology::{Format, Topology};
 use mad_core::wire::PortState;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::{NamedTempFile, TempDir};
@@ -51,6 +52,22 @@ pub(crate) fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
         sleep(Duration::from_millis(5));
     }
+}
+
+pub(crate) fn fat_tree(hosts: usize) -> String {
+    let mut dump = Vec::new();
+    Topology::fat_tree(hosts).unwrap().write(Format::Ibnetdiscover, &mut dump).unwrap();
+    String::from_utf8(dump).unwrap()
+}
+
+/// How many packets a capture has; `None` if it ends within one.
+pub(crate) fn packets_in(capture: &Path) -> Option<u64> {
+    let mut reader = pcap_file::pcap::PcapReader::new(File::open(capture).unwrap()).ok()?;
+    let mut count = 0;
+    while let Some(packet) = reader.next_packet() {
+        count += packet.ok().map(|_| 1)?;
+    }
+    Some(count)
 }
 
 /// A process that is killed when this is dropped. Both of its outputs go to one file.
@@ -138,10 +155,35 @@ impl Rig {
 
     /// `hca-sim` with these plain words.
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_hca-sim"));
-        command.args(line.split_whitespace()).current_dir(&self.0).env("TMPDIR", self.0.path());
+        let mut command = self.program(env!("CARGO_BIN_EXE_hca-sim"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(&self.0).env("TMPDIR", self.0.path());
         command.env_remove("SIM_HOST").env_remove("HCA_SIM_SOCKET");
         command
+    }
+
+    /// A line of shell, with `hca-sim` on its path.
+    pub(crate) fn shell(&self, line: &str) -> Process {
+        let directory = Path::new(env!("CARGO_BIN_EXE_hca-sim")).parent().unwrap();
+        Process::start(
+            self.program("sh").arg("-c").arg(format!("PATH=$0:$PATH; {line}")).arg(directory),
+        )
+    }
+
+    pub(crate) fn fifo(&self, name: &str) {
+        self.shell(&format!("mkfifo {name}")).succeed();
+    }
+
+    /// One count of a file that `--stats` wrote.
+    pub(crate) fn recorded(&self, file: &str, name: &str) -> u64 {
+        let counts: serde_json::Value =
+            serde_json::from_slice(&fs::read(self.path(file)).unwrap()).unwrap();
+        counts[name].as_u64().unwrap()
     }
 
     pub(crate) fn start(&self, line: &str) -> Process {

@@ -21,6 +21,12 @@ impl Fabric {
         self.capture = Some(Capture::start(Box::new(output)));
     }
 
+    /// Flushes the capture, if there is one, so that a reader who follows it has every packet. An
+    /// error ends the capture, and [`finish_capture`](Self::finish_capture) returns it.
+    pub fn flush_capture(&mut self) {
+        self.capture.iter_mut().for_each(Capture::flush);
+    }
+
     /// Ends the capture, if there is one, and flushes it.
     ///
     /// # Errors

@@ -62,8 +62,17 @@ impl Fabric {
         };
         manager.borrow_mut().request_sweep();
         self.touch(manager.borrow().home());
-        self.run_until(SWEEP_LIMIT, |_| manager.borrow().outcome().is_some());
+        self.run_until(SWEEP_LIMIT, |fabric| {
+            (fabric.is_interrupted)() || manager.borrow().outcome().is_some()
+        });
         manager.borrow().outcome().unwrap_or_else(|| Err(SubnetError::unfinished()))
+    }
+
+    /// Has a bring-up or a discovery return, unfinished, once `is_interrupted` says so.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    pub fn interrupt_when(&mut self, is_interrupted: fn() -> bool) {
+        self.is_interrupted = is_interrupted;
     }
 
     /// Ends the built-in subnet manager, if it runs, and lets time pass until its sends have. The
@@ -112,7 +121,9 @@ impl Fabric {
             Rc::new(RefCell::new(Explorer::new(self.port(from)).map_err(SubnetError::because)?));
         let task: Rc<RefCell<dyn Task>> = explorer.clone();
         self.spawn(from, Rc::clone(&task));
-        self.run_until(SWEEP_LIMIT, |_| explorer.borrow().has_left());
+        self.run_until(SWEEP_LIMIT, |fabric| {
+            (fabric.is_interrupted)() || explorer.borrow().has_left()
+        });
         self.touch(from).tasks.retain(|(_, other)| !Rc::ptr_eq(other, &task));
         explorer.borrow().discovery()
     }

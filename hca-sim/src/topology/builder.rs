@@ -143,6 +143,7 @@ impl Builder {
             nodes: self.nodes,
             names: Vec::new(),
             commands: Vec::new(),
+            files: Vec::new(),
             warnings: self.warnings.finish(),
             directory: OnceLock::new(),
         })

@@ -33,6 +33,7 @@ mod read;
 pub(crate) mod text;
 mod write;
 
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 pub use builder::Builder;
@@ -82,6 +83,7 @@ pub struct Topology {
     /// The names that an ibsim file gave, each with the index of its node.
     names: Vec<(Vec<u8>, usize)>,
     commands: Vec<Command>,
+    files: Vec<PathBuf>,
     warnings: Vec<Warning>,
     /// Made by the first search.
     directory: OnceLock<directory::Directory>,
@@ -111,6 +113,13 @@ impl Topology {
     /// What was doubtful in the input, but did not stop it from loading.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
+    }
+
+    /// The files that it was read from, includes too.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// The `do` lines, in the order in which they were read. The `hca-sim` program applies them; a

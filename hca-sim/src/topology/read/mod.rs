@@ -44,6 +44,7 @@ impl Topology {
         let mut reader = Reader::default();
         let file = whole_file(path.as_os_str().as_encoded_bytes());
         let text = reader.budget.read_file(path).map_err(|error| error.at(&file))?;
+        reader.files.push(path.into());
         reader.open_files.push(identity(path));
         reader.read_lines(&text, &file, path.parent())?;
         reader.finish(&file)
@@ -79,6 +80,7 @@ struct Reader {
     report: Report,
     commands: Vec<Command>,
     budget: Budget,
+    files: Vec<PathBuf>,
     open_files: Vec<PathBuf>,
     include_depth: usize,
     include_count: usize,
@@ -203,6 +205,7 @@ impl Reader {
         }
         let text = self.budget.read_file(path).map_err(|error| refuse(&error.to_string()))?;
 
+        self.files.push(path.into());
         self.include_count += 1;
         self.include_depth += 1;
         self.open_files.push(identity);
@@ -226,7 +229,7 @@ impl Reader {
         } else {
             self.records.finish(&mut self.builder)?
         };
-        Ok(Topology { names, commands: self.commands, ..self.builder.build()? })
+        Ok(Topology { names, commands: self.commands, files: self.files, ..self.builder.build()? })
     }
 }
 
