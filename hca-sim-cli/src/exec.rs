@@ -32,17 +32,21 @@ impl Program {
 
     /// The command, attached to the node with this id. The stand-in is put below `files`.
     pub(crate) fn attached(&self, socket: &Path, node_id: &str, files: &Path) -> Result<Command> {
-        let mut search_path = places::install_library(files)?.into_os_string();
-        if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty()) {
-            search_path.push(":");
-            search_path.push(others);
-        }
+        let directory = places::install_library(files)?;
         let mut command = Command::new(&self.command[0]);
-        command
-            .args(&self.command[1..])
-            .env("LD_LIBRARY_PATH", search_path)
-            .env(SOCKET_VARIABLE, socket)
-            .env(NODE_VARIABLE, node_id);
+        for (variable, mut list) in [
+            // The loader looks in a program's DT_RPATH before it looks in LD_LIBRARY_PATH.
+            ("LD_PRELOAD", places::preload_entry(&directory)?),
+            ("LD_LIBRARY_PATH", directory.into()),
+            // AddressSanitizer refuses to follow a preloaded library. Ours replaces nothing of libc.
+            ("ASAN_OPTIONS", "verify_asan_link_order=0".into()),
+        ] {
+            if let Some(others) = env::var_os(variable).filter(|others| !others.is_empty()) {
+                list.extend([":".into(), others]);
+            }
+            command.env(variable, list);
+        }
+        command.args(&self.command[1..]).env(SOCKET_VARIABLE, socket).env(NODE_VARIABLE, node_id);
         // The tools are in /usr/sbin, which a plain user's PATH lacks.
         let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
         if !env::split_paths(&path).any(|place| place == Path::new("/usr/sbin")) {

@@ -1,9 +1,10 @@
 //! Where the socket and the stand-in library are kept.
 
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -78,7 +79,7 @@ pub(crate) fn install_library(parent: &Path) -> Result<PathBuf> {
     let shown = parent.display();
     // The loader would pass over the stand-in in silence, and take the real library.
     ensure!(
-        !shown.to_string().contains([':', ';']),
+        !shown.to_string().contains([':', ';', '$']),
         "{shown} cannot be part of LD_LIBRARY_PATH; {ADVICE}"
     );
     ensure!(
@@ -102,4 +103,17 @@ pub(crate) fn install_library(parent: &Path) -> Result<PathBuf> {
         write().with_context(|| format!("cannot write {}; {ADVICE}", library.display()))?;
     }
     Ok(directory)
+}
+
+/// The entry for `LD_PRELOAD` of the stand-in in this directory.
+pub(crate) fn preload_entry(directory: &Path) -> Result<OsString> {
+    const ALIAS: &str = "libhca-sim-umad.so";
+    if !directory.as_os_str().as_encoded_bytes().contains(&b' ') {
+        return Ok(directory.join("libibumad.so.3").into());
+    }
+    // A space would end the entry. A name that no other library has is found on the search path.
+    match symlink("libibumad.so.3", directory.join(ALIAS)) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+        _ => Ok(ALIAS.into()),
+    }
 }

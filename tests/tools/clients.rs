@@ -47,6 +47,28 @@ fn a_hundred_clients_are_attached_while_one_keeps_2000_requests_open() {
     assert_eq!(lab.statistic("retries"), 0);
 }
 
+#[test]
+fn a_program_built_with_address_sanitizer_runs() {
+    let lab = fat_tree(1, "");
+    lab.write("main.c", "int main(void) { return 0; }");
+    let mut cc = Command::new(tool("cc"));
+    Process::start(cc.args(["-fsanitize=address", "main.c"]).current_dir(&lab.directory)).succeed();
+    lab.run("", "./a.out");
+}
+
+#[test]
+fn an_opensm_that_outlives_its_server_logs_little() {
+    let lab = fat_tree(4, "");
+    let opensm = lab.bring_up("", "");
+    let _files = lab.end_server();
+    let before = opensm.log().len();
+    // Two of its sweeps.
+    for _ in 0..240 {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert!(opensm.log().len() - before < 40_000);
+    }
+}
+
 /// The functions that a library defines, each with its version.
 fn exports(library: &str) -> BTreeSet<String> {
     let table =

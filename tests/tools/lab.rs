@@ -63,6 +63,12 @@ impl Lab {
         Self { _server: server, topology, directory, has_tavors: options.contains("mthca") }
     }
 
+    /// Kills the server, and keeps the files.
+    #[allow(dead_code, reason = "not every target that shares this module ends a server")]
+    pub(crate) fn end_server(self) -> TempDir {
+        self.directory
+    }
+
     pub(crate) fn write(&self, name: &str, text: &str) {
         fs::write(self.directory.path().join(name), text).unwrap();
     }

@@ -1,6 +1,6 @@
 //! The calls of libibumad. `client.c` makes the checks.
 
-use std::fs::File;
+use std::fs::{self, File};
 
 use mad_core::wire::Capabilities;
 
@@ -79,4 +79,49 @@ fn a_port_has_is_sm_while_its_file_is_open() {
     drop(file);
     // Another test's child may hold the file for a moment, between its fork and its exec.
     crate::rig::wait_for("IsSM to go", || (!has_is_sm(2)).then_some(()));
+}
+
+#[test]
+fn a_program_with_an_rpath_gets_the_stand_in() {
+    let rig = Rig::new();
+    let files = [
+        ("other.c", "int umad_open_port(void) { return -1; }"),
+        (
+            "main.c",
+            "int umad_open_port(void *, int); int main(void) { return umad_open_port(0, 1) < 0; }",
+        ),
+    ];
+    files.iter().for_each(|(name, text)| fs::write(rig.path(name), text).unwrap());
+    rig.shell(
+        "cc -shared -fPIC other.c -Wl,-soname,libibumad.so.3 -o libibumad.so.3 && \
+         cc main.c libibumad.so.3 -Wl,--disable-new-dtags,-rpath,$PWD -o main && mkdir 'a b'",
+    )
+    .succeed();
+    let _server = rig.serve("");
+    for line in [
+        "hca-sim run fabric -- ./main",
+        "hca-sim exec -- ./main",
+        "hca-sim exec -- env LD_LIBRARY_PATH=. ./main",
+        "TMPDIR=\"$PWD/a b\" hca-sim run fabric -- ./main",
+    ] {
+        assert_eq!(rig.shell(line).succeed(), "", "{line}");
+    }
+}
+
+#[test]
+fn the_servers_memory_for_long_messages_is_given_back() {
+    for driver in ["sim", "mthca"] {
+        let rig = Rig::new();
+        let server = rig.serve(&format!("--driver {driver}"));
+        let mebibytes = || {
+            let status = fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+            let size = status.split_once("VmSize:").unwrap().1.split_whitespace().next();
+            size.unwrap().parse::<u64>().unwrap() >> 10
+        };
+        let before = mebibytes();
+        let _holder = rig.client("idle").await_output("holding");
+        assert!(mebibytes() < before + 16);
+        rig.client("transfer 40000000").succeed();
+        crate::rig::wait_for("the memory", || (mebibytes() < before + 16).then_some(()));
+    }
 }
