@@ -47,9 +47,11 @@ mod address;
 mod errno;
 mod handler;
 mod hash;
+#[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 mod mailbox;
 mod pma;
 mod port;
+#[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 mod shared;
 mod slots;
 mod sma;
@@ -59,6 +61,7 @@ mod time;
 pub use address::{Address, GlobalRoute, Route};
 pub use errno::Errno;
 pub use handler::Handler;
+#[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 pub use mailbox::{Mailbox, MailboxFull};
 pub use pma::Pma;
 pub use port::{
@@ -66,6 +69,7 @@ pub use port::{
     Registration, RegistrationError, SendDone, SendFailure, SendId, SendOptions, Storage,
     StorageError, TidPolicy,
 };
+#[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 pub use shared::{CriticalSection, Shared};
 pub use sma::{Sma, SmaResponder};
 pub use stack::{Stack, StackPort};

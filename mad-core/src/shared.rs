@@ -14,6 +14,8 @@ pub trait CriticalSection {
 /// for ever. Nothing may sleep while it is held: with a driver whose commands sleep, keep the port
 /// under a mutex of the embedder's and submit through a [`Mailbox`](crate::Mailbox).
 ///
+/// On a CPU with no compare-and-swap, it and `Mailbox` need the `portable-atomic` feature.
+///
 /// ```
 /// use mad_core::{CriticalSection, Shared};
 ///
