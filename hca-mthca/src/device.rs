@@ -14,7 +14,7 @@ use mad_core::wire::Guid;
 
 use crate::card::{Card, State};
 use crate::dma::Memory;
-use crate::{Interrupts, Platform, Profile};
+use crate::{InterruptStatus, Interrupts, Platform, Profile};
 
 const TOO_SHORT: DriverError =
     DriverError::Invalid("the storage is shorter than Profile::arena_len");
@@ -32,21 +32,30 @@ const TOO_SHORT: DriverError =
 /// Dropping it does a [`shutdown`](Self::shutdown).
 ///
 /// ```
-/// # use hca_mthca::{Mthca, Platform};
+/// # use core::time::Duration;
+/// # use hca_mthca::{InterruptStatus, Mthca, Platform};
 /// # use mad_core::{driver::{Driver, DriverError}, *};
-/// /// The work that an interrupt or a timer starts, under the embedder's lock.
+/// /// The work that an interrupt or a timer starts, under the embedder's lock. It says when to
+/// /// come back.
 /// fn attend(
 ///     now: Instant,
+///     was_interrupted: bool,
 ///     card: &mut Mthca<impl Platform, impl Storage>,
 ///     port: &mut Port<impl Storage>,
-/// ) -> Result<Option<Instant>, DriverError> {
-///     card.handle_interrupt();
+/// ) -> Result<Instant, DriverError> {
+///     if was_interrupted {
+///         card.handle_interrupt();
+///     } else {
+///         let _ = card.check_health();
+///     }
 ///     if card.fault().is_some() {
 ///         card.restart()?;
 ///     }
 ///     port.poll(now, card, 16);
 ///     card.arm(port.number())?;
-///     Ok(port.next_deadline())
+///     let can_sleep = card.interrupt_status() == InterruptStatus::Working;
+///     let wake = now + Duration::from_millis(if can_sleep { 5000 } else { 1 });
+///     Ok(port.next_deadline().map_or(wake, |deadline| deadline.min(wake)))
 /// }
 /// ```
 pub struct Mthca<P: Platform, S: Storage> {
@@ -124,16 +133,35 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
         self.with_card(|card| Ok(card.handle_interrupt())).unwrap_or(false)
     }
 
-    /// Reads the card's error buffer.
+    /// Reads the card's error buffer, and brings [`interrupt_status`](Self::interrupt_status) up
+    /// to date.
     ///
-    /// Polling does so once in 1,024 idle polls. An embedder that sleeps should call this every few
-    /// seconds, because a dead card raises no interrupt.
+    /// Polling reads the buffer once in 1,024 idle polls. An embedder that sleeps calls this every
+    /// few seconds, because a card that has vanished raises no interrupt.
     ///
     /// # Errors
     ///
     /// The [`fault`](Self::fault), new or old.
     pub fn check_health(&mut self) -> Result<(), DriverError> {
+        if self.state.interrupts != Some(Interrupts::Polled) {
+            self.state.interrupt_watch.on_check();
+        }
         self.with_card(|card| card.check_health())
+    }
+
+    /// Whether the card's interrupt can be relied on.
+    pub fn interrupt_status(&self) -> InterruptStatus {
+        self.state.interrupt_watch.status
+    }
+
+    /// The errors that the card has detected in its own memory, and gone on from.
+    pub fn ecc_errors(&self) -> u32 {
+        self.state.ecc_errors
+    }
+
+    /// The events of an unknown type, or for an object or a port that cannot exist.
+    pub fn ignored_events(&self) -> u32 {
+        self.state.ignored_events
     }
 
     /// Why the card was taken off the bus, if it was.

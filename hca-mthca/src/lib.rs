@@ -45,6 +45,7 @@ mod card;
 mod device;
 mod dma;
 mod hw;
+mod interrupt;
 mod pci;
 mod placement;
 mod platform;
@@ -59,6 +60,7 @@ mod traits;
 mod tests;
 
 pub use device::{Mthca, StartError};
+pub use interrupt::InterruptStatus;
 pub use platform::{Bar, DmaBlock, Function, Interrupts, PAGE_LEN, Platform};
 pub use profile::Profile;
 

@@ -101,36 +101,41 @@ impl Resources {
         let layout = Layout::of(profile);
         let low = |field| power_of_two(card.get::<u8>(field) & 0xf);
         let high = |field| card.get::<u8>(field) >> 4;
-        let log = |field| card.get::<u8>(field) & 0x1f;
+        let bits =
+            |field, width: u8| card.get::<u8>(field) & power_of_two(width).wrapping_sub(1) as u8;
 
         // Port 1's QP0 must have an even number.
         let first_qp = low(Card::LOG_RESERVED_QPS).max(2);
-        let qps = Numbering::new(first_qp, layout.qps, log(Card::LOG_QPS), "the card's QP table")?;
+        let qps =
+            Numbering::new(first_qp, layout.qps, bits(Card::LOG_QPS, 5), "the card's QP table")?;
         let first_cq = low(Card::LOG_RESERVED_CQS);
-        let cqs = Numbering::new(first_cq, layout.cqs, log(Card::LOG_CQS), "the card's CQ table")?;
+        let cqs =
+            Numbering::new(first_cq, layout.cqs, bits(Card::LOG_CQS, 5), "the card's CQ table")?;
         let keys = layout.qps.wrapping_add(layout.cqs).wrapping_add(profile.regions());
         let (first_mpt, keys) = (low(Card::LOG_RESERVED_MPTS), keys.wrapping_add(1));
-        let mpts = Numbering::new(first_mpt, keys, log(Card::LOG_MPTS), "the card's MPT")?;
+        let mpts = Numbering::new(first_mpt, keys, bits(Card::LOG_MPTS, 6), "the card's MPT")?;
         let first_segment = power_of_two(high(Card::LOG_RESERVED_SEGMENTS_HIGH));
-        let (count, most) = (layout.total.segments, log(Card::LOG_SEGMENTS));
+        let (count, most) = (layout.total.segments, bits(Card::LOG_SEGMENTS, 6));
         let segments = Numbering::new(first_segment, count, most, "the card's MTT")?;
         let own_pd = high(Card::RESERVED_PDS_HIGH);
-        Numbering::new(own_pd.into(), profile.pds(), log(Card::LOG_PDS), "the card's PDs")?;
+        Numbering::new(own_pd.into(), profile.pds(), bits(Card::LOG_PDS, 6), "the card's PDs")?;
 
-        let log_multicast = log(Card::LOG_MULTICAST_ENTRIES).min(LOG_MULTICAST_ENTRIES);
+        let log_multicast = card.get(Card::LOG_MULTICAST_ENTRIES).min(LOG_MULTICAST_ENTRIES);
         let multicast_buckets = power_of_two(log_multicast) / 2;
         if profile.multicast_attachments() > multicast_buckets {
             return Err(DriverError::Exhausted("the card's multicast table"));
         }
         let eq = low(Card::LOG_RESERVED_EQS);
-        if eq >= power_of_two(LOG_EQS) {
+        let log_eqs = bits(Card::LOG_EQS, 3).min(LOG_EQS);
+        if eq >= power_of_two(log_eqs) {
             return Err(DriverError::Exhausted("the card's EQ table"));
         }
         let log_responder_resources =
-            log2_ceil(profile.responder_resources()).min(log(Card::LOG_RESPONDER_RESOURCES));
+            log2_ceil(profile.responder_resources()).min(bits(Card::LOG_RESPONDER_RESOURCES, 6));
         // The driver makes no SRQs, but the firmware's own need a table.
-        let log_srqs = high(Card::LOG_RESERVED_SRQS_HIGH).wrapping_add(1).min(log(Card::LOG_SRQS));
-        let log_uars = log(Card::LOG_UAR_MIB).wrapping_add(LOG_PAGES_PER_MIB);
+        let log_srqs =
+            high(Card::LOG_RESERVED_SRQS_HIGH).wrapping_add(1).min(bits(Card::LOG_SRQS, 5));
+        let log_uars = bits(Card::LOG_UAR_MIB, 6).wrapping_add(LOG_PAGES_PER_MIB);
 
         let mut ddr = Ddr(free);
         let mtt = ddr.place(SEGMENT_LEN, segments.log_len)?;
@@ -139,7 +144,7 @@ impl Resources {
             (InitHca::QP_BASE_AND_LOG, Card::QP_CONTEXT_LEN, qps.log_len),
             (InitHca::CQ_BASE_AND_LOG, Card::CQ_CONTEXT_LEN, cqs.log_len),
             (InitHca::SRQ_BASE_AND_LOG, Card::SRQ_CONTEXT_LEN, log_srqs),
-            (InitHca::EQ_BASE_AND_LOG, Card::EQ_CONTEXT_LEN, LOG_EQS),
+            (InitHca::EQ_BASE_AND_LOG, Card::EQ_CONTEXT_LEN, log_eqs),
         ] {
             init.set(field, ddr.place(card.get(entry_len), log_len)? | u64::from(log_len));
         }

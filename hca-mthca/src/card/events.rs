@@ -14,6 +14,7 @@ use crate::arena::{Share, event_queue_entries};
 use crate::hw::context::{EqContext, TRANSLATED};
 use crate::hw::entries::{Eqe, event};
 use crate::hw::{Doorbell, NUMBER_MASK, PORTS, command, log2_ceil, register};
+use crate::interrupt::InterruptWatch;
 use crate::queue::EntryRing;
 use crate::records::SPECIAL_QPS;
 use crate::{Interrupts, Result};
@@ -22,9 +23,6 @@ use crate::{Interrupts, Result};
 const ARM: u32 = 2;
 const DISARM_CQ: u32 = 3;
 const SET_CONSUMER: u32 = 4;
-
-const NONSENSE: DriverError =
-    DriverError::Device("the card reported an event that cannot have happened; restart it");
 
 /// An event's place in its list is its bit in a record, and its turn to be reported.
 type Reports<T, const N: usize> = [(u8, fn(T) -> AsyncEvent); N];
@@ -61,6 +59,7 @@ impl Card<'_> {
         self.state.event_queue = EntryRing::new(&mut self.bus, buffer, entries);
 
         let interrupts = *self.state.interrupts.insert(self.bus.platform.enable_interrupts());
+        self.state.interrupt_watch = InterruptWatch::default();
         let (arming, interrupt) = match interrupts {
             // A queue that has fired takes events but stays silent until it is armed.
             Interrupts::Polled => (EqContext::FIRED, self.state.inta_pin),
@@ -120,7 +119,10 @@ impl Card<'_> {
             }
             _ => return false,
         }
-        if self.drain_events().is_ok() {
+        let is_running = self.drain_events().is_ok();
+        // A catastrophic error interrupts, but writes no event.
+        let is_explained = self.state.interrupt_watch.on_interrupt();
+        if is_running && (is_explained || self.check_health().is_ok()) {
             self.ring_event_queue(ARM, 0);
         }
         true
@@ -139,6 +141,7 @@ impl Card<'_> {
             self.note_event(&Eqe(entry)).map_err(|cause| self.fail(cause))?;
         }
         if taken != 0 {
+            self.state.interrupt_watch.on_event();
             self.ring_event_queue(SET_CONSUMER, self.state.event_queue.consumer);
         }
         Ok(())
@@ -156,7 +159,9 @@ impl Card<'_> {
         match kind {
             event::PORT_CHANGED => {
                 let is_active = entry.get(Eqe::SUBTYPE) == event::PORT_ACTIVE;
-                let port = self.port(entry.get(Eqe::PORT) >> 4 & 3).map_err(|_| NONSENSE)?;
+                let Ok(port) = self.port(entry.get(Eqe::PORT) >> 4 & 3) else {
+                    return self.ignore_event();
+                };
                 port.events.raise(if is_active { PortEvent::Active } else { PortEvent::Down });
                 Ok(())
             }
@@ -167,13 +172,23 @@ impl Card<'_> {
             event::EQ_OVERFLOW => Err(DriverError::Device(
                 "the event queue overflowed; restart the card, and poll it more often",
             )),
-            _ => Err(NONSENSE),
+            event::ECC_ERROR => {
+                self.state.ecc_errors = self.state.ecc_errors.saturating_add(1);
+                Ok(())
+            }
+            _ => self.ignore_event(),
         }
+    }
+
+    /// An event that the driver cannot place harms nothing. Linux too goes on.
+    fn ignore_event(&mut self) -> Result {
+        self.state.ignored_events = self.state.ignored_events.saturating_add(1);
+        Ok(())
     }
 
     fn note_cq_event(&mut self, number: u32, kind: u8, bit: u8) -> Result {
         let index = self.state.resources.cqs.index(number);
-        let cq = self.tables.cqs.at(index).map_err(|_| NONSENSE)?;
+        let Ok(cq) = self.tables.cqs.at(index) else { return self.ignore_event() };
         // The queue may have been destroyed since.
         if cq.generation == 0 || cq.queue.cqn != number {
             return Ok(());
@@ -194,7 +209,7 @@ impl Card<'_> {
 
     fn note_qp_event(&mut self, number: u32, kind: u8, bit: u8) -> Result {
         let index = self.state.resources.qps.index(number);
-        let qp = self.tables.qps.at(index).map_err(|_| NONSENSE)?;
+        let Ok(qp) = self.tables.qps.at(index) else { return self.ignore_event() };
         if qp.generation == 0 || qp.queues.qpn != number {
             return Ok(());
         }

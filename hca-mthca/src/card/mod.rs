@@ -28,6 +28,7 @@ use crate::bus::Bus;
 use crate::hw::query::Limits;
 use crate::hw::wqe::{DataSegment, UNIT};
 use crate::hw::{PORTS, power_of_two};
+use crate::interrupt::InterruptWatch;
 use crate::placement::Resources;
 use crate::queue::{EntryRing, Shape};
 use crate::{Interrupts, Platform, Profile, Result};
@@ -42,6 +43,9 @@ pub(crate) struct State {
     is_rogue: bool,
     /// `None` while the platform's interrupts are disabled.
     pub interrupts: Option<Interrupts>,
+    pub interrupt_watch: InterruptWatch,
+    pub ecc_errors: u32,
+    pub ignored_events: u32,
     inta_pin: u8,
     pub node_guid: Guid,
     pub firmware_version: (u16, u16, u16),
@@ -69,6 +73,9 @@ impl State {
             fault: None,
             is_rogue: false,
             interrupts: None,
+            interrupt_watch: InterruptWatch::default(),
+            ecc_errors: 0,
+            ignored_events: 0,
             inta_pin: 0,
             node_guid: Guid::new(0),
             firmware_version: (0, 0, 0),

@@ -39,8 +39,8 @@ impl Card<'_> {
             return Ok(());
         }
         let (index, group) = (self.tables.attachments.vacancy()?, group.octets());
-        if self.members(group).count() >= Mgm::MAX_MEMBERS {
-            return Err(DriverError::Exhausted("the multicast group, which takes 56 QPs"));
+        if self.members(group).count() >= self.state.limits.group_members.into() {
+            return Err(DriverError::Exhausted("the multicast group, which takes up to 56 QPs"));
         }
         self.run_with(command::MGID_HASH, &group)?;
         let hash = self.bus.read_register(register::HCR_OUTPUT_LOW) as u16;

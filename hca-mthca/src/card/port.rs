@@ -3,7 +3,8 @@
 use mad_core::Route;
 use mad_core::driver::{DriverError, PortAttributes, PortEvents};
 use mad_core::wire::{
-    AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, LinkWidths, PKey, PKeyTable, PortInfo,
+    AttributeId, Capabilities, Gid, Guid, GuidInfo, Lid, LinkSpeeds, LinkWidths, PKey, PKeyTable,
+    PortInfo, Rate,
 };
 
 use super::Card;
@@ -18,7 +19,7 @@ pub(super) struct PortRecord {
     is_link_started: bool,
     /// QP0 is in RTR at the card and in INIT for the caller, because the link did not start.
     pub awaits_link: bool,
-    is_narrow: bool,
+    rate: Rate,
     /// How many released CQEs the card may go without hearing of.
     pub cq_slack: u32,
     pub lid_and_lmc: (Lid, u8),
@@ -28,7 +29,13 @@ pub(super) struct PortRecord {
 
 impl PortRecord {
     pub(super) fn update(&mut self, info: &PortInfo) {
-        self.is_narrow = info.width_active() == LinkWidths::X1;
+        let is_ddr = info.speed_active() == LinkSpeeds::DDR;
+        self.rate = match (info.width_active() == LinkWidths::X1, is_ddr) {
+            (true, false) => Rate::GBPS_2_5,
+            (true, true) => Rate::GBPS_5,
+            (false, false) => Rate::GBPS_10,
+            (false, true) => Rate::GBPS_20,
+        };
         self.lid_and_lmc = (info.lid(), info.lmc());
         self.sm_lid_and_level = (info.sm_lid(), info.sm_service_level());
         self.gid_prefix = info.gid_prefix();
@@ -128,7 +135,9 @@ impl Card<'_> {
         let gid_index = gid_index
             .ok_or(DriverError::Invalid("the route's local GID is not one of the port's"))?;
         let record = self.state.ports.get(self.port_index(port)? as usize);
-        Ok(LocalRoute { route, gid_index, is_narrow: record.is_some_and(|port| port.is_narrow) })
+        let link = record.map_or(Rate::PORT, |port| port.rate);
+        let rate = self.state.limits.static_rates.code(route.static_rate(), link);
+        Ok(LocalRoute { route, gid_index, rate })
     }
 
     pub(super) fn start_link(&mut self, port: u8) -> Result {

@@ -33,7 +33,9 @@ impl Card<'_> {
                 self.run(command_for(&change, qpn))?;
                 self.discard_work(index)?;
             }
-            _ if starts_link && self.port(port)?.awaits_link => {}
+            // The card's QP0 is in RTR already, and only software uses what INIT sets on it.
+            (QpState::Init, QpState::Init | QpState::Rtr)
+                if is_smi && self.port(port)?.awaits_link => {}
             _ => {
                 self.write_context(index, &change)?;
                 self.run_with_inbox(command_for(&change, qpn))?;

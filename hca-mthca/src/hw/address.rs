@@ -35,15 +35,45 @@ pub(crate) struct LocalRoute<'a> {
     pub route: &'a Route,
     /// The entry of the port's GUID table, if the route is global.
     pub gid_index: u8,
-    /// Whether the link is 1x, and so needs no slowing down.
-    pub is_narrow: bool,
+    /// From [`StaticRates::code`].
+    pub rate: u8,
+}
+
+/// The static rates that a card has: a bit for each code.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct StaticRates(u16);
+
+impl StaticRates {
+    const FULL: u8 = 0;
+    const SLOWEST: u8 = 1;
+    const FASTEST_FIRST: [(u8, Rate); 3] =
+        [(2, Rate::GBPS_10), (3, Rate::GBPS_5), (Self::SLOWEST, Rate::GBPS_2_5)];
+
+    /// Old firmware gives no mask. It has the link's own rate and the slowest, as every card does.
+    pub(crate) const fn new(mask: u16) -> Self {
+        Self(mask)
+    }
+
+    /// The code of the fastest rate that is no more than `wanted`, on a link of this rate.
+    pub(crate) fn code(self, wanted: Rate, link: Rate) -> u8 {
+        if wanted.gigabits().is_none() || wanted >= link {
+            return Self::FULL;
+        }
+        let fits = |&(code, rate): &(u8, Rate)| {
+            self.0.wrapping_shr(code.into()) & 1 != 0 && rate <= wanted
+        };
+        Self::FASTEST_FIRST.into_iter().find(fits).map_or(Self::SLOWEST, |(code, _)| code)
+    }
+
+    fn rate_of(code: u8) -> Rate {
+        let known = Self::FASTEST_FIRST.into_iter().find(|&(known, _)| known == code);
+        known.map_or(Rate::PORT, |(_, rate)| rate)
+    }
 }
 
 impl AddressVector {
     /// The part that datagrams and paths share.
-    pub(crate) fn along(LocalRoute { route, gid_index, is_narrow }: LocalRoute<'_>) -> Self {
-        // The card has two rates, the link's own and 1x.
-        let is_slowed = !is_narrow && matches!(route.static_rate(), Rate::GBPS_2_5 | Rate::GBPS_5);
+    pub(crate) fn along(LocalRoute { route, gid_index, rate }: LocalRoute<'_>) -> Self {
         let (mut path, mut flow) = (route.path_bits(), u32::from(route.service_level()) << 28);
         let mut vector = Self::ZERO;
         if let Some(global) = route.global() {
@@ -57,7 +87,7 @@ impl AddressVector {
         *vector
             .set(Self::GRH_AND_PATH_BITS, path)
             .set(Self::LID, route.lid().get())
-            .set(Self::RATE, is_slowed.into())
+            .set(Self::RATE, rate)
             .set(Self::FLOW, flow)
     }
 
@@ -95,11 +125,7 @@ impl AddressVector {
         let route = Route::to(Lid::new(self.get(Self::LID)))
             .with_service_level((flow >> 28) as u8)
             .with_path_bits(path)
-            .with_static_rate(if self.get(Self::RATE) & 7 == 0 {
-                Rate::PORT
-            } else {
-                Rate::GBPS_2_5
-            });
+            .with_static_rate(StaticRates::rate_of(self.get(Self::RATE) & 7));
         if path & HAS_GRH == 0 {
             return route;
         }

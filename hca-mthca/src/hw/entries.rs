@@ -129,9 +129,11 @@ pub(crate) mod event {
     pub(crate) const SEND_QUEUE_DRAINED: u8 = 0x03;
     pub(crate) const CQ_FAILED: u8 = 0x04;
     pub(crate) const QP_FAILED: u8 = 0x05;
+    pub(crate) const EE_CONTEXT_FAILED: u8 = 0x06;
     pub(crate) const MIGRATION_FAILED: u8 = 0x07;
     pub(crate) const CATASTROPHE: u8 = 0x08;
     pub(crate) const PORT_CHANGED: u8 = 0x09;
+    pub(crate) const ECC_ERROR: u8 = 0x0e;
     pub(crate) const EQ_OVERFLOW: u8 = 0x0f;
     pub(crate) const INVALID_REQUEST: u8 = 0x10;
     pub(crate) const ACCESS_ERROR: u8 = 0x11;
@@ -145,9 +147,11 @@ pub(crate) mod event {
         | 1 << SEND_QUEUE_DRAINED
         | 1 << CQ_FAILED
         | 1 << QP_FAILED
+        | 1 << EE_CONTEXT_FAILED
         | 1 << MIGRATION_FAILED
         | 1 << CATASTROPHE
         | 1 << PORT_CHANGED
+        | 1 << ECC_ERROR
         | 1 << INVALID_REQUEST
         | 1 << ACCESS_ERROR;
 }

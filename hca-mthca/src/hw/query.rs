@@ -2,6 +2,8 @@
 
 use mad_core::driver::DriverError;
 
+use super::address::StaticRates;
+use super::context::Mgm;
 use super::wqe::{MAX_WQE_LEN, UNIT};
 use super::{MAX_GUIDS, MAX_PKEYS, PORTS, power_of_two};
 use crate::Result;
@@ -49,6 +51,7 @@ layout! {
         0x1b => LOG_CQS: u8,
         0x1d => LOG_MPTS: u8,
         0x1e => LOG_RESERVED_EQS: u8,
+        0x1f => LOG_EQS: u8,
         0x20 => LOG_RESERVED_SEGMENTS_HIGH: u8,
         0x22 => LOG_RESERVED_MPTS: u8,
         0x23 => LOG_SEGMENTS: u8,
@@ -58,6 +61,7 @@ layout! {
         0x36 => MTU_AND_WIDTH: u8,
         0x37 => LANES_AND_PORTS: u8,
         0x3b => LOG_GUIDS: u8,
+        0x3c => STATIC_RATES: u16,
         0x3f => LOG_PKEYS: u8,
         0x44 => FLAGS: u32,
         0x48 => RESERVED_UARS_HIGH: u8,
@@ -65,6 +69,7 @@ layout! {
         0x4b => LOG_MIN_PAGE: u8,
         0x51 => GATHER_ENTRIES: u8,
         0x52 => WQE_LEN: u16,
+        0x61 => LOG_GROUP_MEMBERS: u8,
         0x63 => LOG_MULTICAST_ENTRIES: u8,
         0x64 => RESERVED_PDS_HIGH: u8,
         0x65 => LOG_PDS: u8,
@@ -95,6 +100,8 @@ pub(crate) struct Limits {
     pub guids: u8,
     pub pkeys: u8,
     pub ack_delay: u8,
+    pub static_rates: StaticRates,
+    pub group_members: u8,
     pub has_atomics: bool,
     pub has_path_migration: bool,
 }
@@ -119,6 +126,9 @@ impl Limits {
             guids: count(QueryDevLim::LOG_GUIDS, 0xf).min(MAX_GUIDS as u32) as u8,
             pkeys: count(QueryDevLim::LOG_PKEYS, 0xf).min(MAX_PKEYS as u32) as u8,
             ack_delay: answer.get(QueryDevLim::ACK_DELAY) & 0x1f,
+            static_rates: StaticRates::new(answer.get(QueryDevLim::STATIC_RATES)),
+            group_members: count(QueryDevLim::LOG_GROUP_MEMBERS, 0xff).min(Mgm::MAX_MEMBERS as u32)
+                as u8,
             has_atomics: flags & ATOMICS != 0,
             has_path_migration: flags & PATH_MIGRATION != 0,
         };

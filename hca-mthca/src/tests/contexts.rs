@@ -8,10 +8,12 @@ use mad_core::qp::{
     RetryCount, RnrRetryCount, RnrTimer, ToError, ToReset, management, rc,
 };
 use mad_core::verbs::{QpConfig, Verbs};
-use mad_core::wire::{AttributeId, Gid, Guid, Lid, Mad, Method, Mtu, Qpn, Rate};
+use mad_core::wire::{
+    AttributeId, Gid, Guid, Lid, LinkSpeeds, LinkWidths, Mad, Method, Mtu, PortInfo, Qpn, Rate,
+};
 use mad_core::{Address, GlobalRoute, Route};
 
-use super::mock::{BUNDLED, NODE_GUID, be, hex};
+use super::mock::{BUNDLED, Mock, NODE_GUID, be, hex};
 use super::rig::*;
 
 /// The numbers of the QP, its PD, its key, its CQs and its RDB, which each driver chooses.
@@ -153,4 +155,76 @@ fn the_tables_lie_apart_below_the_firmware() {
     assert!(tables.iter().all(|table| table.start % (table.end - table.start) == 0));
     assert!(tables.windows(2).all(|pair| pair[0].end <= pair[1].start));
     assert!(tables[0].start >= 0xf000_0000 && tables[9].end <= 0xf7a0_0000);
+}
+
+#[test]
+fn the_events_that_linux_asks_for_are_asked_for() {
+    const LINUX_WITHOUT_SRQS: u64 = 0x3_43fe;
+    let hca = started();
+    let map = hca.platform().commands.iter().find(|command| command.opcode == 0x12).unwrap();
+    assert_eq!(map.input & LINUX_WITHOUT_SRQS, LINUX_WITHOUT_SRQS);
+}
+
+/// A card whose QUERY_DEV_LIM has these bytes changed.
+fn card_with(changes: &[(usize, u8)]) -> Hca {
+    let mut answer = hex(&BUNDLED["commands"]["answers"]["QUERY_DEV_LIM"]);
+    changes.iter().for_each(|&(at, byte)| answer[at] = byte);
+    let mut board = Mock::new();
+    board.answers.insert(0x03, answer);
+    start(board, PROFILE).unwrap_or_else(|error| panic!("{changes:x?}: {error}"))
+}
+
+#[test]
+fn each_limit_is_read_at_its_own_width() {
+    // The MPT, the MTT, reads in each direction and PDs have six bits. The sizes of a QP and a CQ,
+    // and the multicast table and its groups, have eight. The bits above a field are reserved.
+    let six_bits = [0x1d, 0x23, 0x29, 0x2b, 0x65].map(|at| (at, 0xc0 | 32));
+    let eight_bits = [0x11, 0x19, 0x61, 0x63].map(|at| (at, 64));
+    let others = [(0x13, 0xe0 | 24), (0x1b, 0xe0 | 24), (0x1f, 0xf8 | 6), (0x49, 0xc0 | 3)];
+    let usual = started().limits();
+    for change in six_bits.into_iter().chain(eight_bits).chain(others) {
+        let limits = card_with(&[change]).limits();
+        assert_eq!(limits.max_responder_resources(), usual.max_responder_resources());
+        assert_eq!(limits.max_initiator_depth(), usual.max_initiator_depth());
+    }
+}
+
+#[test]
+fn a_card_with_few_eqs_or_small_groups_is_not_asked_for_more() {
+    let mut hca = card_with(&[(0x1f, 3), (0x61, 1)]);
+    let init = &hca.platform().commands.iter().find(|command| command.opcode == 7).unwrap().inbox;
+    assert_eq!(init[0x87], 3);
+    let attached = [(); 3].map(|()| {
+        let qp = ready_qp(&mut hca, QpType::Ud).unwrap().2;
+        hca.attach_multicast(qp, Gid::new(0xff12 << 48, Guid::new(1)), Lid::new(0xc000)).is_ok()
+    });
+    assert_eq!(attached, [true, true, false]);
+}
+
+#[test]
+fn a_path_gets_the_fastest_static_rate_that_the_card_has_and_the_route_allows() {
+    let (sdr, ddr) = (LinkSpeeds::SDR, LinkSpeeds::DDR);
+    for (mask, width, speed, asked, granted) in [
+        (0x0, LinkWidths::X4, sdr, Rate::GBPS_5, Rate::GBPS_2_5),
+        (0xf, LinkWidths::X4, sdr, Rate::GBPS_5, Rate::GBPS_5),
+        (0xf, LinkWidths::X4, sdr, Rate::GBPS_10, Rate::PORT),
+        (0xf, LinkWidths::X4, ddr, Rate::GBPS_10, Rate::GBPS_10),
+        (0xf, LinkWidths::X4, ddr, Rate::GBPS_14, Rate::GBPS_10),
+        (0x0, LinkWidths::X4, ddr, Rate::GBPS_10, Rate::GBPS_2_5),
+        (0x0, LinkWidths::X1, ddr, Rate::GBPS_2_5, Rate::GBPS_2_5),
+        (0xf, LinkWidths::X1, sdr, Rate::GBPS_2_5, Rate::PORT),
+    ] {
+        let mut hca = card_with(&[(0x3d, mask)]);
+        let mut set = Mad::lid_routed_smp(Method::SET, AttributeId::PORT_INFO, 0);
+        set.set_attribute(PortInfo::default().set_width_active(width).set_speed_active(speed));
+        hca.process_mad(1, &Incoming::new(set, Address::DIRECTED, 1), &mut Mad::default());
+
+        let (_, _, qp) = ready_qp(&mut hca, QpType::Rc).unwrap();
+        let change =
+            rc::SqdToSqd::new().port(1).route(Route::to(Lid::new(7)).with_static_rate(asked));
+        Verbs::modify_qp(&mut hca, qp, &rc::RtsToSqd::new().into()).unwrap();
+        Verbs::modify_qp(&mut hca, qp, &change.into()).unwrap();
+        let rate = hca.query_qp(qp).unwrap().route().static_rate();
+        assert_eq!(rate, granted, "{asked} on {width} {speed} with mask {mask:#x}");
+    }
 }

@@ -10,7 +10,7 @@ use mad_core::wire::{Gid, Guid, Lid};
 
 use super::mock::{Failure, Mock, NODE_GUID};
 use super::rig::*;
-use crate::{Interrupts, Profile};
+use crate::{InterruptStatus, Interrupts, Profile};
 
 const FAILURES: [Failure; 3] = [Failure::Refuse, Failure::Hang, Failure::Vanish];
 
@@ -205,4 +205,29 @@ fn each_kind_of_interrupt_is_set_up_and_acknowledged() {
             if kind == Interrupts::Intx { &[(0xf00d8, 1 << 31), (0x8070c, 2)] } else { &[] };
         assert_eq!(hca.platform().register_writes, writes);
     }
+}
+
+#[test]
+fn an_interrupt_is_trusted_only_while_it_arrives() {
+    let mut board = Mock::new();
+    board.interrupts = Interrupts::MsiX;
+    let mut hca = start(board, PROFILE).unwrap();
+    let after_two_checks = |hca: &mut Hca| {
+        hca.check_health().and(hca.check_health()).unwrap();
+        hca.interrupt_status()
+    };
+    for before in [InterruptStatus::Untested, InterruptStatus::Working] {
+        assert_eq!(after_two_checks(&mut hca), before);
+        raise(&mut hca, 0x0e, 0);
+        assert_eq!(Verbs::poll_event(&mut hca), None);
+        hca.check_health().unwrap();
+        assert_eq!(hca.interrupt_status(), before, "the interrupt may be on its way");
+        assert_eq!(after_two_checks(&mut hca), InterruptStatus::Missing);
+
+        let reads = hca.platform().register_reads;
+        assert!(hca.handle_interrupt());
+        assert_eq!(hca.platform().register_reads, reads, "an event explains this interrupt");
+    }
+    hca.restart().unwrap();
+    assert_eq!(hca.interrupt_status(), InterruptStatus::Untested);
 }

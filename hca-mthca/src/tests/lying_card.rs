@@ -43,12 +43,23 @@ fn an_impossible_cqe_stops_the_card() {
 }
 
 #[test]
-fn an_impossible_or_fatal_eqe_stops_the_card() {
-    for (kind, object) in [(0, 1), (5, 0x7ff), (9, 0), (8, 0), (0x0a, 0), (0x0f, 0), (0xff, 0)] {
+fn a_fatal_eqe_stops_the_card() {
+    for kind in [0x08, 0x0f] {
         let mut hca = opened();
-        raise(&mut hca, kind, object);
+        raise(&mut hca, kind, 0);
         assert_eq!(Some(poll_one(&mut hca).unwrap_err()), hca.fault(), "type {kind}");
     }
+}
+
+#[test]
+fn every_other_eqe_is_survived() {
+    let mut hca = opened();
+    // No object has the number 1, and no port the number 0.
+    for kind in (0..=0xff).filter(|kind| ![0x08, 0x0f].contains(kind)) {
+        raise(&mut hca, kind, 1);
+        assert_eq!(poll_one(&mut hca), Ok(None), "type {kind}");
+    }
+    assert_eq!((hca.ecc_errors(), hca.ignored_events()), (1, 253));
 }
 
 #[test]

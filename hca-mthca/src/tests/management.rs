@@ -7,7 +7,7 @@ use mad_core::driver::{
     MadOutcome, PortEvent, SendRequest, WorkId,
 };
 use mad_core::qp::ToReset;
-use mad_core::qp::management::{InitToRtr, ResetToInit};
+use mad_core::qp::management::{InitToInit, InitToRtr, ResetToInit};
 use mad_core::wire::{
     Attribute, AttributeId, Capabilities, Class, DirectedPath, Gid, Lid, Mad, Method, PKey,
     PKeyTable, PortInfo,
@@ -194,6 +194,7 @@ fn the_result_of_modify_qp_is_true_of_qp0_when_the_links_command_is_refused() {
     const INIT_IB: u8 = 0x09;
     const CLOSE_IB: u8 = 0x0a;
     const INIT2RTR_QP: u8 = 0x1a;
+    const INIT2INIT_QP: u8 = 0x2d;
     let count =
         |hca: &Hca, opcode| hca.platform().commands.iter().filter(|c| c.opcode == opcode).count();
     let (init, rtr) = (ResetToInit::new(0, Interface::Smi.qkey()).into(), InitToRtr::new().into());
@@ -206,6 +207,9 @@ fn the_result_of_modify_qp_is_true_of_qp0_when_the_links_command_is_refused() {
         Driver::modify_qp(&mut hca, QP0, &init).unwrap();
         mock(&mut hca).refusal = Some((INIT_IB, 1));
         assert_eq!(Driver::modify_qp(&mut hca, QP0, &rtr), Err(DriverError::Command("INIT_IB", 1)));
+        // The caller's QP is in INIT. The card's is in RTR, where it would refuse the command.
+        Driver::modify_qp(&mut hca, QP0, &InitToInit::new().into()).unwrap();
+        assert_eq!(count(&hca, INIT2INIT_QP), 0);
         Driver::modify_qp(&mut hca, QP0, step).unwrap();
     }
     assert_eq!([INIT2RTR_QP, INIT_IB].map(|opcode| count(&hca, opcode)), [2, 3]);

@@ -44,6 +44,7 @@ pub(super) struct Issued {
     pub opcode: u8,
     pub variant: u8,
     pub object: u32,
+    pub input: u64,
     pub inbox: Vec<u8>,
 }
 
@@ -177,7 +178,7 @@ impl Mock {
         let (opcode, object) = (word as u8, self.registers[&(HCR + 8)]);
         let has_inbox = input != 0 && opcode != 0x12;
         let inbox = if has_inbox { self.memory(input).to_vec() } else { Vec::new() };
-        let issued = Issued { opcode, variant: (word >> 12) as u8 & 0xf, object, inbox };
+        let issued = Issued { opcode, variant: (word >> 12) as u8 & 0xf, object, input, inbox };
         let status = match (self.step(), self.refusal.take_if(|(which, _)| *which == opcode)) {
             (Some(Failure::Hang), _) => return,
             (Some(Failure::Vanish), _) => return self.is_gone = true,
@@ -254,7 +255,10 @@ impl Mock {
                 (0x14, 0) => {
                     data[..8].copy_from_slice(&(NODE_GUID + u64::from(port)).to_be_bytes());
                 }
-                (0x15, _) => (data[8], data[9], data[23], data[31]) = (0xfe, 0x80, 0x68, 2),
+                (0x15, _) => {
+                    (data[8], data[9], data[23]) = (0xfe, 0x80, 0x68);
+                    (data[31], data[35]) = (2, 1 << 4);
+                }
                 (0x16, 0) => data[..2].fill(0xff),
                 _ => {}
             }

@@ -11,14 +11,14 @@ use mad_core::qp::QpType;
 use mad_core::verbs::{
     AddressHandle, Datagram, Handle, Notify, Payload, Region, RemoteAddress, SendWork, WorkKind,
 };
-use mad_core::wire::{QKey, Qpn};
+use mad_core::wire::{QKey, Qpn, Rate};
 use serde_json::{Value, json};
 
 use super::mock::{BUNDLED, Mock, hex};
 use super::schema::*;
 use crate::bus::{Buffer, Bus};
 use crate::dma::Memory;
-use crate::hw::address::{AddressVector, LocalRoute};
+use crate::hw::address::{AddressVector, LocalRoute, StaticRates};
 use crate::hw::wqe::{DataSegment, opcode};
 use crate::queue::{CompletionQueue, EntryRing, Poster, Shape, Slot, pages_for};
 use crate::records::QpRecord;
@@ -98,7 +98,8 @@ impl<'a> Replay<'a> {
         }
         if let Some(av) = case.get("av") {
             let gid_index = av["grh"].get("sgid_index").map_or(0, number) as u8;
-            let local = LocalRoute { route: &route_of(av), gid_index, is_narrow: false };
+            let rate = StaticRates::new(0).code(route_of(av).static_rate(), Rate::GBPS_10);
+            let local = LocalRoute { route: &route_of(av), gid_index, rate };
             let vector = AddressVector::for_datagrams(
                 local,
                 number(&av["port"]) as u8,

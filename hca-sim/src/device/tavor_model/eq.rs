@@ -12,6 +12,8 @@ use super::{Bus, Card};
 
 /// Linux makes room for an event from every CQ, so this follows the limit on CQs.
 const LOG_MAX_EQES: u8 = 25;
+/// The type that MAP_EQ has for a catastrophic error.
+const CATASTROPHE: u8 = 0x08;
 
 #[derive(Clone, Copy)]
 pub(super) enum QpEventType {
@@ -37,7 +39,6 @@ pub(super) enum Event {
     CqError { cqn: u32, error: CqError },
     Qp(Qpn, QpEventType),
     SrqLimit { srqn: u32 },
-    Catastrophe,
     Port { number: u8, is_active: bool },
     Command { token: u16, status: u8, output: u64 },
 }
@@ -53,7 +54,6 @@ impl Event {
             }
             Self::Qp(qpn, news) => (news as u8, qpn.get()),
             Self::SrqLimit { srqn } => (0x14, srqn),
-            Self::Catastrophe => (0x08, 0),
             Self::Port { number, is_active } => {
                 (entry[3], entry[12]) = (if is_active { 4 } else { 1 }, number << 4);
                 (0x09, 0)
@@ -91,6 +91,10 @@ impl EventQueues {
     pub(super) fn new(log_len: u8) -> Self {
         // Drivers differ on whether EQ 0 is reserved, so it is not.
         Self(Table::new(log_len, 0))
+    }
+
+    fn mapped_to(&self, kind: u8) -> Option<u32> {
+        self.0.iter().find(|(_, eq)| eq.types >> kind & 1 != 0).map(|(eqn, _)| eqn)
     }
 
     pub(super) fn find(&mut self, eqn: u32) -> Result<&mut EventQueue, Breach> {
@@ -146,10 +150,16 @@ impl Card {
     /// Gives an event to the EQ that its type is mapped to, and says whether there is one.
     pub(super) fn raise(&mut self, bus: &mut dyn Bus, event: Event) -> bool {
         let entry = event.encode();
-        let mapped = self.hca.eqs.0.iter().find(|(_, eq)| eq.types >> entry[1] & 1 != 0);
-        let Some((eqn, _)) = mapped else { return false };
+        let Some(eqn) = self.hca.eqs.mapped_to(entry[1]) else { return false };
         self.write_eqe(bus, eqn, &entry);
         true
+    }
+
+    /// A catastrophic error fires its EQ, but writes no entry (illumos, `tavor_event.c`).
+    pub(super) fn signal_catastrophe(&mut self) {
+        if let Some(eqn) = self.hca.eqs.mapped_to(CATASTROPHE) {
+            self.fire(eqn);
+        }
     }
 
     /// An entry that cannot be written is lost.
@@ -165,8 +175,14 @@ impl Card {
     }
 
     fn fire_if_due(&mut self, eqn: u32) {
+        if self.hca.eqs.find(eqn).is_ok_and(|eq| eq.ring.unread != 0) {
+            self.fire(eqn);
+        }
+    }
+
+    fn fire(&mut self, eqn: u32) {
         let Some(eq) = self.hca.eqs.0.get_mut(eqn) else { return };
-        if eq.ring.unread == 0 || eq.arming == Arming::Fired {
+        if eq.arming == Arming::Fired {
             return;
         }
         if eq.arming == Arming::Armed {

@@ -4,7 +4,6 @@ use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use super::bytes::put_word;
-use super::eq::Event;
 use super::ring::{ENTRY_LEN, Entry};
 use super::{Bus, Card};
 
@@ -45,8 +44,12 @@ pub enum CardFault {
     Vanish,
     /// A card that vanished is back. It has kept its config space and forgotten all else.
     Return,
-    /// The card fills its error buffer, raises the event and does nothing more until a reset.
+    /// The card fills its error buffer, interrupts and does nothing more until a reset. It writes
+    /// no event.
     CatastrophicError,
+    /// No interrupt message reaches the host, as on a machine that routes MSI-X wrongly. It
+    /// outlasts a reset.
+    LoseInterrupts,
     /// The card writes a CQE of random bytes into one of its CQs, if it has any.
     #[non_exhaustive]
     NonsenseCqe {
@@ -98,6 +101,7 @@ pub(super) struct Planned {
     hangs: Vec<u64>,
     /// Those that write to the host's memory, and so wait to be lent the bus.
     entries: Vec<CardFault>,
+    pub(super) loses_interrupts: bool,
 }
 
 impl Planned {
@@ -143,6 +147,7 @@ impl Card {
                 self.health = Health::Catastrophe;
                 self.planned.entries.push(fault);
             }
+            (CardFault::LoseInterrupts, _) => self.planned.loses_interrupts = true,
             (CardFault::NonsenseCqe { .. } | CardFault::NonsenseEqe { .. }, Health::Sound) => {
                 self.planned.entries.push(fault);
             }
@@ -161,7 +166,7 @@ impl Card {
             match fault {
                 CardFault::NonsenseCqe { seed } => self.write_nonsense_cqe(bus, seed),
                 CardFault::NonsenseEqe { seed } => self.write_nonsense_eqe(bus, seed),
-                _ if self.health == Health::Catastrophe => _ = self.raise(bus, Event::Catastrophe),
+                _ if self.health == Health::Catastrophe => self.signal_catastrophe(),
                 _ => {}
             }
         }

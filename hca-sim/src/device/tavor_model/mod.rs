@@ -283,7 +283,7 @@ impl Card {
 
     /// The address and the data of a message that is due.
     pub(crate) fn take_msix(&mut self) -> Option<(u64, u32)> {
-        self.interrupts.take_message(&self.config)
+        self.interrupts.take_message(&self.config).filter(|_| !self.planned.loses_interrupts)
     }
 
     /// Sends the messages that are due, as the writes that they are.

@@ -48,7 +48,7 @@ pub(crate) struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { ddr: Ddr::Visible, interrupts: Interrupts::Polled, has_write64: true }
+        Self { ddr: Ddr::Visible, interrupts: Interrupts::MsiX, has_write64: true }
     }
 }
 

@@ -166,3 +166,17 @@ fn each_count_of_a_profile_is_lowered_to_its_bound_and_starts_there_if_it_fits()
     }
     assert_eq!(refusal(PROFILE.with_mad_depths(QueueDepths::new(u16::MAX, u16::MAX))), None);
 }
+
+#[test]
+fn a_catastrophe_is_noticed_from_its_interrupt() {
+    let interrupting = setups().filter(|setup| setup.interrupts != Interrupts::Polled);
+    for setup in interrupting.chain([Setup::default()]) {
+        let mut fabric = fabric(setup);
+        fabric.bring_up().unwrap();
+        let host = fabric.first_host();
+        fabric.tavor(host).unwrap().inject(CardFault::CatastrophicError);
+        fabric.run_for(Duration::from_micros(1));
+        let fault = fabric.tavor(host).unwrap().0.fault();
+        assert!(fault.is_some_and(|fault| fault.to_string().contains("catastrophic")), "{setup:?}");
+    }
+}

@@ -132,10 +132,11 @@ fn a_planned_failure_outlasts_a_reset_and_a_hang_does_not() {
 fn a_catastrophe_lasts_until_a_reset() {
     let mut host = Host::probed();
     assert_eq!(host.read(0x8_2a50), 0);
+    host.write(0x8_070c, !0);
     host.card.inject(CardFault::CatastrophicError);
     host.pump();
     assert_ne!(host.read(0x8_2a50), 0);
-    assert_eq!(host.events(2), [(0x08, 0)]);
+    assert_eq!((host.read(0x8_0704), host.events(2)), (1 << 2, vec![]));
     host.write(0xf_0010, 1);
     host.configure();
     assert_eq!(host.read(0x8_2a50), 0);
