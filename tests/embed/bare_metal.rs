@@ -120,6 +120,20 @@ fn it_runs_with_no_peer_on_a_card_with_hidden_ddr() {
 }
 
 #[test]
+fn it_repeats_a_restart_that_fails() {
+    let lab = lab();
+    let _opensm = start_opensm(&lab);
+    let mut metal = Metal { console: Metal::start(&lab, Ddr::Visible, ""), lab: lab.clone() };
+    metal.console.read_until("ready");
+    let card = lab.port(NODE);
+    lab.fabric().card_mut(card).unwrap().inject(CardFault::CatastrophicError);
+    lab.fabric().card_mut(card).unwrap().inject(CardFault::fail_command(1, 1));
+    metal.console.read_until("restarting the card: the firmware ended SYS_EN");
+    checks::answers_the_tools(&lab, NODE, "bare-metal");
+    metal.quit();
+}
+
+#[test]
 fn it_names_a_bad_option() {
     let output = Metal::start(&lab(), Ddr::Visible, "peer=host2").succeed();
     assert!(output.contains("peer= takes a number"), "{output}");

@@ -207,6 +207,20 @@ fn it_polls_where_there_is_no_msix() {
 }
 
 #[test]
+fn it_polls_and_says_so_where_msix_never_arrives() {
+    let lab = lab();
+    let _opensm = start_opensm(&lab);
+    let mut linux = Linux::boot(&lab, "");
+    linux.inject(CardFault::LoseInterrupts);
+    linux.run("insmod mthca_echo.ko");
+    checks::answers_the_tools(&lab, NODE, "mthca_echo");
+    linux.await_counter("card.interrupts_missing", 1);
+    linux.unload();
+    lab.assert_no_breaches(NODE);
+    linux.shut_down(&["MSI-X interrupts do not arrive"]);
+}
+
+#[test]
 fn a_card_that_fails_leaves_nothing_behind() {
     let lab = lab();
     let mut linux = Linux::boot(&lab, "");

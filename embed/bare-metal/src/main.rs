@@ -52,7 +52,7 @@ fn run(Board { command_line, clock, pci, dma, memory }: Board) -> Option<()> {
     say("ready; press c for the counters, or q to quit");
 
     loop {
-        if !node.poll(now()).map_err(say).ok()? {
+        if !node.poll(now()) {
             clock.sleep(NAP);
         }
         match Serial.read() {

@@ -1,6 +1,7 @@
 //! The card, the stack on its ports, and the services. All their memory is sized here.
 
 use core::fmt;
+use core::time::Duration;
 
 use embed_services::{EchoServer, Ping, write_port_counters};
 use hca_mthca::{Mthca, PAGE_LEN, Platform, Profile};
@@ -34,6 +35,8 @@ pub const MEMORY_LEN: usize = PROFILE.arena_len() + PORTS * LIMITS.arena_len();
 pub const DMA_PAGES: usize = 32;
 /// The most of each kind of work in one poll.
 const BUDGET: usize = 16;
+/// How often the card's health is checked. A card that is polled gives no other sign of an error.
+const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
 type Arena = &'static mut [u8];
 pub type NodeStack = Stack<Arena, Ports, [SaSlot; SA_SLOTS], [CmSlot; CM_SLOTS]>;
@@ -59,6 +62,7 @@ pub struct Node<P: Platform> {
     /// For each open port, with the state that was last reported.
     pings: [Option<(Ping, PortState)>; PORTS],
     caller: Option<Caller>,
+    next_check: Instant,
 }
 
 impl<P: Platform> Node<P> {
@@ -86,7 +90,7 @@ impl<P: Platform> Node<P> {
         let stack = Stack::new(Ports(ports, PORTS.min(card.limits().port_count().into())))
             .with_sa(SaClient::new([SaSlot::EMPTY; SA_SLOTS]))
             .with_cm(Cm::new([CmSlot::EMPTY; CM_SLOTS], seed));
-        let mut node = Self { card, stack, pings: Default::default(), caller };
+        let mut node = Self { card, stack, pings: Default::default(), caller, next_check: now() };
         node.open(now())?;
         Ok(node)
     }
@@ -109,16 +113,32 @@ impl<P: Platform> Node<P> {
             self.stack.poll(now, &mut self.card, BUDGET);
         }
         self.stack.close(&mut self.card, |_, _, _| {});
+        self.pings = Default::default();
     }
 
-    /// Does what there is to do, and says whether to poll again at once.
-    pub fn poll(&mut self, now: Instant) -> Result<bool, Error> {
-        // Idle polls look at the card's health by themselves.
-        if let Some(fault) = self.card.fault() {
+    /// Mends what the ports cannot. Whatever fails here is tried again at the next check.
+    fn check(&mut self, now: Instant) -> Result<(), Error> {
+        if let Err(fault) = self.card.check_health() {
             say(format_args!("restarting the card: {fault}"));
             self.close(now);
             self.card.restart()?;
-            self.open(now)?;
+        }
+        if self.pings[0].is_none() {
+            self.open(now).inspect_err(|_| self.close(now))?;
+        }
+        for number in 1..=PORTS as u8 {
+            if let Some(port) = self.stack.port(number) {
+                port.rebuild();
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what there is to do, and says whether to poll again at once.
+    pub fn poll(&mut self, now: Instant) -> bool {
+        if now >= self.next_check {
+            self.check(now).unwrap_or_else(say);
+            self.next_check = now + CHECK_PERIOD;
         }
         let work = self.stack.poll(now, &mut self.card, BUDGET);
         for (number, (ping, reported)) in (1..).zip(self.pings.iter_mut().flatten()) {
@@ -132,7 +152,7 @@ impl<P: Platform> Node<P> {
         if let Some(caller) = &mut self.caller {
             caller.poll(now, &mut self.stack, &mut self.card);
         }
-        Ok(work != 0 || self.stack.next_deadline().is_some_and(|deadline| deadline <= now))
+        work != 0 || self.stack.next_deadline().is_some_and(|deadline| deadline <= now)
     }
 
     pub fn platform(&self) -> &P {
@@ -140,6 +160,8 @@ impl<P: Platform> Node<P> {
     }
 
     pub fn write_counters(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        writeln!(out, "card.ecc_errors {}", self.card.ecc_errors())?;
+        writeln!(out, "card.ignored_events {}", self.card.ignored_events())?;
         self.stack.ports().try_for_each(|port| write_port_counters(out, port))?;
         writeln!(out, "echo.messages {}", self.caller.as_ref().map_or(0, Caller::echoed))
     }

@@ -6,7 +6,7 @@ use core::fmt;
 use core::time::Duration;
 
 use embed_services::{write_port_counters, EchoServer};
-use hca_mthca::{Mthca, Profile, PAGE_LEN};
+use hca_mthca::{InterruptStatus, Mthca, Profile, PAGE_LEN};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 use kernel::time::Ktime;
@@ -38,7 +38,7 @@ const CM_SLOTS: usize = 1 + 2 * EchoServer::CONNECTIONS;
 
 /// The most of each kind of work in one run, after which the mutex and the CPU are let go.
 const BUDGET: usize = 64;
-/// How often the card's health is checked. A dead card raises no interrupt.
+/// How often the card's health is checked. One that has vanished raises no interrupt.
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// The pause between polls without an interrupt. The work queue rounds it up to a tick.
 const POLL_PERIOD: Duration = Duration::from_millis(1);
@@ -56,6 +56,8 @@ pub(crate) struct Node {
     device: Arc<pci::Device>,
     next_check: Instant,
     restarts: u64,
+    /// The card's count at the last check.
+    ecc_errors: u32,
 }
 
 fn now() -> Instant {
@@ -98,7 +100,15 @@ impl Node {
     pub(crate) fn start(device: Arc<pci::Device>, platform: LinuxPlatform) -> Result<Self> {
         let card = start_card(&device, platform)?;
         let stack = make_stack(card.limits().port_count())?;
-        let mut node = Self { services: None, stack, card, device, next_check: now(), restarts: 0 };
+        let mut node = Self {
+            services: None,
+            stack,
+            card,
+            device,
+            next_check: now(),
+            restarts: 0,
+            ecc_errors: 0,
+        };
         node.open()?;
         Ok(node)
     }
@@ -125,10 +135,11 @@ impl Node {
 
     /// Does what there is to do, and says how long it can wait if no interrupt comes.
     pub(crate) fn run(&mut self, was_interrupted: bool) -> Duration {
+        let was_running = self.card.fault().is_none();
         if was_interrupted {
             self.card.handle_interrupt();
         }
-        if now() >= self.next_check {
+        if now() >= self.next_check || (was_running && self.card.fault().is_some()) {
             self.check();
             self.next_check = now() + CHECK_PERIOD;
         }
@@ -136,7 +147,9 @@ impl Node {
         if let Some(services) = &mut self.services {
             services.poll(now(), &self.device, &mut self.stack, &mut *self.card);
         }
-        let will_interrupt = self.card.platform().has_interrupt() && self.arm().is_ok();
+        // MSI-X can be set up and yet never arrive, so polling goes on until it has.
+        let will_interrupt =
+            self.arm().is_ok() && self.card.interrupt_status() == InterruptStatus::Working;
         let is_failed = self.services.is_none() || self.card.fault().is_some();
         let wake = if will_interrupt || is_failed { self.next_check } else { now() + POLL_PERIOD };
         self.stack.next_deadline().map_or(wake, |deadline| deadline.min(wake)).since(now())
@@ -150,7 +163,17 @@ impl Node {
 
     /// Mends what the ports cannot. Whatever fails here is tried again at the next check.
     fn check(&mut self) {
-        if let Err(fault) = self.card.check_health() {
+        let was_missing = self.is_interrupt_missing();
+        let health = self.card.check_health();
+        if self.is_interrupt_missing() && !was_missing {
+            self.device
+                .error(format_args!("MSI-X interrupts do not arrive; polling at every tick"));
+        }
+        let ecc_errors = self.card.ecc_errors();
+        if core::mem::replace(&mut self.ecc_errors, ecc_errors) != ecc_errors {
+            self.device.error(format_args!("the card's memory has had {ecc_errors} ECC errors"));
+        }
+        if let Err(fault) = health {
             self.device.error(format_args!("restarting the card: {fault}"));
             self.restarts += 1;
             self.close();
@@ -168,8 +191,15 @@ impl Node {
         }
     }
 
+    fn is_interrupt_missing(&self) -> bool {
+        self.card.interrupt_status() == InterruptStatus::Missing
+    }
+
     pub(crate) fn write_counters(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         writeln!(out, "card.restarts {}", self.restarts)?;
+        writeln!(out, "card.ecc_errors {}", self.card.ecc_errors())?;
+        writeln!(out, "card.ignored_events {}", self.card.ignored_events())?;
+        writeln!(out, "card.interrupts_missing {}", u8::from(self.is_interrupt_missing()))?;
         self.services.as_ref().map_or(Ok(()), |services| services.write_counters(out))?;
         self.stack.ports().try_for_each(|port| write_port_counters(out, port))
     }

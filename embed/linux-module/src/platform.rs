@@ -30,10 +30,6 @@ impl LinuxPlatform {
         Ok(Self { interrupt: None, handler, registers, doorbells, device })
     }
 
-    pub(crate) fn has_interrupt(&self) -> bool {
-        self.interrupt.is_some()
-    }
-
     fn window(&self, bar: Bar) -> &pci::Window {
         match bar {
             Bar::Registers => &self.registers,

@@ -10,6 +10,9 @@
 .code32
 .global pvh_entry
 pvh_entry:
+    mov eax, offset stack_guard     # Unmapped, so that an overflow of the stack resets the CPU.
+    shr eax, 21
+    mov dword ptr [pages + eax * 8], 0
     mov eax, offset top_table
     mov cr3, eax
     mov eax, cr4
@@ -31,7 +34,7 @@ long_mode:
     mov ds, eax
     mov es, eax
     mov ss, eax
-    lea rsp, [rip + stack_top]
+    lea rsp, [rip + stack_bottom + {stack_len}]
     mov edi, ebx
     call {start}
 
@@ -65,8 +68,3 @@ gdt:
 gdt_pointer:
     .short 15
     .long gdt
-
-.section .bss.boot, "aw", @nobits
-    .balign 16
-    .skip {stack_len}
-stack_top:

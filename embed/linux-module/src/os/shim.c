@@ -35,6 +35,17 @@ static void remove(struct pci_dev *pdev)
 	mthca_echo_remove(pci_get_drvdata(pdev));
 }
 
+/* The card would lose its firmware's state, and the driver would not know. */
+static int refuse_suspend(struct device *dev)
+{
+	dev_err(dev, "cannot suspend; unbind the card first\n");
+	return -EBUSY;
+}
+
+static const struct dev_pm_ops pm_ops = {
+	.prepare = refuse_suspend,
+};
+
 static const struct pci_device_id ids[] = {
 	{ PCI_VDEVICE(MELLANOX, PCI_DEVICE_ID_MELLANOX_TAVOR) },
 	{ }
@@ -46,6 +57,7 @@ static struct pci_driver driver = {
 	.id_table = ids,
 	.probe = probe,
 	.remove = remove,
+	.driver.pm = &pm_ops,
 };
 
 int shim_register(void)
