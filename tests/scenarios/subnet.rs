@@ -145,3 +145,13 @@ fn a_sweep_that_gets_no_answers_says_where() {
         "Get(NodeInfo) modifier 0 at path 0,1: no response came before the last timeout"
     );
 }
+
+#[test]
+fn paths_over_the_fastest_links_have_their_rate_codes() {
+    for (link, code) in [("4xXDR", 23), ("12xNDR", 24), ("8xXDR", 25), ("12xXDR", 25)] {
+        let topology =
+            format!("Hca 1 \"a\"\n[1] \"b\"[1] {link}\n\nHca 1 \"b\"\n").parse().unwrap();
+        let mut lab = Lab::on(Fabric::new(topology, 1), "b", "a");
+        assert_eq!(lab.fabric.path(lab.client, lab.server).unwrap().rate().get(), code, "{link}");
+    }
+}

@@ -87,15 +87,17 @@ unordered_code! {
         GBPS_400 = 21, "400 Gb/s";
         GBPS_600 = 22, "600 Gb/s";
         GBPS_800 = 23, "800 Gb/s";
+        GBPS_1200 = 24, "1200 Gb/s";
+        GBPS_1600 = 25, "1600 Gb/s";
     }
 }
 
 impl Rate {
     /// The nominal Gb/s, rounded down; `None` for [`PORT`](Self::PORT) or an unknown code.
     pub fn gigabits(self) -> Option<u32> {
-        const FROM_CODE_2: [u16; 22] = [
+        const FROM_CODE_2: [u16; 24] = [
             2, 10, 30, 5, 20, 40, 60, 80, 120, 14, 56, 112, 168, 25, 100, 200, 300, 28, 50, 400,
-            600, 800,
+            600, 800, 1200, 1600,
         ];
         FROM_CODE_2.get(usize::from(self.0.wrapping_sub(2))).map(|&gigabits| gigabits.into())
     }
@@ -130,11 +132,11 @@ mod tests {
 
     #[test]
     fn each_rate_is_as_fast_as_its_name_says() {
-        for rate in (2..=23).map(Rate::new) {
+        for rate in (2..=25).map(Rate::new) {
             let named = rate.to_string().split(['.', ' ']).next().unwrap().parse().ok();
             assert_eq!(rate.gigabits(), named);
             assert_eq!(Rate::at_most(named.unwrap()), rate);
-            assert!(rate < Rate::new(24));
+            assert!(rate < Rate::new(26));
         }
         assert_eq!(Rate::at_most(0), Rate::GBPS_2_5);
     }
