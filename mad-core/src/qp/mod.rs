@@ -2,7 +2,7 @@
 //!
 //! There are two ways to describe a `modify_qp`. A builder for each transition, in [`rc`], [`uc`],
 //! [`ud`] and [`management`], takes the required attributes as arguments and offers only the legal
-//! options, so the wrong call does not compile:
+//! options, so a wrong set of attributes does not compile:
 //!
 //! ```compile_fail,E0599
 //! use mad_core::{qp::rc, wire::Mtu};
