@@ -12,4 +12,9 @@ pub(crate) trait Task {
     fn next_deadline(&self) -> Option<Instant> {
         None
     }
+
+    /// Whether the fabric may drop it.
+    fn is_finished(&self) -> bool {
+        false
+    }
 }

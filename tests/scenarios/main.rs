@@ -16,3 +16,4 @@ mod sa;
 mod storm;
 mod subnet;
 mod tavor;
+mod waiting;

@@ -9,6 +9,15 @@ use super::schedule::SimEvent;
 use crate::device::chip::Arrival;
 use crate::topology::PortId;
 
+const DAY: Duration = Duration::from_secs(86_400);
+/// A limit this long is no limit. The clock's 64 bits of nanoseconds hold 584 years.
+const CENTURY: Duration = DAY.saturating_mul(36_525);
+const LIFETIME: Duration = CENTURY.saturating_mul(5);
+/// Longer than the slowest exchange of the protocols: a CM message's 16 tries of 2.4 hours each.
+const SETTLING_TIME: Duration = DAY.saturating_mul(2);
+/// So many events after that are taken for periodic timers, which would never end (policy).
+const MAX_LATE_EVENTS: u32 = 100_000;
+
 impl Fabric {
     /// The virtual time. It starts at zero, and moves only in calls that say so.
     pub fn now(&self) -> Instant {
@@ -36,19 +45,34 @@ impl Fabric {
         self.nodes[port.node()].running().map_or(0, |running| running.activity)
     }
 
-    /// Lets this much time pass. Idle time costs nothing.
+    /// Lets this much time pass. Idle time costs nothing. A century or more is
+    /// [no limit](Self::run_until).
+    #[track_caller]
     pub fn run_for(&mut self, duration: Duration) {
         self.run_until(duration, |_| false);
     }
 
     /// Lets time pass until `is_done` says so, and returns whether that was within `limit`. It is
     /// asked first, and then after each thing that happens.
+    ///
+    /// A limit of a century or more, such as [`Duration::MAX`], is no limit, here and in every call
+    /// that waits. Such a wait gives up when nothing is left to happen, and the clock stays at the
+    /// last event. If periodic timers keep the fabric busy, it gives up after two days and 100,000
+    /// more events.
+    ///
+    /// # Panics
+    ///
+    /// If the wait could take the clock past 500 years.
+    #[track_caller]
     pub fn run_until(
         &mut self,
         limit: Duration,
         mut is_done: impl FnMut(&mut Self) -> bool,
     ) -> bool {
-        let end = self.now + limit;
+        let is_unlimited = limit >= CENTURY;
+        let (end, late) = (self.now + limit.min(CENTURY), self.now + SETTLING_TIME);
+        assert!(end <= Instant::ZERO + LIFETIME, "virtual time ends after 500 years");
+        let mut late_events = 0;
         loop {
             if is_done(self) {
                 return true;
@@ -63,8 +87,14 @@ impl Fabric {
                     return true;
                 }
             }
+            late_events += u32::from(is_unlimited && self.now > late);
+            if late_events > MAX_LATE_EVENTS {
+                return false;
+            }
             let Some((time, event)) = self.schedule.take(end) else {
-                self.now = self.now.max(end);
+                if !is_unlimited {
+                    self.now = self.now.max(end);
+                }
                 return false;
             };
             self.now = self.now.max(time);
@@ -99,9 +129,8 @@ impl Fabric {
             SimEvent::Release(port) => self.release(port),
             SimEvent::Link(port, change) => self.change_link(port, change),
             SimEvent::Wake(node) => {
-                if self.nodes[node].wake_at.take_if(|at| *at <= self.now).is_some() {
-                    self.settle(node);
-                }
+                self.nodes[node].wakes.pop();
+                self.settle(node);
             }
         }
     }
@@ -120,8 +149,8 @@ impl Fabric {
 
     /// Has the node visited at `at`, unless it will be sooner.
     pub(super) fn wake(&mut self, node: usize, at: Instant) {
-        if self.nodes[node].wake_at.is_none_or(|planned| at < planned) {
-            self.nodes[node].wake_at = Some(at);
+        if self.nodes[node].wakes.last().is_none_or(|&planned| at < planned) {
+            self.nodes[node].wakes.push(at);
             self.schedule.add(at, SimEvent::Wake(node));
         }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use mad_core::cm::{Cm, CmSlot};
 use mad_core::sa::{SaClient, SaSlot};
 use mad_core::{Instant, Limits, PortConfig, Stack, StackPort};
+use smallvec::SmallVec;
 
 use super::DriverKind;
 use crate::arena::Arena;
@@ -37,8 +38,8 @@ pub(crate) struct Node {
     card: Option<Box<PciCard>>,
     pub(super) driver: DriverKind,
     pub(super) setup: Setup,
-    /// When the event queue will next visit it.
-    pub(super) wake_at: Option<Instant>,
+    /// Its `Wake` events in the schedule, the latest first, so that none is added twice.
+    pub(super) wakes: SmallVec<[Instant; 2]>,
 }
 
 pub(crate) struct Running {
@@ -59,7 +60,7 @@ impl Node {
             card: None,
             driver: DriverKind::Sim,
             setup: Setup::default(),
-            wake_at: None,
+            wakes: SmallVec::new(),
         }
     }
 
@@ -189,6 +190,9 @@ impl Running {
                 if let Some(port) = self.stack.port(*number) {
                     by_tasks += task.borrow_mut().poll(now, port);
                 }
+            }
+            if by_tasks != 0 {
+                self.tasks.retain(|(_, task)| !task.borrow().is_finished());
             }
             self.activity += (by_stack + by_tasks) as u64;
             let is_hardware_busy = self.driver.device.run();

@@ -65,7 +65,8 @@ impl Fabric {
     }
 
     /// Has the fabric give the agent's events to a handler as they come, so that it can answer
-    /// while time passes. The fabric keeps the handler, so share what it records through an `Rc`.
+    /// while time passes. The fabric keeps the handler until its agent closes, so share
+    /// what it records through an `Rc`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -101,7 +102,7 @@ impl Fabric {
     #[track_caller]
     pub fn attach(&mut self, port: PortId, agent: AgentId, handler: impl Handler<Arena> + 'static) {
         self.port(port);
-        self.spawn(port, Rc::new(RefCell::new(Attached { agent, handler })));
+        self.spawn(port, Rc::new(RefCell::new(Attached { agent, handler, is_closed: false })));
     }
 
     #[track_caller]
@@ -118,10 +119,18 @@ impl Fabric {
 struct Attached<H> {
     agent: AgentId,
     handler: H,
+    is_closed: bool,
 }
 
 impl<H: Handler<Arena>> Task for Attached<H> {
     fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
-        port.dispatch(self.agent, &mut self.handler, 64)
+        let events = port.dispatch(self.agent, &mut self.handler, 64);
+        // An agent's id is stale once its last event has been taken.
+        self.is_closed = events != 0 && port.dropped_requests(self.agent).is_err();
+        events
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_closed
     }
 }

@@ -11,6 +11,8 @@ use crate::topology::PortId;
 
 /// Longer than a MAD takes across an idle cable, and shorter than any timer (policy).
 const SOON_NANOS: u64 = 2000;
+/// Where sums of time saturate.
+const NEVER: Instant = Instant::from_nanos(u64::MAX);
 
 pub(super) enum SimEvent {
     /// A packet reaches the end of a cable, unless the link has gone down since `link_epoch`.
@@ -89,7 +91,7 @@ impl Schedule {
         let is_soon = at.as_nanos().saturating_sub(self.present.as_nanos()) <= SOON_NANOS;
         if is_soon && self.line.back().is_none_or(|last| last.at <= at) {
             self.line.push_back(entry);
-        } else {
+        } else if at != NEVER {
             self.others.push(entry);
         }
     }

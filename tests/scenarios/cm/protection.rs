@@ -14,6 +14,7 @@ on_both_drivers!(
     a_local_port_that_goes_down_is_left_at_once,
     an_alternate_with_too_small_an_mtu_is_not_loaded,
     while_all_is_well_it_only_asks_at_its_interval,
+    a_wait_without_limit_ends_though_it_keeps_asking,
     a_silent_sa_changes_nothing,
     paths_that_differ_only_by_the_lmc_are_kept,
     after_a_rescue_to_a_changed_alternate_the_old_ports_become_the_alternate,
@@ -178,6 +179,13 @@ fn while_all_is_well_it_only_asks_at_its_interval(driver: DriverKind) {
     rig.cm(link.a.host).destroy(link.a_id).unwrap();
     rig.assert_nothing_leaks();
     assert_eq!(rig.questions(), 6);
+}
+
+fn a_wait_without_limit_ends_though_it_keeps_asking(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let Link { a, p, .. } = rig.protected();
+    assert!(rig.fabric.next_cm_event(a.host, Duration::MAX).is_none());
+    assert!(rig.carries(a, p, 2));
 }
 
 fn a_silent_sa_changes_nothing(driver: DriverKind) {
