@@ -50,7 +50,9 @@ const EXTENDED: [PortCounter; 8] = [
 /// has [`Management`].
 ///
 /// It answers ClassPortInfo, PortCounters and PortCountersExtended, for one port or for all. The
-/// two attributes show the same counters, so clearing one in either clears it in both.
+/// two attributes show the same counters, so clearing one in either clears it in both. An
+/// adapter's ports can be in different subnets, so there a Set clears only the port at which it
+/// arrived, and one that selects another is refused.
 #[derive(Debug)]
 pub struct Pma {
     agent: AgentId,
@@ -122,7 +124,7 @@ fn answer(
             let mut ports = Selection::new(device, port, counters.port_select())?;
             if is_set {
                 let upper = u32::from(counters.counter_select2()) << 16;
-                ports.clear(&BASIC, upper | u32::from(counters.counter_select()));
+                ports.clear(&BASIC, upper | u32::from(counters.counter_select()))?;
             }
             ports.read_basic(&mut counters);
             reply.set_attribute(&counters);
@@ -131,7 +133,7 @@ fn answer(
             let mut counters: PortCountersExtended = request.attribute();
             let mut ports = Selection::new(device, port, counters.port_select())?;
             if is_set {
-                ports.clear(&EXTENDED, counters.counter_select().into());
+                ports.clear(&EXTENDED, counters.counter_select().into())?;
             }
             ports.read_extended(&mut counters);
             reply.set_attribute(&counters);
@@ -145,26 +147,35 @@ fn answer(
 struct Selection<'a> {
     device: &'a mut dyn Management,
     ports: RangeInclusive<u8>,
+    /// On an adapter, the port at which the request arrived.
+    own: Option<u8>,
 }
 
 impl<'a> Selection<'a> {
     fn new(device: &'a mut dyn Management, own: u8, port_select: u8) -> Result<Self, Status> {
         let node = device.node_info(own);
+        let is_adapter = node.node_type() != NodeType::SWITCH;
         let ports = match port_select {
             PortCounters::ALL_PORTS => 1..=node.port_count(),
-            0 if node.node_type() != NodeType::SWITCH => own..=own,
+            0 if is_adapter => own..=own,
             port if port <= node.port_count() => port..=port,
             _ => return Err(Status::INVALID_FIELD),
         };
-        Ok(Self { device, ports })
+        Ok(Self { device, ports, own: is_adapter.then_some(own) })
     }
 
-    fn clear(&mut self, counters: &[PortCounter], select: u32) {
+    fn clear(&mut self, counters: &[PortCounter], select: u32) -> Result<(), Status> {
+        let ports = match self.own {
+            None => self.ports.clone(),
+            Some(own) if self.ports.contains(&own) => own..=own,
+            Some(_) => return Err(Status::INVALID_FIELD),
+        };
         for (bit, &counter) in (0..u32::BITS).zip(counters) {
             if select.wrapping_shr(bit) & 1 != 0 {
-                self.ports.clone().for_each(|port| self.device.clear_counter(port, counter));
+                ports.clone().for_each(|port| self.device.clear_counter(port, counter));
             }
         }
+        Ok(())
     }
 
     /// The sum over the ports, stopped at all ones of a field this wide.

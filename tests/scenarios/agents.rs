@@ -2,7 +2,7 @@
 
 use hca_sim::topology::PortId;
 use hca_sim::{Aim, DriverKind, Fault};
-use mad_core::driver::PortEvent;
+use mad_core::driver::{InvalidField, PortEvent};
 use mad_core::wire::*;
 use mad_core::*;
 
@@ -13,9 +13,11 @@ on_both_drivers![
     the_m_key_lapses_a_lease_after_a_violation,
     violations_stop_at_all_ones,
     bad_ports_blocks_and_values_are_invalid_fields,
+    a_refused_set_names_its_field,
     sets_become_port_events,
     sm_info_and_vendor_attributes_go_to_agents,
     a_trap_repeats_until_it_is_repressed,
+    trap_256_has_the_route_of_a_directed_smp,
     counters_count_and_are_cleared_by_selection,
     a_permissive_smp_is_on_vl15_with_a_permissive_source,
     a_combined_route_reaches_behind_a_switch,
@@ -88,6 +90,7 @@ fn the_m_key_lapses_a_lease_after_a_violation(driver: DriverKind) {
         );
         lab.fabric.run_for(ms(2000));
     }
+    assert_eq!(lab.fabric.port_info(lab.server).m_key_protection(), 0);
     assert_eq!(lab.get_port_info(1).map(|info| info.m_key()), Some(KEY));
 }
 
@@ -140,6 +143,36 @@ fn bad_ports_blocks_and_values_are_invalid_fields(driver: DriverKind) {
     let bad_port =
         lab.performance(lab.server, Method::GET, PortCounters::default().set_port_select(2));
     assert_eq!(bad_port.status(), invalid);
+}
+
+fn a_refused_set_names_its_field(driver: DriverKind) {
+    use InvalidField as F;
+    let mut lab = Lab::new(driver);
+    assert_eq!(lab.fabric.refused_field(lab.server), None);
+    let mut check = |field, edit: fn(&mut PortInfo) -> &mut PortInfo| {
+        assert_eq!(lab.set_port_info(0, edit), Some(Status::INVALID_FIELD), "{field}");
+        assert_eq!(lab.fabric.refused_field(lab.server), Some(field));
+    };
+    check(F::LID, |info| info.set_lid(Lid::PERMISSIVE));
+    check(F::SM_LID, |info| info.set_sm_lid(Lid::PERMISSIVE));
+    check(F::WIDTH_ENABLED, |info| info.set_width_enabled(LinkWidths::X12));
+    check(F::SPEED_ENABLED, |info| info.set_speed_enabled(LinkSpeeds::from_bits_retain(8)));
+    check(F::EXTENDED_SPEED_ENABLED, |info| info.set_extended_speed_enabled(ExtendedSpeeds::NDR));
+    check(F::EXTENDED_SPEED2_ENABLED, |info| {
+        info.set_extended_speed2_enabled(ExtendedSpeeds2::XDR)
+    });
+    check(F::NEIGHBOR_MTU, |info| info.set_neighbor_mtu(Mtu::new(6)));
+    check(F::OPERATIONAL_VLS, |info| info.set_operational_vls(5));
+    check(F::STATE, |info| info.set_state(PortState::ARMED));
+    check(F::PHYSICAL_STATE, |info| info.set_physical_state(PhysicalState::LINK_UP));
+    check(F::LINK_DOWN_DEFAULT_STATE, |info| {
+        info.set_link_down_default_state(PhysicalState::DISABLED)
+    });
+
+    let mut set = Mad::directed_smp(Method::SET, AttributeId::SWITCH_INFO, 0, &path(&[1]));
+    lab.smp(*set.set_attribute(SwitchInfo::default().set_linear_top(Lid::PERMISSIVE)), 0);
+    let field = lab.fabric.refused_field(lab.fabric.find("leaf1").unwrap()).unwrap();
+    assert_eq!(field.to_string(), "LinearFDBTop is not below LinearFDBCap");
 }
 
 fn sets_become_port_events(driver: DriverKind) {
@@ -219,6 +252,40 @@ fn a_trap_repeats_until_it_is_repressed(driver: DriverKind) {
         (TrapNumber::BAD_M_KEY, lab.fabric.lid(lab.server))
     );
     assert_eq!(notice.details()[14..22], 0x99u64.to_be_bytes());
+}
+
+fn trap_256_has_the_route_of_a_directed_smp(driver: DriverKind) {
+    let mut lab = Lab::new(driver);
+    lab.set_port_info(0, |info| info.set_m_key(KEY));
+    let packets = tap(&mut lab.fabric);
+    let mut details_after = |hops: &[u8]| {
+        let set = Mad::directed_smp(Method::SET, AttributeId::PORT_INFO, 0, &path(hops));
+        assert_eq!(lab.smp(set, 1), None);
+        let mut mads = packets.take().into_iter().filter_map(|(.., packet)| packet.mad());
+        let trap = mads.rfind(|mad| mad.method() == Method::TRAP).unwrap();
+        trap.attribute::<Notice>().details().to_vec()
+    };
+    let details = details_after(&[1, 3]);
+    assert_eq!((&details[4..6], &details[23..28]), (&[0xff, 0xff][..], &[0x82, 0, 2, 1, 0][..]));
+}
+
+#[test]
+fn trap_256_says_that_a_long_route_is_cut() {
+    let mut text = String::from(
+        "Hca 1 \"near\"\n[1] \"s0\"[1]\nHca 1 \"far\"\n[1] \"s39\"[2]\nSwitch 2 \"s39\"\n",
+    );
+    text.extend((0..39).map(|n| format!("Switch 2 \"s{n}\"\n[2] \"s{}\"[1]\n", n + 1)));
+    let mut lab = Lab::on(hca_sim::Fabric::new(text.parse().unwrap(), 1), "near", "far");
+    let mut hops = [2; 41];
+    hops[0] = 1;
+    let mut set = Mad::directed_smp(Method::SET, AttributeId::PORT_INFO, 0, &path(&hops));
+    let mut info = lab.fabric.port_info(lab.server);
+    set.set_attribute(info.set_physical_state(PhysicalState::NO_CHANGE).set_m_key(KEY));
+    let packets = tap(&mut lab.fabric);
+    assert_eq!([0, 0].map(|key| lab.smp(set, key).is_some()), [true, false]);
+    let mut mads = packets.take().into_iter().filter_map(|(.., packet)| packet.mad());
+    let notice: Notice = mads.find(|mad| mad.method() == Method::TRAP).unwrap().attribute();
+    assert_eq!((notice.details()[23], &notice.details()[25..]), (0xc0 | 29, &[1; 29][..]));
 }
 
 fn counters_count_and_are_cleared_by_selection(driver: DriverKind) {

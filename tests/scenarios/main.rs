@@ -16,4 +16,5 @@ mod sa;
 mod storm;
 mod subnet;
 mod tavor;
+mod two_subnets;
 mod waiting;

@@ -95,6 +95,29 @@ fn with_an_m_key() {
 }
 
 #[test]
+fn an_m_key_guards_its_port_from_the_adapters_other_subnet() {
+    let topology =
+        "Hca 1 \"sm\"\n[1] \"dual\"[1]\nHca 1 \"other\"\n[1] \"dual\"[2]\nHca 2 \"dual\"\n";
+    for driver in crate::DRIVERS {
+        let lab = Lab::serve(topology.parse().unwrap(), driver);
+        let mut opensm = lab.start_opensm("sm", "m_key 0x1234\nm_key_protection_level 2", "");
+        opensm.await_log("SUBNET UP");
+        let read = || lab.run("sm", "smpquery --m_key 0x1234 -D portinfo 0,1 1");
+        let before = read();
+        for line in ["smpquery -t 50 -K -D portinfo 0,1 1", "ibportstate -t 50 -D 0,1 1 lid 99"] {
+            assert!(!lab.start("other", line).wait().success(), "{line}");
+        }
+        opensm.await_log("num:256");
+        for change in ["lid 99", "disable"] {
+            lab.run("other", &format!("ibportstate --m_key 0x1234 -D 0,1 1 {change}"));
+        }
+        for name in ["Lid", "PhysLinkState"] {
+            assert_eq!(field(&read(), name), field(&before, name));
+        }
+    }
+}
+
+#[test]
 fn with_partitions() {
     on_both_drivers(|lab| {
         let guid = |node| lab.run(node, "ibstat --port_list").trim().to_owned();

@@ -140,7 +140,7 @@ impl Card<'_> {
         let (attribute, modifier) = (request.attribute_id(), request.modifier());
         match attribute {
             AttributeId::PORT_INFO => {
-                // The modifier may name the other port.
+                // The modifier may name the other port, whose clients are not this SM's.
                 let named = Some(modifier as u8).filter(|&named| self.port_index(named).is_ok());
                 let record = self.port(named.unwrap_or(port))?;
                 let before = *record;
@@ -150,7 +150,8 @@ impl Card<'_> {
                     (record.gid_prefix != before.gid_prefix, PortEvent::GidChanged),
                     (record.sm_lid_and_level != before.sm_lid_and_level, PortEvent::SmChanged),
                     (
-                        request.attribute::<PortInfo>().client_reregister(),
+                        named.is_none_or(|named| named == port)
+                            && request.attribute::<PortInfo>().client_reregister(),
                         PortEvent::ClientReregister,
                     ),
                 ] {

@@ -1,6 +1,6 @@
 //! A port's registers and tables, reached from outside and with no packet sent.
 
-use mad_core::driver::{Driver, DriverError, PortCounter, PortEvent};
+use mad_core::driver::{Driver, DriverError, InvalidField, PortCounter, PortEvent};
 use mad_core::wire::{Capabilities, Gid, Lid, PKey, PortInfo};
 
 use super::Fabric;
@@ -11,6 +11,12 @@ impl Fabric {
     #[track_caller]
     pub fn port_info(&self, port: PortId) -> PortInfo {
         self.chip_with(port).port(port.number()).info
+    }
+
+    /// Why the SMA last refused a Set of this port's PortInfo, or at port 0 of SwitchInfo.
+    #[track_caller]
+    pub fn refused_field(&self, port: PortId) -> Option<InvalidField> {
+        self.chip_with(port).port(port.number()).refused_field
     }
 
     /// The rate to which the port's link last trained.

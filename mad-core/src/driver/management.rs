@@ -58,6 +58,19 @@ pub trait Management {
         None
     }
 
+    /// Keeps a notice for [`take_notice`](Self::take_notice) to give. The SMA of one port of an
+    /// adapter tells that of another in this way that its M_Key was violated, which starts its
+    /// lease and its trap. A switch, and an adapter with one port, are never given one.
+    fn queue_notice(&mut self, port: u8, notice: &Notice) {
+        let _ = (port, notice);
+    }
+
+    /// Hears which field made the SMA refuse a Set of this port's PortInfo, or of SwitchInfo as
+    /// port 0. The answer has only [`Status::INVALID_FIELD`], so this is the place to log it.
+    fn set_refused(&mut self, port: u8, field: InvalidField) {
+        let _ = (port, field);
+    }
+
     /// A counter at its full width; by default 0.
     fn counter(&self, port: u8, counter: PortCounter) -> u64 {
         let _ = (port, counter);
@@ -95,6 +108,24 @@ pub(super) fn pkey(device: &dyn Management, port: u8, index: u16) -> Option<PKey
     let mut block = PKeyTable::default();
     device.read_block(Block::PKeys { port, index: index / ENTRIES }, block.as_bytes_mut()).ok()?;
     block.entry((index % ENTRIES).into())
+}
+
+code! {
+    /// The field for which the SMA refused a Set. It prints as the rule that the value broke.
+    pub struct InvalidField(u8) {
+        LID = 1, "LID is above the unicast range";
+        SM_LID = 2, "MasterSMLID is above the unicast range";
+        WIDTH_ENABLED = 3, "LinkWidthEnabled is not within LinkWidthSupported";
+        SPEED_ENABLED = 4, "LinkSpeedEnabled is not within LinkSpeedSupported";
+        EXTENDED_SPEED_ENABLED = 5, "LinkSpeedExtEnabled is not within LinkSpeedExtSupported";
+        EXTENDED_SPEED2_ENABLED = 6, "LinkSpeedExtEnabled2 is not within LinkSpeedExtSupported2";
+        NEIGHBOR_MTU = 7, "NeighborMTU is above MTUCap";
+        OPERATIONAL_VLS = 8, "OperationalVLs is above VLCap";
+        STATE = 9, "PortState is not Down, Armed after Initialize, or Active after Armed";
+        PHYSICAL_STATE = 10, "PortPhysicalState is not Sleep, Polling or Disabled";
+        LINK_DOWN_DEFAULT_STATE = 11, "LinkDownDefaultState is not Sleep or Polling";
+        LINEAR_TOP = 12, "LinearFDBTop is not below LinearFDBCap";
+    }
 }
 
 /// One block of one of a node's tables. Its bytes are those of the attribute of the same name.

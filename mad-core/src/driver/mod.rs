@@ -17,7 +17,7 @@ pub use error::{DriverError, Users};
 pub use events::{DeviceEvent, PortEvent, PortEvents};
 pub use lookup::find_pkey;
 pub(crate) use lookup::has_gid;
-pub use management::{Block, Management, PortCounter};
+pub use management::{Block, InvalidField, Management, PortCounter};
 pub use port::{OpenedPort, PortAttributes, QueueDepths};
 pub use work::{Incoming, Interface, MadOutcome, MadQp, SendRequest, WorkId};
 

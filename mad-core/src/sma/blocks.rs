@@ -4,8 +4,8 @@ use super::responder::Target;
 use crate::driver::{Block, PortEvent};
 use crate::wire::field::copy_prefix;
 use crate::wire::{
-    AttributeId, GuidInfo, LinearForwardingTable, Mad, Method, MulticastForwardingTable, PKeyTable,
-    Status, VlArbitrationTable,
+    AttributeId, GuidInfo, LinearForwardingTable, Mad, MulticastForwardingTable, PKeyTable, Status,
+    VlArbitrationTable,
 };
 
 pub(super) fn answer(
@@ -13,8 +13,8 @@ pub(super) fn answer(
     request: &Mad,
     reply: &mut Mad,
 ) -> Result<(), Status> {
-    let block = locate(target, request.attribute_id(), request.modifier())?;
-    if request.method() == Method::SET {
+    let block = locate(target, request)?;
+    if target.is_set {
         let data = reply.smp_data_mut();
         copy_prefix(data, request.smp_data());
         if let Block::Guids { index: 0, .. } = block {
@@ -43,11 +43,12 @@ fn within(index: u32, entries: usize, capacity: impl Into<usize>) -> Result<u16,
         .ok_or(Status::INVALID_FIELD)
 }
 
-fn locate(target: &Target<'_>, attribute: AttributeId, modifier: u32) -> Result<Block, Status> {
+fn locate(target: &Target<'_>, request: &Mad) -> Result<Block, Status> {
+    let modifier = request.modifier();
     // An adapter's tables are those of the port that the SMP came to, whatever the modifier says.
     let port_in = |field: u32| target.port_numbered(if target.is_switch() { field } else { 0 });
     let (upper, lower) = (modifier >> 16, modifier & 0xffff);
-    Ok(match attribute {
+    Ok(match request.attribute_id() {
         AttributeId::GUID_INFO => {
             let capacity = target.device.port_info(target.port).guid_capacity();
             Block::Guids {
@@ -92,7 +93,7 @@ fn locate(target: &Target<'_>, attribute: AttributeId, modifier: u32) -> Result<
             }
         }
         AttributeId::MLNX_EXT_PORT_INFO => {
-            Block::MlnxExtPortInfo { port: target.port_numbered(modifier)? }
+            Block::MlnxExtPortInfo { port: target.named_port(request)? }
         }
         _ => return Err(Status::UNSUPPORTED_ATTRIBUTE),
     })

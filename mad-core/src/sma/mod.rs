@@ -1,6 +1,7 @@
 //! The subnet management agent, for a device whose firmware has none.
 
 mod blocks;
+mod m_key;
 mod port_info;
 mod responder;
 mod traps;
@@ -72,7 +73,7 @@ impl Sma {
         work
     }
 
-    /// When a trap is next to be repeated.
+    /// When a trap is next to be repeated, or the M_Key's lease ends.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.responder.next_deadline()
     }

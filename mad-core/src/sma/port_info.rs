@@ -1,10 +1,10 @@
 //! What a Set of PortInfo may change. A Set with any invalid field changes nothing.
 
 use super::responder::Target;
-use crate::driver::PortEvent;
+use crate::driver::{InvalidField, PortEvent};
 use crate::wire::{
     ExtendedSpeeds, ExtendedSpeeds2, Lid, LinkSpeeds, LinkWidths, Mtu, PhysicalState, PortInfo,
-    PortState, Status,
+    PortState,
 };
 
 const ALL_WIDTHS: u8 = 0xff;
@@ -13,7 +13,11 @@ const ALL_EXTENDED_SPEEDS: u8 = 31;
 const NO_EXTENDED_SPEEDS: u8 = 30;
 const ALL_EXTENDED_SPEEDS2: u8 = 7;
 
-pub(super) fn set(target: &mut Target<'_>, port: u8, wanted: &PortInfo) -> Result<(), Status> {
+pub(super) fn set(
+    target: &mut Target<'_>,
+    port: u8,
+    wanted: &PortInfo,
+) -> Result<(), InvalidField> {
     let old = target.device.port_info(port);
     let mut new = old;
     let is_end_port = port == 0 || !target.is_switch();
@@ -42,12 +46,13 @@ pub(super) fn set(target: &mut Target<'_>, port: u8, wanted: &PortInfo) -> Resul
     Ok(())
 }
 
-fn require(valid: bool) -> Result<(), Status> {
-    if valid { Ok(()) } else { Err(Status::INVALID_FIELD) }
+fn require(field: InvalidField, is_valid: bool) -> Result<(), InvalidField> {
+    if is_valid { Ok(()) } else { Err(field) }
 }
 
-fn merge_addresses(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
-    require(wanted.lid().max(wanted.sm_lid()) <= Lid::LAST_UNICAST)?;
+fn merge_addresses(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), InvalidField> {
+    require(InvalidField::LID, wanted.lid() <= Lid::LAST_UNICAST)?;
+    require(InvalidField::SM_LID, wanted.sm_lid() <= Lid::LAST_UNICAST)?;
     // A violation count can be cleared, but not forged.
     let kept = |count: u16, wanted: u16| if wanted == 0 { 0 } else { count };
     let old = *info;
@@ -69,49 +74,51 @@ fn merge_addresses(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status>
 
 /// The new value of an "enabled" mask, in which 0 changes nothing and `all` is all that is
 /// supported.
-fn enabled(all: u8, [wanted, current, supported]: [u8; 3]) -> Result<u8, Status> {
+fn enabled(all: u8, [wanted, current, supported]: [u8; 3]) -> Option<u8> {
     match wanted {
-        0 => Ok(current),
-        _ if wanted == all => Ok(supported),
-        _ => require(wanted & !supported == 0).map(|()| wanted),
+        0 => Some(current),
+        _ if wanted == all => Some(supported),
+        _ => (wanted & !supported == 0).then_some(wanted),
     }
 }
 
-fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
+fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), InvalidField> {
     let old = *info;
     macro_rules! merged {
-        ($type:ident, $all:ident, $enabled:ident, $supported:ident) => {{
+        ($type:ident, $all:ident, $enabled:ident, $supported:ident, $field:ident) => {{
             let masks = [wanted.$enabled().bits(), old.$enabled().bits(), old.$supported().bits()];
-            $type::from_bits_retain(enabled($all, masks)?)
+            $type::from_bits_retain(enabled($all, masks).ok_or(InvalidField::$field)?)
         }};
     }
-    let widths = merged!(LinkWidths, ALL_WIDTHS, width_enabled, width_supported);
-    let speeds = merged!(LinkSpeeds, ALL_SPEEDS, speed_enabled, speed_supported);
+    let widths = merged!(LinkWidths, ALL_WIDTHS, width_enabled, width_supported, WIDTH_ENABLED);
+    let speeds = merged!(LinkSpeeds, ALL_SPEEDS, speed_enabled, speed_supported, SPEED_ENABLED);
     let extended = match wanted.extended_speed_enabled() {
         none if none.bits() == NO_EXTENDED_SPEEDS => none,
         _ => merged!(
             ExtendedSpeeds,
             ALL_EXTENDED_SPEEDS,
             extended_speed_enabled,
-            extended_speed_supported
+            extended_speed_supported,
+            EXTENDED_SPEED_ENABLED
         ),
     };
     let extended2 = merged!(
         ExtendedSpeeds2,
         ALL_EXTENDED_SPEEDS2,
         extended_speed2_enabled,
-        extended_speed2_supported
+        extended_speed2_supported,
+        EXTENDED_SPEED2_ENABLED
     );
     info.set_width_enabled(widths)
         .set_speed_enabled(speeds)
         .set_extended_speed_enabled(extended)
         .set_extended_speed2_enabled(extended2);
 
-    require(wanted.neighbor_mtu() <= old.mtu_capability())?;
+    require(InvalidField::NEIGHBOR_MTU, wanted.neighbor_mtu() <= old.mtu_capability())?;
     if wanted.neighbor_mtu() >= Mtu::BYTES_256 {
         info.set_neighbor_mtu(wanted.neighbor_mtu());
     }
-    require(wanted.operational_vls() <= old.vl_capability())?;
+    require(InvalidField::OPERATIONAL_VLS, wanted.operational_vls() <= old.vl_capability())?;
     if wanted.operational_vls() != 0 {
         info.set_operational_vls(wanted.operational_vls());
     }
@@ -127,7 +134,7 @@ fn merge_link(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
     Ok(())
 }
 
-fn merge_states(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
+fn merge_states(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), InvalidField> {
     match (info.state(), wanted.state()) {
         (_, PortState::NO_CHANGE) => {}
         // Asking again for the same state is allowed: the first answer may have been lost.
@@ -136,13 +143,16 @@ fn merge_states(info: &mut PortInfo, wanted: &PortInfo) -> Result<(), Status> {
         | (PortState::ARMED | PortState::ACTIVE, PortState::ACTIVE) => {
             info.set_state(wanted.state());
         }
-        _ => return Err(Status::INVALID_FIELD),
+        _ => return Err(InvalidField::STATE),
     }
-    require(wanted.physical_state() <= PhysicalState::DISABLED)?;
+    require(InvalidField::PHYSICAL_STATE, wanted.physical_state() <= PhysicalState::DISABLED)?;
     if wanted.physical_state() != PhysicalState::NO_CHANGE {
         info.set_physical_state(wanted.physical_state());
     }
-    require(wanted.link_down_default_state() <= PhysicalState::POLLING)?;
+    require(
+        InvalidField::LINK_DOWN_DEFAULT_STATE,
+        wanted.link_down_default_state() <= PhysicalState::POLLING,
+    )?;
     if wanted.link_down_default_state() != PhysicalState::NO_CHANGE {
         info.set_link_down_default_state(wanted.link_down_default_state());
     }

@@ -1,12 +1,14 @@
-//! The SMA's answers and its M_Key check.
+//! The SMA's answers.
 
-use core::time::Duration;
-
-use super::traps::Traps;
+use super::m_key::{self, KeyCheck};
+use super::traps::{MAX_OPEN, Traps};
 use super::{blocks, port_info};
-use crate::driver::{Incoming, MadOutcome, Management};
+use crate::driver::{Incoming, InvalidField, MadOutcome, Management};
 use crate::port::Service;
-use crate::wire::{AttributeId, Mad, Method, NodeInfo, NodeType, Notice, Status, SwitchInfo};
+use crate::time::earliest;
+use crate::wire::{
+    AttributeId, Mad, Method, NodeInfo, NodeType, Notice, Status, SwitchInfo, TrapNumber,
+};
 use crate::{Address, Instant};
 
 /// The logic of an [`Sma`](crate::Sma) with no agent, for firmware and for drivers that answer
@@ -24,6 +26,8 @@ pub(super) struct Target<'a> {
     pub device: &'a mut dyn Management,
     pub node: NodeInfo,
     pub port: u8,
+    /// Whether to carry out a Set. One that names another end port is answered as a Get.
+    pub is_set: bool,
 }
 
 impl Target<'_> {
@@ -40,17 +44,24 @@ impl Target<'_> {
         }
     }
 
+    /// The port that a PortInfo or a MlnxExtPortInfo is about.
+    pub(super) fn named_port(&self, smp: &Mad) -> Result<u8, Status> {
+        match smp.attribute_id() {
+            // The top bit only says that the SM knows of extended speeds.
+            AttributeId::PORT_INFO => self.port_numbered(smp.modifier() & 0x7fff_ffff),
+            AttributeId::MLNX_EXT_PORT_INFO => self.port_numbered(smp.modifier()),
+            _ => Ok(self.port),
+        }
+    }
+
     pub(super) fn switch_info(&self) -> Result<SwitchInfo, Status> {
         self.device.switch_info().ok_or(Status::UNSUPPORTED_ATTRIBUTE)
     }
-}
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum KeyCheck {
-    Passed,
-    /// It may be answered, but must not learn the key.
-    HideKey,
-    Violation,
+    fn refuse(&mut self, port: u8, field: InvalidField) -> Status {
+        self.device.set_refused(port, field);
+        Status::INVALID_FIELD
+    }
 }
 
 impl SmaResponder {
@@ -61,9 +72,54 @@ impl SmaResponder {
 
     /// Handles an SMP. It passes on what is not the SMA's, and consumes a TrapRepress and an SMP
     /// with the wrong M_Key.
+    ///
+    /// An adapter's ports can be in different subnets. So an SMP that names another of them needs
+    /// the keys of both, and a Set changes only the port at which it arrived.
     pub fn respond(
         &mut self,
         now: Instant,
+        device: &mut dyn Management,
+        incoming: &Incoming,
+        reply: &mut Mad,
+    ) -> MadOutcome {
+        self.handle(Some(now), device, incoming, reply)
+    }
+
+    /// [`respond`](Self::respond) for the device's own driver, which needs no M_Key and leaves
+    /// the lease as it is.
+    pub fn respond_without_key(
+        &mut self,
+        device: &mut dyn Management,
+        incoming: &Incoming,
+        reply: &mut Mad,
+    ) -> MadOutcome {
+        self.handle(None, device, incoming, reply)
+    }
+
+    /// Ends the M_Key's lease if it is over. Then gives a trap that is due, and the SM's address.
+    /// Each trap is repeated until the SM represses it.
+    pub fn next_trap(
+        &mut self,
+        now: Instant,
+        device: &mut dyn Management,
+    ) -> Option<(Mad, Address)> {
+        self.expire_lease(now, device);
+        for _ in 0..MAX_OPEN {
+            let Some(notice) = &device.take_notice(self.port) else { break };
+            self.report(now, device, notice);
+        }
+        self.traps.next(now, device, self.port)
+    }
+
+    /// When [`next_trap`](Self::next_trap) next has work.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        earliest(self.traps.next_deadline(), self.lease_end)
+    }
+
+    /// Keys are checked only if there is a time to check them at.
+    fn handle(
+        &mut self,
+        check_keys_at: Option<Instant>,
         device: &mut dyn Management,
         incoming: &Incoming,
         reply: &mut Mad,
@@ -72,9 +128,15 @@ impl SmaResponder {
         if Service::wanted_by(request) != Some(Service::Sma) {
             return MadOutcome::Pass;
         }
-        let key = self.check_key(now, device, request);
+        let (port, is_set) = (self.port, request.method() == Method::SET);
+        let mut target = Target { node: device.node_info(port), device, port, is_set };
+        let other_port =
+            target.named_port(request).ok().filter(|&named| named != port && !target.is_switch());
+        target.is_set &= other_port.is_none();
+        let key = check_keys_at.map_or(KeyCheck::Valid, |now| {
+            self.check_keys(now, target.device, incoming, other_port)
+        });
         if key == KeyCheck::Violation {
-            self.traps.add(&Notice::bad_m_key(incoming.source().lid(), request));
             return MadOutcome::Consumed;
         }
         if request.method() == Method::TRAP_REPRESS {
@@ -82,49 +144,56 @@ impl SmaResponder {
             return MadOutcome::Consumed;
         }
         *reply = request.response(Status::OK);
-        let mut target = Target { node: device.node_info(self.port), device, port: self.port };
         if let Err(status) = answer(&mut target, incoming, key, reply) {
             reply.set_status(status);
         }
         MadOutcome::Reply
     }
 
-    /// A trap that is due, and the SM's address. Each is repeated until the SM represses it.
-    pub fn next_trap(
+    /// A violation of either port's key, or else the result for the port that the SMP is about.
+    fn check_keys(
         &mut self,
         now: Instant,
         device: &mut dyn Management,
-    ) -> Option<(Mad, Address)> {
-        self.traps.next(now, device, self.port)
-    }
-
-    /// When a trap is next due.
-    pub fn next_deadline(&self) -> Option<Instant> {
-        self.traps.next_deadline()
-    }
-
-    fn check_key(&mut self, now: Instant, device: &mut dyn Management, smp: &Mad) -> KeyCheck {
-        let mut info = device.port_info(self.port);
-        if self.lease_end.take_if(|end| *end <= now).is_some() {
-            // The SM that knew the key is gone. Let another read it.
-            device.set_port_info(self.port, info.set_m_key_protection(0));
+        incoming: &Incoming,
+        other_port: Option<u8>,
+    ) -> KeyCheck {
+        self.expire_lease(now, device);
+        let own = m_key::check(device, self.port, incoming.mad());
+        let other = other_port.map(|port| (port, m_key::check(device, port, incoming.mad())));
+        let notice = || Notice::bad_m_key(incoming.source().lid(), incoming.mad());
+        if let Some((port, KeyCheck::Violation)) = other {
+            device.queue_notice(port, &notice());
         }
-        if info.m_key() == 0 || smp.smp().is_some_and(|smp| smp.m_key() == info.m_key()) {
-            self.lease_end = None;
-            return KeyCheck::Passed;
-        }
-        match (smp.method(), info.m_key_protection()) {
-            (Method::GET, 0) => return KeyCheck::Passed,
-            (Method::GET, 1) => return KeyCheck::HideKey,
+        match own {
+            KeyCheck::Valid => self.lease_end = None,
+            KeyCheck::Violation => {
+                self.report(now, device, &notice());
+                return own;
+            }
             _ => {}
         }
-        let violations = info.m_key_violations().saturating_add(1);
-        device.set_port_info(self.port, info.set_m_key_violations(violations));
-        if let seconds @ 1.. = info.m_key_lease_period() {
-            let lease = crate::time::nanos(Duration::from_secs(seconds.into()));
-            self.lease_end.get_or_insert(now.plus_nanos(lease));
+        other.map_or(own, |(_, check)| check)
+    }
+
+    /// Opens a trap. A violation of the M_Key also starts the lease.
+    fn report(&mut self, now: Instant, device: &dyn Management, notice: &Notice) {
+        self.traps.add(notice);
+        if notice.is_generic()
+            && notice.trap_number() == TrapNumber::BAD_M_KEY
+            && let seconds @ 1.. = device.port_info(self.port).m_key_lease_period()
+        {
+            self.lease_end
+                .get_or_insert(now.plus_nanos(u64::from(seconds).wrapping_mul(1_000_000_000)));
         }
-        KeyCheck::Violation
+    }
+
+    fn expire_lease(&mut self, now: Instant, device: &mut dyn Management) {
+        if self.lease_end.take_if(|end| *end <= now).is_some() {
+            // The SM that knew the key is gone. Let another read it.
+            let mut info = device.port_info(self.port);
+            device.set_port_info(self.port, info.set_m_key_protection(0));
+        }
     }
 }
 
@@ -139,10 +208,10 @@ fn answer(
     if request.class_version() != Mad::SMP_CLASS_VERSION {
         return Err(Status::BAD_VERSION);
     }
-    let is_set = request.method() == Method::SET;
     reply.smp_data_mut().fill(0);
+    let mut result = Ok(());
     match request.attribute_id() {
-        AttributeId::NODE_INFO | AttributeId::NODE_DESCRIPTION if is_set => {
+        AttributeId::NODE_INFO | AttributeId::NODE_DESCRIPTION if target.is_set => {
             return Err(Status::UNSUPPORTED_ATTRIBUTE);
         }
         AttributeId::NODE_INFO => {
@@ -152,34 +221,34 @@ fn answer(
             reply.set_attribute(&target.device.node_description());
         }
         AttributeId::PORT_INFO => {
-            // The top bit only says that the SM knows of extended speeds.
-            let port = target.port_numbered(request.modifier() & 0x7fff_ffff)?;
-            let wanted = is_set.then(|| request.attribute());
-            let result = wanted.map_or(Ok(()), |wanted| port_info::set(target, port, &wanted));
+            let (port, wanted) = (target.named_port(request)?, request.attribute());
+            if target.is_set {
+                result = port_info::set(target, port, &wanted)
+                    .map_err(|field| target.refuse(port, field));
+            }
             let mut info = target.device.port_info(port);
             info.set_local_port(incoming.arrival_port());
-            info.set_client_reregister(wanted.is_some_and(|wanted| wanted.client_reregister()));
+            info.set_client_reregister(target.is_set && wanted.client_reregister());
             if key == KeyCheck::HideKey {
                 info.set_m_key(0);
             }
             reply.set_attribute(&info);
-            return result;
         }
         AttributeId::SWITCH_INFO => {
-            let result =
-                if is_set { set_switch_info(target, &request.attribute()) } else { Ok(()) };
+            if target.is_set {
+                result = set_switch_info(target, &request.attribute());
+            }
             reply.set_attribute(&target.switch_info()?);
-            return result;
         }
-        _ => return blocks::answer(target, request, reply),
+        _ => result = blocks::answer(target, request, reply),
     }
-    Ok(())
+    result
 }
 
 fn set_switch_info(target: &mut Target<'_>, wanted: &SwitchInfo) -> Result<(), Status> {
     let mut info = target.switch_info()?;
     if wanted.linear_top().get() >= info.linear_capacity().max(1) {
-        return Err(Status::INVALID_FIELD);
+        return Err(target.refuse(0, InvalidField::LINEAR_TOP));
     }
     let still_changed = info.port_state_change() && !wanted.port_state_change();
     info.set_linear_top(wanted.linear_top())

@@ -5,7 +5,7 @@ use crate::wire::{AttributeId, Mad, Method, Notice, PortState};
 use crate::{Address, Instant, Route};
 
 /// The kinds of trap that can be open at once (policy). A further kind displaces the oldest.
-const MAX_OPEN: usize = 4;
+pub(super) const MAX_OPEN: usize = 4;
 /// The least time between repeats, for an SM that sets a tiny subnet timeout (policy).
 const MIN_INTERVAL_NANOS: u64 = 100_000_000;
 
@@ -65,10 +65,6 @@ impl Traps {
         device: &mut dyn Management,
         port: u8,
     ) -> Option<(Mad, Address)> {
-        for _ in 0..MAX_OPEN {
-            let Some(notice) = device.take_notice(port) else { break };
-            self.add(&notice);
-        }
         let trap = self.open.iter_mut().flatten().find(|trap| trap.due <= now)?;
         let info = device.port_info(port);
         if !info.sm_lid().is_unicast() || info.state() == PortState::DOWN {

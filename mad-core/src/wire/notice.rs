@@ -1,6 +1,6 @@
 //! The attribute that a trap carries.
 
-use super::field::{Field, Span};
+use super::field::{Field, Span, copy_prefix};
 use super::{Capabilities, Gid, Lid, Mad};
 
 code! {
@@ -47,28 +47,42 @@ const DETAILS_OFFSET: usize = 10;
 const URGENT: u8 = 1;
 const SECURITY: u8 = 2;
 const INFORMATIONAL: u8 = 4;
+/// Trap 256's DRNotice and DRPathTruncated, which share a byte with DRHopCount.
+const DIRECTED_ROUTE: u8 = 0x80;
+const PATH_TRUNCATED: u8 = 0x40;
+/// Its return path has 30 entries, and as in the SMP the first is unused.
+const MAX_NOTICE_HOPS: u8 = 29;
 
 impl Notice {
     /// Trap 128: a link of the switch with this LID went up or down.
     pub fn link_state_changed(switch: Lid) -> Self {
-        Self::generic(URGENT, TrapNumber::LINK_STATE_CHANGED).with_detail(0, switch)
+        *Self::generic(URGENT, TrapNumber::LINK_STATE_CHANGED).set_detail(0, switch)
     }
 
     /// Trap 144: the port with this LID now has these capabilities.
     pub fn capabilities_changed(port: Lid, capabilities: Capabilities) -> Self {
-        Self::generic(INFORMATIONAL, TrapNumber::CAPABILITIES_CHANGED)
-            .with_detail(2, port)
-            .with_detail(6, capabilities)
+        *Self::generic(INFORMATIONAL, TrapNumber::CAPABILITIES_CHANGED)
+            .set_detail(2, port)
+            .set_detail(6, capabilities)
     }
 
     /// Trap 256: this SMP came from `source` with the wrong M_Key.
     pub(crate) fn bad_m_key(source: Lid, smp: &Mad) -> Self {
-        Self::generic(SECURITY, TrapNumber::BAD_M_KEY)
-            .with_detail(2, source)
-            .with_detail(6, smp.method())
-            .with_detail(8, smp.attribute_id())
-            .with_detail(10, smp.modifier())
-            .with_detail(14, smp.smp().map_or(0, |smp| smp.m_key()))
+        let mut notice = Self::generic(SECURITY, TrapNumber::BAD_M_KEY);
+        notice
+            .set_detail(2, source)
+            .set_detail(6, smp.method())
+            .set_detail(8, smp.attribute_id())
+            .set_detail(10, smp.modifier())
+            .set_detail(14, smp.smp().map_or(0, |smp| smp.m_key()));
+        if let Some(route) = smp.directed() {
+            let hops = route.hop_count().min(MAX_NOTICE_HOPS);
+            let truncated = if hops < route.hop_count() { PATH_TRUNCATED } else { 0 };
+            notice.set_detail(4, route.source()).set_detail(23, DIRECTED_ROUTE | truncated | hops);
+            let path = route.return_path().get(..=hops.into()).unwrap_or_default();
+            copy_prefix(notice.details_mut().get_mut(24..).unwrap_or_default(), path);
+        }
+        notice
     }
 
     /// The port or the group that one of the notices 64 to 67 is about.
@@ -91,7 +105,7 @@ impl Notice {
         *Self::default().set_generic(true).set_severity(severity).set_trap_number(number)
     }
 
-    fn with_detail<F: Field>(mut self, byte: usize, value: F) -> Self {
+    fn set_detail<F: Field>(&mut self, byte: usize, value: F) -> &mut Self {
         value.write(self.details_mut(), Span { offset: byte.wrapping_mul(8), width: F::BITS });
         self
     }

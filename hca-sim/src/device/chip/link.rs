@@ -1,6 +1,6 @@
 //! The link layer of one node: what its ports send, accept and count.
 
-use mad_core::driver::{PortCounter, PortEvent};
+use mad_core::driver::{Management, PortCounter, PortEvent};
 use mad_core::wire::{Lid, Lrh, Notice, PhysicalState, PortState};
 
 use super::{Chip, ChipPort};
@@ -188,7 +188,7 @@ impl Chip {
         }
         if let Some(switch) = &mut self.switch {
             switch.set_port_state_change(true);
-            self.post_notice(0, &Notice::link_state_changed(self.port(0).info.lid()));
+            self.queue_notice(0, &Notice::link_state_changed(self.port(0).info.lid()));
         }
     }
 }

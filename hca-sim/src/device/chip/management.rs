@@ -1,6 +1,6 @@
 //! The registers and tables that the SMA and the PMA read and write.
 
-use mad_core::driver::{Block, Management, PortCounter, PortEvent};
+use mad_core::driver::{Block, InvalidField, Management, PortCounter, PortEvent};
 use mad_core::wire::{
     Capabilities, Gid, Guid, GuidInfo, Lid, LinearForwardingTable, MlnxExtPortInfo,
     MulticastForwardingTable, NodeDescription, NodeInfo, Notice, PKey, PKeyTable, PhysicalState,
@@ -76,14 +76,8 @@ impl Chip {
         let (old, new) = (info.capabilities(), info.capabilities().union(set).difference(clear));
         let notice = Notice::capabilities_changed(info.set_capabilities(new).lid(), new);
         if new != old {
-            self.post_notice(port, &notice);
+            self.queue_notice(port, &notice);
         }
-    }
-
-    /// Keeps the latest notice of each kind for the port's SMA.
-    pub(super) fn post_notice(&mut self, port: u8, notice: &Notice) {
-        self.notices.retain(|(at, old)| (*at, old.trap_number()) != (port, notice.trap_number()));
-        self.notices.push((port, *notice));
     }
 }
 
@@ -177,6 +171,16 @@ impl Management for Chip {
     fn take_notice(&mut self, port: u8) -> Option<Notice> {
         let position = self.notices.iter().position(|(at, _)| *at == port)?;
         Some(self.notices.remove(position).1)
+    }
+
+    /// Only the latest of each kind is kept.
+    fn queue_notice(&mut self, port: u8, notice: &Notice) {
+        self.notices.retain(|(at, old)| (*at, old.trap_number()) != (port, notice.trap_number()));
+        self.notices.push((port, *notice));
+    }
+
+    fn set_refused(&mut self, port: u8, field: InvalidField) {
+        self.port_mut(port).refused_field = Some(field);
     }
 
     fn counter(&self, port: u8, counter: PortCounter) -> u64 {

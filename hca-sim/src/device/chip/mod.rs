@@ -9,7 +9,7 @@ mod switch;
 use std::collections::BTreeMap;
 
 use mad_core::Instant;
-use mad_core::driver::{Block, PortCounter, PortEvents};
+use mad_core::driver::{Block, InvalidField, PortCounter, PortEvents};
 use mad_core::wire::{
     Capabilities, Gid, Guid, Mtu, NodeDescription, NodeInfo, NodeType, Notice, PhysicalState,
     PortInfo, PortState, SwitchInfo,
@@ -52,6 +52,7 @@ pub(crate) struct ChipPort {
     pub(crate) info: PortInfo,
     pub(crate) guid: Guid,
     pub(crate) events: PortEvents,
+    pub(crate) refused_field: Option<InvalidField>,
     pub(crate) counters: [u64; PortCounter::ALL.len()],
     /// The best that the link can do, as the topology has it.
     best_rate: LinkRate,
@@ -110,6 +111,7 @@ impl Chip {
                 info: initial_port_info(source, number, port, &rates),
                 guid: port.guid(),
                 events: PortEvents::new(),
+                refused_field: None,
                 counters: [0; PortCounter::ALL.len()],
                 best_rate: port.rate().unwrap_or(IDLE_RATE),
                 rate: port.rate().unwrap_or(IDLE_RATE),

@@ -160,22 +160,11 @@ impl Card {
     }
 
     fn answer_smp(&mut self, incoming: &Incoming, skips_key: bool, reply: &mut Mad) -> MadOutcome {
-        let (number, mut request) = (incoming.arrival_port(), *incoming.mad());
-        let sma = &mut self.ports[usize::from(number) - 1].sma;
-        let own_key = self.chip.port(number).info.m_key();
-        let given_key = request.smp().map_or(0, |smp| smp.m_key());
-        if !skips_key || own_key == 0 {
-            return sma.respond(self.now, &mut self.chip, incoming, reply);
+        let sma = &mut self.ports[usize::from(incoming.arrival_port()) - 1].sma;
+        match skips_key {
+            true => sma.respond_without_key(&mut self.chip, incoming, reply),
+            false => sma.respond(self.now, &mut self.chip, incoming, reply),
         }
-        // The responder always checks, so it is shown the right key. That must not count as a
-        // sign of life from the SM, so a stand-in answers all but a TrapRepress.
-        set_m_key(&mut request, own_key);
-        let stand_in = &mut SmaResponder::new(number);
-        let sma = if request.method() == Method::TRAP_REPRESS { sma } else { stand_in };
-        let incoming = Incoming::new(request, incoming.source(), number);
-        let outcome = sma.respond(self.now, &mut self.chip, &incoming, reply);
-        set_m_key(reply, given_key);
-        outcome
     }
 
     /// Passes on the ports' events and traps, and says whether there were any.
@@ -201,12 +190,6 @@ impl Card {
             }
         }
         was_busy
-    }
-}
-
-fn set_m_key(mad: &mut Mad, key: u64) {
-    if let Some(mut smp) = mad.smp_mut() {
-        smp.set_m_key(key);
     }
 }
 
