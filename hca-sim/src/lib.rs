@@ -28,6 +28,7 @@
 
 pub mod card;
 pub mod conformance;
+pub mod discovery;
 pub mod topology;
 
 mod arena;
@@ -41,10 +42,11 @@ mod packet;
 mod task;
 
 pub use arena::Arena;
+#[doc(no_inline)]
+pub use discovery::{Discovery, SubnetError};
 pub use fabric::{DriverKind, Fabric};
 pub use fault::{Aim, Fault};
 pub use mad_core;
-pub use manager::{Discovery, SubnetError};
 pub use packet::Packet;
 #[doc(no_inline)]
 pub use topology::{PortId, Topology};

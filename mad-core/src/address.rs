@@ -2,11 +2,20 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
 use crate::wire::{Gid, Grh, Lid, PathRecord, QKey, Qpn, Rate};
 
-/// What a global route header needs.
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// Ports have LIDs, which a subnet manager gives them.
+    #[default]
+    InfiniBand,
+    /// RoCE: ports have IP addresses as their GIDs, and no LID, QP0, subnet manager or SA.
+    Ethernet,
+}
+
+/// What a global route header needs, or on Ethernet an IP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GlobalRoute {
     local: Gid,
@@ -49,125 +58,155 @@ impl GlobalRoute {
     }
 }
 
-/// The way to another port: what verbs calls an address vector.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Route(StoredRoute);
-
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C, packed)]
-struct StoredRoute {
-    lid: u16,
-    service_level: u8,
-    path_bits: u8,
-    static_rate: u8,
-    is_global: u8,
-    traffic_class: u8,
-    hop_limit: u8,
-    flow_label: u32,
-    local_gid: [u8; 16],
-    remote_gid: [u8; 16],
+record! {
+    /// The way to another port. On InfiniBand it is [a LID](Self::to), and may have a global part.
+    /// On Ethernet it is [a global part](Self::ethernet), and may have a VLAN.
+    #[doc(alias("AV", "AH", "address vector", "rdma_ah_attr"))]
+    #[derive(PartialEq, Eq)]
+    pub struct Route {
+        lid: u16,
+        vlan: u16,
+        service_level: u8,
+        path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        is_ethernet: u8,
+        traffic_class: u8,
+        hop_limit: u8,
+        flow_label: u32,
+        local_gid: [u8; 16],
+        remote_gid: [u8; 16],
+    }
 }
+
+/// Marks a VLAN id as present, as 0 is a real one.
+const HAS_VLAN: u16 = 0x8000;
 
 impl Route {
     /// The route to a LID on service level 0, from the base LID, at full rate and with no GRH.
     pub const fn to(lid: Lid) -> Self {
-        Self(StoredRoute {
+        Self {
             lid: lid.get(),
+            vlan: 0,
             service_level: 0,
             path_bits: 0,
             static_rate: 0,
             is_global: 0,
+            is_ethernet: 0,
             traffic_class: 0,
             hop_limit: 0,
             flow_label: 0,
             local_gid: [0; 16],
             remote_gid: [0; 16],
-        })
+        }
+    }
+
+    /// The route between two IP addresses, with no VLAN tag. The driver finds the MAC address.
+    pub const fn ethernet(global: GlobalRoute) -> Self {
+        Self { is_ethernet: 1, ..Self::to(Lid::UNASSIGNED) }.with_global(global)
+    }
+
+    /// The link layer that it is for.
+    pub const fn link_layer(&self) -> LinkLayer {
+        if self.is_ethernet == 0 { LinkLayer::InfiniBand } else { LinkLayer::Ethernet }
+    }
+
+    /// The VLAN, if frames are tagged. Their priority is the service level.
+    pub const fn vlan(&self) -> Option<u16> {
+        if self.vlan == 0 { None } else { Some(self.vlan & !HAS_VLAN) }
+    }
+
+    /// Changes the VLAN, of which 12 bits are kept. A route on InfiniBand has none.
+    #[must_use]
+    pub const fn with_vlan(mut self, vlan: Option<u16>) -> Self {
+        self.vlan = match vlan {
+            Some(id) if self.is_ethernet != 0 => id & 0xfff | HAS_VLAN,
+            _ => 0,
+        };
+        self
     }
 
     /// The route that a path record describes, from a port with this LMC. Packets carry a GRH if
-    /// its hop limit is above 0.
+    /// its hop limit is above 0. A record with GIDs and no LIDs is a path on Ethernet.
     pub fn along(path: &PathRecord, lmc: u8) -> Self {
+        let global = GlobalRoute::new(path.source_gid(), path.destination_gid())
+            .with_flow_label(path.flow_label())
+            .with_traffic_class(path.traffic_class())
+            .with_hop_limit(path.hop_limit());
         let path_bits = path.source_lid().get() as u8 & !u8::MAX.unbounded_shl(lmc.into());
-        let route = Self::to(path.destination_lid())
-            .with_service_level(path.service_level())
-            .with_path_bits(path_bits)
-            .with_static_rate(path.rate());
-        if path.hop_limit() == 0 {
-            return route;
-        }
-        route.with_global(
-            GlobalRoute::new(path.source_gid(), path.destination_gid())
-                .with_flow_label(path.flow_label())
-                .with_traffic_class(path.traffic_class())
-                .with_hop_limit(path.hop_limit()),
-        )
+        let local = Self::to(path.destination_lid()).with_path_bits(path_bits);
+        let route = match (path.source_lid(), path.destination_lid(), path.hop_limit()) {
+            (_, _, 0) => local,
+            (Lid::UNASSIGNED, Lid::UNASSIGNED, _) => Self::ethernet(global),
+            _ => local.with_global(global),
+        };
+        route.with_service_level(path.service_level()).with_static_rate(path.rate())
     }
 
-    /// The other port's LID.
+    /// The other port's LID; 0 on Ethernet.
     pub const fn lid(&self) -> Lid {
-        Lid::new(self.0.lid)
+        Lid::new(self.lid)
     }
 
     /// The service level.
     pub const fn service_level(&self) -> u8 {
-        self.0.service_level
+        self.service_level
     }
 
     /// Changes the service level, of which 4 bits are kept.
     #[must_use]
     pub const fn with_service_level(mut self, service_level: u8) -> Self {
-        self.0.service_level = service_level & 0xf;
+        self.service_level = service_level & 0xf;
         self
     }
 
     /// The low bits that choose among this port's LIDs when its LMC is above 0.
     pub const fn path_bits(&self) -> u8 {
-        self.0.path_bits
+        self.path_bits
     }
 
     /// Changes the path bits, of which 7 are kept.
     #[must_use]
     pub const fn with_path_bits(mut self, path_bits: u8) -> Self {
-        self.0.path_bits = path_bits & 0x7f;
+        self.path_bits = path_bits & 0x7f;
         self
     }
 
     /// The highest rate at which to send.
     pub const fn static_rate(&self) -> Rate {
-        Rate::new(self.0.static_rate)
+        Rate::new(self.static_rate)
     }
 
     /// Changes the static rate.
     #[must_use]
     pub const fn with_static_rate(mut self, static_rate: Rate) -> Self {
-        self.0.static_rate = static_rate.get();
+        self.static_rate = static_rate.get();
         self
     }
 
     /// The global part, if packets carry a GRH.
     pub const fn global(&self) -> Option<GlobalRoute> {
-        if self.0.is_global == 0 {
+        if self.is_global == 0 {
             return None;
         }
         Some(GlobalRoute {
-            local: Gid::from_octets(self.0.local_gid),
-            remote: Gid::from_octets(self.0.remote_gid),
-            flow_label: self.0.flow_label,
-            traffic_class: self.0.traffic_class,
-            hop_limit: self.0.hop_limit,
+            local: Gid::from_octets(self.local_gid),
+            remote: Gid::from_octets(self.remote_gid),
+            flow_label: self.flow_label,
+            traffic_class: self.traffic_class,
+            hop_limit: self.hop_limit,
         })
     }
 
     /// Makes packets carry a GRH.
     #[must_use]
     pub const fn with_global(mut self, global: GlobalRoute) -> Self {
-        self.0.is_global = 1;
-        self.0.local_gid = global.local.octets();
-        self.0.remote_gid = global.remote.octets();
-        self.0.flow_label = global.flow_label;
-        self.0.traffic_class = global.traffic_class;
-        self.0.hop_limit = global.hop_limit;
+        self.is_global = 1;
+        self.local_gid = global.local.octets();
+        self.remote_gid = global.remote.octets();
+        self.flow_label = global.flow_label;
+        self.traffic_class = global.traffic_class;
+        self.hop_limit = global.hop_limit;
         self
     }
 }
@@ -182,6 +221,7 @@ impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Route")
             .field("lid", &self.lid())
+            .field("vlan", &self.vlan())
             .field("service_level", &self.service_level())
             .field("path_bits", &self.path_bits())
             .field("static_rate", &self.static_rate())
@@ -190,32 +230,16 @@ impl fmt::Debug for Route {
     }
 }
 
-/// The other end of a MAD: the destination of a send, or the source of a receive.
-///
-/// The source of a received MAD is, unchanged, the address to which to reply.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Address(pub(crate) StoredAddress);
-
-/// An address as the arena keeps it.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C, packed)]
-pub(crate) struct StoredAddress {
-    route: StoredRoute,
-    qpn: u32,
-    qkey: u32,
-    pkey_index: u16,
-}
-
-impl StoredAddress {
-    /// Whether both go by the same GID of this port or, with no GRH, by the same of its LIDs.
-    #[inline]
-    pub(crate) fn has_local_end_of(&self, other: &Self, lmc: u8) -> bool {
-        let (own, other) = (&self.route, &other.route);
-        match (own.is_global, other.is_global) {
-            (0, 0) => (own.path_bits ^ other.path_bits).trailing_zeros() >= lmc.into(),
-            (0, _) | (_, 0) => false,
-            _ => own.local_gid == other.local_gid,
-        }
+record! {
+    /// The other end of a MAD: the destination of a send, or the source of a receive.
+    ///
+    /// The source of a received MAD is, unchanged, the address to which to reply.
+    #[derive(PartialEq, Eq)]
+    pub struct Address {
+        route: Route,
+        qpn: u32,
+        qkey: u32,
+        pkey_index: u16,
     }
 }
 
@@ -225,7 +249,7 @@ impl Address {
 
     /// Any queue pair, through P_Key index 0.
     pub const fn new(route: Route, qpn: Qpn, qkey: QKey) -> Self {
-        Self(StoredAddress { route: route.0, qpn: qpn.get(), qkey: qkey.get(), pkey_index: 0 })
+        Self { route, qpn: qpn.get(), qkey: qkey.get(), pkey_index: 0 }
     }
 
     /// QP0 of the port at a [`Lid`] or [`Route`].
@@ -240,39 +264,65 @@ impl Address {
 
     /// The way to the other port.
     pub const fn route(&self) -> Route {
-        Route(self.0.route)
+        self.route
     }
 
     /// The other port's LID.
     pub const fn lid(&self) -> Lid {
-        Lid::new(self.0.route.lid)
+        Lid::new(self.route.lid)
     }
 
     /// The other queue pair.
     pub const fn qpn(&self) -> Qpn {
-        Qpn::new(self.0.qpn)
+        Qpn::new(self.qpn)
     }
 
     /// The Q_Key to send. A driver passes it through [`QKey::or_own`].
     pub const fn qkey(&self) -> QKey {
-        QKey::new(self.0.qkey)
+        QKey::new(self.qkey)
     }
 
     /// The entry of this port's P_Key table that names the partition.
     pub const fn pkey_index(&self) -> u16 {
-        self.0.pkey_index
+        self.pkey_index
     }
 
     /// Changes the P_Key index.
     #[must_use]
     pub const fn with_pkey_index(mut self, pkey_index: u16) -> Self {
-        self.0.pkey_index = pkey_index;
+        self.pkey_index = pkey_index;
         self
     }
 
-    pub(crate) const fn with_lid(mut self, lid: Lid) -> Self {
-        self.0.route.lid = lid.get();
-        self
+    pub(crate) fn set_lid(&mut self, lid: Lid) {
+        self.route.lid = lid.get();
+    }
+
+    #[inline]
+    pub(crate) fn has_grh(&self) -> bool {
+        self.route.is_global != 0
+    }
+
+    #[inline]
+    pub(crate) fn link_layer(&self) -> LinkLayer {
+        self.route.link_layer()
+    }
+
+    /// Whether both name the same port: by its LID, or on Ethernet by its IP address.
+    pub(crate) fn is_port_of(&self, other: &Self) -> bool {
+        let (own, other) = (&self.route, &other.route);
+        own.lid == other.lid && (own.is_ethernet == 0 || own.remote_gid == other.remote_gid)
+    }
+
+    /// Whether both go by the same GID of this port or, with no GRH, by the same of its LIDs.
+    #[inline]
+    pub(crate) fn has_local_end_of(&self, other: &Self, lmc: u8) -> bool {
+        let (own, other) = (&self.route, &other.route);
+        match (own.is_global, other.is_global) {
+            (0, 0) => (own.path_bits ^ other.path_bits).trailing_zeros() >= lmc.into(),
+            (0, _) | (_, 0) => false,
+            _ => own.local_gid == other.local_gid,
+        }
     }
 }
 

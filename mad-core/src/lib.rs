@@ -8,7 +8,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | run a device's ports from one loop | [`Stack`] |
-//! | write an agent | [`Port`], [`Registration`], [`SendOptions`], [`Handler`] |
+//! | write an agent | [`MadService`], [`Port`], [`Registration`], [`SendOptions`], [`Handler`] |
 //! | write a driver | [`driver`], [`qp`] |
 //! | find a path, join a group, register a service | [`sa`] |
 //! | connect two queue pairs, and fail over | [`cm`] |
@@ -34,6 +34,8 @@
 
 #[macro_use]
 mod macros;
+#[macro_use]
+mod stored;
 
 pub mod cm;
 pub mod directed;
@@ -51,6 +53,8 @@ mod hash;
 mod mailbox;
 mod pma;
 mod port;
+mod retry;
+mod service;
 #[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 mod shared;
 mod slots;
@@ -58,16 +62,17 @@ mod sma;
 mod stack;
 mod time;
 
-pub use address::{Address, GlobalRoute, Route};
+pub use address::{Address, GlobalRoute, LinkLayer, Route};
 pub use errno::Errno;
 pub use handler::Handler;
 #[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 pub use mailbox::{Mailbox, MailboxFull};
 pub use pma::Pma;
-pub use port::{
-    AgentId, Counter, Error, Event, Limits, Port, PortConfig, QpEvent, Received, Refusal,
-    Registration, RegistrationError, SendDone, SendFailure, SendId, SendOptions, Storage,
-    StorageError, TidPolicy,
+pub use port::{Counter, Limits, Port, PortConfig, Storage};
+pub use service::{
+    AgentId, Capacity, Error, Event, MadService, QpEvent, Received, Refusal, Registration,
+    RegistrationError, RmppMode, SendDone, SendFailure, SendId, SendOptions, StorageError,
+    TidPolicy,
 };
 #[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 pub use shared::{CriticalSection, Shared};

@@ -124,7 +124,7 @@ pub struct Stack<S, P, A = [SaSlot; 0], C = [CmSlot; 0]> {
 impl<S, P> Stack<S, P> {
     /// A closed stack.
     pub const fn new(ports: P) -> Self {
-        Self { ports, sa: SaClient::NONE, cm: Cm::NONE, storage: PhantomData }
+        Self { ports, sa: SaClient::new([]), cm: Cm::NONE, storage: PhantomData }
     }
 }
 
@@ -201,7 +201,7 @@ where
             work = work.saturating_add(entry.poll(now, driver, budget));
             let Some(port) = &mut entry.port else { continue };
             if self.sa.capacity() != 0 {
-                work = work.saturating_add(self.sa.poll(now, port, driver, budget));
+                work = work.saturating_add(self.sa.poll(now, port, &mut &mut *driver, budget));
             }
             if self.cm.capacity() != 0 {
                 work = work.saturating_add(self.cm.poll(now, port, driver, budget));

@@ -26,9 +26,10 @@ fn the_drivers_record_does_not_follow_the_hardware_into_sqe(driver: DriverKind) 
     let (mad, to) = (Mad::default(), Address::gsi(Lid::new(1)));
     assert_eq!(rig.driver().post_send(qp, &[SendRequest::new(WorkId::new(1), &mad, &to)]), Ok(1));
     rig.settle();
-    let (mut entries, mut buffers) = ([Completion::default()], [0; Completions::BUFFER_LEN]);
-    rig.driver().poll_cq(1, &mut Completions::new(&mut entries, &mut buffers)).unwrap();
-    assert_ne!(entries[0].status(), CompletionStatus::SUCCESS);
+    let mut buffer = [[0; Completions::BUFFER_LEN]];
+    let mut batch = Completions::new(&mut buffer, 1);
+    rig.driver().poll_cq(1, &mut batch).unwrap();
+    assert_ne!(batch.iter().next().unwrap().0.status(), CompletionStatus::SUCCESS);
 
     assert!(rig.driver().modify_qp(qp, &management::RtsToRts::new().into()).is_err());
     assert_eq!(rig.driver().modify_qp(qp, &management::SqeToRts::new().into()), Ok(()));
@@ -64,8 +65,8 @@ impl Driver for HidesFlushes {
 
     fn poll_cq(&mut self, port: u8, batch: &mut Completions<'_>) -> Result<(), DriverError> {
         while batch.room() > 0 {
-            let (mut entries, mut buffer) = ([Completion::default()], [0; Completions::BUFFER_LEN]);
-            let mut one = Completions::new(&mut entries, &mut buffer);
+            let mut buffer = [[0; Completions::BUFFER_LEN]];
+            let mut one = Completions::new(&mut buffer, 1);
             self.0.driver().poll_cq(port, &mut one)?;
             let Some((completion, bytes)) = one.iter().next() else { break };
             if completion.status() != CompletionStatus::FLUSHED {

@@ -31,9 +31,7 @@ impl Handler<hca_sim::Arena> for Mirror {
         message[..HEADER_LEN]
             .copy_from_slice(&request.mad().response(Status::OK).as_bytes()[..HEADER_LEN]);
         message[HEADER_LEN..].reverse();
-        let options =
-            SendOptions::to(request.source()).timeout(ms(20)).retries(30).retry_on_send_error();
-        port.send_long(agent, &message, options).unwrap();
+        port.send_long(agent, &message, request.source()).unwrap();
     }
 }
 
@@ -54,8 +52,7 @@ fn exchange(lab: &mut Lab, lengths: &[usize]) {
     for &len in lengths {
         let message: Vec<u8> =
             header.as_bytes()[..HEADER_LEN].iter().copied().chain(data(len)).collect();
-        let options =
-            lab.options().timeout(ms(30_000)).retries(30).retry_on_send_error().context(len as u64);
+        let options = lab.options().timeout(ms(1000)).context(len as u64);
         lab.fabric.port(lab.client).send_long(client, &message, options).unwrap();
     }
     let (mut answered, mut ended) = (0, 0);

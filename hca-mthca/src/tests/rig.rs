@@ -140,8 +140,8 @@ pub(super) fn raise(hca: &mut Hca, kind: u32, object: u32) {
 
 /// Polls port 1 with room for one completion.
 pub(super) fn poll_one(hca: &mut Hca) -> Result<Option<(Completion, Vec<u8>)>, DriverError> {
-    let (mut entries, mut buffer) = ([Completion::default()], [0; Completions::BUFFER_LEN]);
-    let mut batch = Completions::new(&mut entries, &mut buffer);
+    let mut buffer = [[0; Completions::BUFFER_LEN]];
+    let mut batch = Completions::new(&mut buffer, 1);
     Driver::poll_cq(hca, 1, &mut batch)?;
     Ok(batch.iter().next().map(|(completion, bytes)| (*completion, bytes.to_vec())))
 }

@@ -49,6 +49,8 @@ impl Wanted {
         registration = registration.receive_quota(RECEIVE_QUOTA);
         match (self.runs_own_rmpp, self.rmpp_version) {
             (true, _) => registration.own_rmpp(),
+            // Linux gives such an agent every segment.
+            (false, 0) if self.class.rmpp_header_len().is_some() => registration.own_rmpp(),
             (false, 0) => registration,
             (false, version) => registration.rmpp(version),
         }

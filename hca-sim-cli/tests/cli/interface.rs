@@ -27,7 +27,7 @@ const COMMANDS: [(&str, bool, &str); 14] = [
 
 const STATISTICS: &str = "\
     backlogged cancelled driver_errors dropped_bad_route dropped_by_driver dropped_malformed \
-    dropped_over_quota dropped_replies dropped_segments dropped_unclaimed dropped_unmatched \
+    dropped_over_quota dropped_repeats dropped_replies dropped_segments dropped_unclaimed dropped_unmatched \
     faults_struck flushed_lost flushed_reposts forwarded handled_by_driver local_deliveries \
     packets_dropped packets_sent port_reopens posts_refused qp_rebuilds qps_lost receive_errors \
     received requests_delivered responses_matched retries send_errors sends_accepted sends_ended \

@@ -131,9 +131,8 @@ impl<'a> Bench<'a> {
         self.rig.settle();
         let (port, mut all) = (self.rig.port(), Vec::new());
         for room in [1, 3].into_iter().cycle().take(10_000) {
-            let mut entries = vec![Completion::default(); room];
-            let mut buffers = vec![0xee; room * Completions::BUFFER_LEN];
-            let mut batch = Completions::new(&mut entries, &mut buffers);
+            let mut buffers = [[0xee; Completions::BUFFER_LEN]; 3];
+            let mut batch = Completions::new(&mut buffers, room);
             self.rig.driver().poll_cq(port, &mut batch)?;
             all.extend(batch.iter().map(|(completion, buffer)| (*completion, buffer.to_vec())));
             if batch.room() != 0 {

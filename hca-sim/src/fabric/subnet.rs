@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use mad_core::Event;
 use mad_core::wire::{Capabilities, Lid, NodeType};
+use mad_core::{Event, Instant, Port};
 
 use super::Fabric;
-use crate::manager::{Discovery, Explorer, SubnetError, SubnetManager};
+use crate::arena::Arena;
+use crate::discovery::{Discovery, Explorer, SubnetError};
+use crate::manager::SubnetManager;
 use crate::task::Task;
 use crate::topology::PortId;
 
@@ -122,9 +124,15 @@ impl Fabric {
         let task: Rc<RefCell<dyn Task>> = explorer.clone();
         self.spawn(from, Rc::clone(&task));
         self.run_until(SWEEP_LIMIT, |fabric| {
-            (fabric.is_interrupted)() || explorer.borrow().has_left()
+            (fabric.is_interrupted)() || explorer.borrow().is_finished()
         });
         self.touch(from).tasks.retain(|(_, other)| !Rc::ptr_eq(other, &task));
         explorer.borrow().discovery()
+    }
+}
+
+impl Task for Explorer {
+    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
+        self.poll(port)
     }
 }

@@ -4,14 +4,13 @@ use mad_core::wire::{
     Attribute, AttributeId, Class, Lid, Mad, Method, Mtu, NodeRecord, PKey, PathRecord, Selector,
     Status,
 };
-use mad_core::{AgentId, Error, Event, Port, Received, Registration, SendOptions};
+use mad_core::{AgentId, Error, Event, Port, Received, Registration};
 
 use super::directory::{Directory, EndPort};
 use crate::arena::Arena;
 
 /// The longest answer, which bounds the work that one query can cause (policy).
 const MAX_TABLE_BYTES: usize = 64 << 20;
-const ACK_RETRIES: u16 = 7;
 
 /// Bits of a path record's component mask.
 pub(crate) mod path {
@@ -112,12 +111,11 @@ impl Administrator {
     ) -> Result<(), Error> {
         table.describe(&mut response, query.mad().sa().map_or(0, |header| header.component_mask()));
         let message = [&response.as_bytes()[..Mad::SA_DATA_OFFSET], &table.bytes].concat();
-        let options = SendOptions::to(query.source()).retries(ACK_RETRIES).retry_on_send_error();
         if port.limits().long_bytes() < 2 * message.len() {
             let limits = port.limits().with_long_bytes(2 * message.len());
             port.grow(limits, Arena::new(limits))?;
         }
-        port.send_long(self.agent, &message, options).map(drop)
+        port.send_long(self.agent, &message, query.source()).map(drop)
     }
 }
 

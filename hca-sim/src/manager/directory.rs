@@ -6,7 +6,7 @@ use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Rate, Se
 
 use super::lids::LidRange;
 use super::routes::Routes;
-use super::survey::Survey;
+use crate::discovery::survey::Survey;
 use crate::topology::{LinkRate, PortId};
 
 /// About 17 ms, so that a QP notices a dead path in a quarter of a second (policy).

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use mad_core::wire::{Guid, Lid};
 
-use super::survey::Survey;
+use crate::discovery::survey::Survey;
 use crate::topology::PortId;
 
 const UNICAST_END: usize = Lid::LAST_UNICAST.get() as usize + 1;

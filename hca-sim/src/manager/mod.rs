@@ -3,12 +3,8 @@
 
 mod administrator;
 mod directory;
-mod discovery;
-mod error;
 mod lids;
-mod requests;
 mod routes;
-mod survey;
 mod sweep;
 
 use std::time::Duration;
@@ -19,14 +15,12 @@ use mad_core::{AgentId, Error, Event, Instant, Port, Registration};
 
 use self::administrator::Administrator;
 pub(crate) use self::administrator::path as path_components;
-pub use self::discovery::Discovery;
-pub(crate) use self::discovery::Explorer;
-pub use self::error::SubnetError;
 use self::lids::LidBook;
-use self::requests::Requests;
-use self::survey::Purpose;
 use self::sweep::Sweep;
 use crate::arena::Arena;
+use crate::discovery::SubnetError;
+use crate::discovery::requests::Requests;
+use crate::discovery::survey::Purpose;
 use crate::task::Task;
 use crate::topology::PortId;
 

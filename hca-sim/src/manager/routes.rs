@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use mad_core::wire::LinearForwardingTable;
 
 use super::lids::LidRange;
-use super::survey::Survey;
+use crate::discovery::survey::Survey;
 use crate::topology::PortId;
 
 const UNREACHABLE: u8 = u8::MAX;

@@ -4,9 +4,9 @@ use mad_core::wire::{Gid, Lid, LinearForwardingTable, PhysicalState, PortInfo, P
 
 use super::directory::Directory;
 use super::lids::LidBook;
-use super::requests::{Answer, Requests};
 use super::routes::Routes;
-use super::survey::{Purpose, Survey};
+use crate::discovery::requests::{Answer, Requests};
+use crate::discovery::survey::{Purpose, Survey};
 use crate::topology::PortId;
 
 /// About a second, as OpenSM sets it.

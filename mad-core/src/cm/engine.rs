@@ -7,7 +7,7 @@ use super::{CmError, CmEvent, CmEventKind, CmId, Connection, ConnectionState};
 use crate::driver::PortAttributes;
 use crate::hash::scramble;
 use crate::qp::QpType;
-use crate::slots::{Hooks, PORTS, Queue, Timers};
+use crate::slots::{Hooks, List, PORTS, Timers};
 use crate::time::earliest;
 use crate::wire::{Mad, PortState, ServiceId};
 use crate::{AgentId, Instant};
@@ -22,10 +22,10 @@ pub(super) struct Share {
     pub attributes: PortAttributes,
     /// Answers go first and have no limit. Otherwise two nodes that fill their limits with REQs
     /// to each other would both wait for REPs that are queued behind those REQs.
-    pub replies: Queue,
-    pub requests: Queue,
+    pub replies: List,
+    pub requests: List,
     /// Those for the SA wait apart, so that one that is silent holds up no peer.
-    pub questions: Queue,
+    pub questions: List,
     pub free_questions: u32,
     pub open_requests: u32,
     pub request_limit: u32,
@@ -64,12 +64,12 @@ pub(super) struct State {
     pub now: Instant,
     pub ports: [Share; PORTS],
     pub timers: Timers,
-    pub steps: Queue,
+    pub steps: List,
     /// The driver has answered "again" so often in a row, and is asked again then.
     pub stalls: u16,
     pub stalled_until: Instant,
     pub in_use: u32,
-    free: Queue,
+    free: List,
     events: Ring,
 }
 
@@ -83,9 +83,9 @@ impl State {
                 [Share {
                     agent: None,
                     attributes: PortAttributes::new(PortState::DOWN),
-                    replies: Queue::EMPTY,
-                    requests: Queue::EMPTY,
-                    questions: Queue::EMPTY,
+                    replies: List::EMPTY,
+                    requests: List::EMPTY,
+                    questions: List::EMPTY,
                     free_questions: 0,
                     open_requests: 0,
                     request_limit: 0,
@@ -95,11 +95,11 @@ impl State {
                 }; PORTS]
             },
             timers: Timers::EMPTY,
-            steps: Queue::EMPTY,
+            steps: List::EMPTY,
             stalls: 0,
             stalled_until: Instant::ZERO,
             in_use: 0,
-            free: Queue::EMPTY,
+            free: List::EMPTY,
             events: Ring { first: 0, len: 0, staged: 0, capacity: 0 },
         }
     }
@@ -131,7 +131,7 @@ impl State {
         earliest(sending, thinking)
     }
 
-    fn queue(&mut self, place: Place) -> Option<&mut Queue> {
+    fn queue(&mut self, place: Place) -> Option<&mut List> {
         match place {
             Place::Free => Some(&mut self.free),
             Place::Nowhere => None,
@@ -162,7 +162,7 @@ impl Engine<'_> {
                 // Seeded, so that the ids of one CM mean nothing to another.
                 slot.generation = slot.generation.wrapping_add((self.state.seed >> 32) as u32);
             }
-            self.state.free.push(&mut self.slots, index);
+            self.state.free.push_back(self.slots.0, index);
         }
     }
 
@@ -239,9 +239,9 @@ impl Engine<'_> {
         let old = core::mem::replace(&mut self.slots.at(index)?.place, place);
         if old != place {
             if let Some(queue) = self.state.queue(old) {
-                queue.remove(&mut self.slots, index);
+                queue.remove(self.slots.0, index);
             }
-            self.state.queue(place)?.push(&mut self.slots, index);
+            self.state.queue(place)?.push_back(self.slots.0, index);
         }
         Some(())
     }
@@ -272,7 +272,7 @@ impl Engine<'_> {
             Place::Nowhere
         };
         let deadline = connection.deadline;
-        self.state.timers.set(&mut self.slots, index, deadline);
+        self.state.timers.set(self.slots.0, index, deadline);
         self.reindex(index);
         self.move_to(index, place);
         Some(())

@@ -9,7 +9,7 @@ use super::{CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, DriverError};
 use crate::wire::{Capabilities, Class, Mad, Method, connection};
 use crate::{
-    Address, AgentId, Error, Event, Instant, Port, Registration, SendOptions, Storage, TidPolicy,
+    Address, AgentId, Error, Event, Instant, MadService, Registration, SendOptions, TidPolicy,
 };
 
 /// The pause when the port has no room for a send (policy).
@@ -18,12 +18,12 @@ const BLOCKED_NANOS: u64 = 1_000_000;
 const SEND_ERROR_RETRIES: u16 = 3;
 
 impl Engine<'_> {
-    pub(super) fn attach<S: Storage>(
+    pub(super) fn attach(
         &mut self,
-        port: &mut Port<S>,
+        port: &mut dyn MadService,
         driver: &mut dyn Driver,
     ) -> Result<(), Error> {
-        let (number, limits) = (port.number(), port.limits());
+        let (number, limits) = (port.number(), port.capacity());
         let share =
             self.state.share(number).ok_or(DriverError::Unsupported("a CM on a port above 4"))?;
         let registration = Registration::gsi()
@@ -33,7 +33,7 @@ impl Engine<'_> {
         share.agent = Some(port.register(registration)?);
         share.attributes = port.attributes();
         share.free_sends = (limits.sends() / 2).max(1) as u32;
-        share.request_limit = share.free_sends.min((port.receive_depth() / 4).max(1) as u32);
+        share.request_limit = share.free_sends.min((limits.receive_depth() / 4).max(1) as u32);
         share.free_questions = (limits.sends() / 8).max(1) as u32;
         // The flag is a courtesy: no CM looks at it before it sends.
         let _ = driver.modify_capabilities(number, ADVERTISED, Capabilities::NONE);
@@ -63,10 +63,10 @@ impl Engine<'_> {
         Some(())
     }
 
-    pub(super) fn poll<S: Storage>(
+    pub(super) fn poll(
         &mut self,
         now: Instant,
-        port: &mut Port<S>,
+        port: &mut dyn MadService,
         driver: &mut dyn Driver,
         mut budget: usize,
     ) -> usize {
@@ -92,7 +92,7 @@ impl Engine<'_> {
             } else if budget != 0 && self.take_device_event(driver).is_some() {
                 budget = budget.wrapping_sub(1);
             } else if self.take_port_event(port, agent, driver).is_none() {
-                match self.state.timers.expired(self.state.now) {
+                match self.state.timers.expired(self.slots.0, self.state.now) {
                     Some(index) if budget != 0 => self.expire(index, driver),
                     _ => break budget == 0,
                 };
@@ -110,9 +110,9 @@ impl Engine<'_> {
     }
 
     #[inline(never)]
-    fn take_port_event<S: Storage>(
+    fn take_port_event(
         &mut self,
-        port: &mut Port<S>,
+        port: &mut dyn MadService,
         agent: AgentId,
         driver: &mut dyn Driver,
     ) -> Option<()> {
@@ -122,7 +122,7 @@ impl Engine<'_> {
                 None => {
                     let input = Input::new(port.number(), &port.attributes(), received);
                     if let Err(refusal) = self.receive(&input, driver) {
-                        refuse(port, &input, refusal);
+                        refuse(port, agent, &input, refusal);
                     }
                 }
             },
@@ -146,9 +146,9 @@ impl Engine<'_> {
 
     /// Sends the port's next message; `None` if there is none, or it must wait.
     #[inline(never)]
-    fn transmit_next<S: Storage>(
+    fn transmit_next(
         &mut self,
-        port: &mut Port<S>,
+        port: &mut dyn MadService,
         agent: AgentId,
         driver: &mut dyn Driver,
     ) -> Option<()> {
@@ -202,10 +202,10 @@ fn once_to(address: Address) -> SendOptions {
 }
 
 #[inline(never)]
-fn refuse<S: Storage>(port: &mut Port<S>, input: &Input<'_>, refusal: Refusal) {
+fn refuse(port: &mut dyn MadService, agent: AgentId, input: &Input<'_>, refusal: Refusal) {
     let mut answer = Mad::ZERO;
     refusal.write(input.mad, &mut answer);
-    port.send_own(&mut answer, input.source);
+    port.send_unsignaled(agent, &answer, input.source);
 }
 
 impl Connection {

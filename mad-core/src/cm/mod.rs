@@ -64,7 +64,7 @@ pub use table::CmSlot;
 use self::engine::{Engine, State};
 use self::table::Table;
 use crate::driver::Driver;
-use crate::{AgentId, Instant, Port, Storage};
+use crate::{AgentId, Instant, MadService};
 
 /// Whatever holds the [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector.
 pub trait CmSlots: AsRef<[CmSlot]> + AsMut<[CmSlot]> {}
@@ -136,9 +136,9 @@ impl<S: CmSlots> Cm<S> {
     /// # Errors
     ///
     /// The port has no room for the agent, another owns the CM class, or its number is above 4.
-    pub fn attach<P: Storage>(
+    pub fn attach(
         &mut self,
-        port: &mut Port<P>,
+        port: &mut dyn MadService,
         driver: &mut dyn Driver,
     ) -> Result<(), crate::Error> {
         self.engine().attach(port, driver)
@@ -156,13 +156,13 @@ impl<S: CmSlots> Cm<S> {
     }
 
     /// Takes the port's messages and the device's connection events, runs timers, moves managed
-    /// QPs and sends. Call it after each [`Port::poll`] of each attached port.
+    /// QPs and sends. Call it after each [`Port::poll`](crate::Port::poll) of each attached port.
     ///
     /// It handles at most `budget` timers and device events, and returns how much it did in all.
-    pub fn poll<P: Storage>(
+    pub fn poll(
         &mut self,
         now: Instant,
-        port: &mut Port<P>,
+        port: &mut dyn MadService,
         driver: &mut dyn Driver,
         budget: usize,
     ) -> usize {

@@ -230,7 +230,7 @@ impl Connection {
         number: u8,
         port: &PortAttributes,
     ) -> Option<SendOptions> {
-        let options = SendOptions::to(sa::locate(driver, number, port).ok()??);
+        let options = SendOptions::to(sa::locate(&mut { driver }, number, port).ok()??);
         Some(options.timeout(Duration::from_millis(ANSWER_MILLIS.into())).context(self.own_tid()))
     }
 

@@ -4,7 +4,7 @@ use core::fmt;
 
 use super::index::Entries;
 use super::{CmEvent, CmId, Connection};
-use crate::slots::{Hooks, MAX_SLOTS, Slots};
+use crate::slots::{Hooked, Hooks, MAX_SLOTS};
 
 /// The queue that a slot is in. With more than one thing to do, it is in that of the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl fmt::Debug for CmSlot {
     }
 }
 
-pub(super) struct Table<'a>(&'a mut [CmSlot]);
+pub(super) struct Table<'a>(pub &'a mut [CmSlot]);
 
 impl<'a> Table<'a> {
     pub(super) fn of(slots: &'a mut [CmSlot]) -> Self {
@@ -77,8 +77,8 @@ impl<'a> Table<'a> {
     }
 }
 
-impl Slots for Table<'_> {
-    fn hooks(&mut self, index: u32) -> Option<&mut Hooks> {
-        Some(&mut self.at(index)?.hooks)
+impl Hooked for CmSlot {
+    fn hooks(&mut self) -> &mut Hooks {
+        &mut self.hooks
     }
 }

@@ -35,6 +35,7 @@ pub struct ReceiveInfo {
     path_bits: u8,
     has_grh: bool,
     arrival_port: u8,
+    vlan: Option<u16>,
 }
 
 impl ReceiveInfo {
@@ -57,10 +58,13 @@ impl ReceiveInfo {
         service_level, with_service_level: u8;
         /// The low bits of the DLID.
         path_bits, with_path_bits: u8;
-        /// Whether the first 40 bytes of the buffer hold a GRH.
+        /// Whether the first 40 bytes of the buffer hold a GRH. On Ethernet they always do, with the
+        /// IP addresses as its GIDs.
         has_grh, with_grh: bool;
         /// On a switch, the port at which it arrived. An adapter need not say.
         arrival_port, with_arrival_port: u8;
+        /// On Ethernet, the frame's VLAN.
+        vlan, with_vlan: Option<u16>;
     }
 }
 
@@ -128,41 +132,41 @@ impl Completion {
 /// The batch that [`poll_cq`](super::Driver::poll_cq) fills: completions, and a buffer for each.
 #[derive(Debug)]
 pub struct Completions<'a> {
-    entries: &'a mut [Completion],
+    entries: heapless::Vec<Completion, { Completions::MAX }>,
     buffers: &'a mut [[u8; Completions::BUFFER_LEN]],
-    len: usize,
 }
 
 impl<'a> Completions<'a> {
     /// The bytes of a receive buffer: 40 for a GRH, and then always the MAD.
     pub const BUFFER_LEN: usize = Grh::LEN + Mad::LEN;
+    /// The most completions in a batch.
+    pub const MAX: usize = 8;
 
-    /// An empty batch, with room for as many completions as there are both entries and
-    /// [`BUFFER_LEN`](Self::BUFFER_LEN) bytes for.
-    pub fn new(entries: &'a mut [Completion], buffers: &'a mut [u8]) -> Self {
-        Self { entries, buffers: buffers.as_chunks_mut().0, len: 0 }
+    /// An empty batch with room for `most` completions, or for as many as there are buffers.
+    #[inline]
+    pub fn new(buffers: &'a mut [[u8; Completions::BUFFER_LEN]], most: usize) -> Self {
+        let room = buffers.len().min(most).min(Self::MAX);
+        Self { entries: heapless::Vec::new(), buffers: buffers.get_mut(..room).unwrap_or_default() }
     }
 
     /// How many more completions fit.
     #[inline]
     pub fn room(&self) -> usize {
-        self.entries.len().min(self.buffers.len()).saturating_sub(self.len)
+        self.buffers.len().saturating_sub(self.entries.len())
     }
 
     /// Adds a completion and gives its buffer, into which a successful receive is to be copied.
     /// `None` if there is no [`room`](Self::room).
     #[inline]
     pub fn push(&mut self, completion: Completion) -> Option<&mut [u8]> {
-        let buffer = self.buffers.get_mut(self.len)?;
-        *self.entries.get_mut(self.len)? = completion;
-        self.len = self.len.saturating_add(1);
+        let buffer = self.buffers.get_mut(self.entries.len())?;
+        self.entries.push(completion).ok()?;
         Some(buffer)
     }
 
     /// The completions so far, oldest first, each with its buffer.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Completion, &[u8])> {
-        let buffers = self.buffers.iter().map(|buffer| buffer.as_slice());
-        self.entries.iter().zip(buffers).take(self.len)
+        self.entries.iter().zip(self.buffers.iter().map(|buffer| buffer.as_slice()))
     }
 }

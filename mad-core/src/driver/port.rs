@@ -1,5 +1,6 @@
 //! What the dispatcher and a driver tell each other about a port.
 
+use crate::LinkLayer;
 use crate::wire::{Lid, PortInfo, PortState};
 
 /// How many work requests each of QP0 and QP1 holds.
@@ -35,16 +36,13 @@ impl QueueDepths {
     pub const fn completion_entries(self) -> usize {
         self.send().saturating_add(self.receive()).saturating_mul(2)
     }
-
-    pub(crate) fn min(self, other: Self) -> Self {
-        Self::new(self.send.min(other.send), self.receive.min(other.receive))
-    }
 }
 
 /// What [`open_port`](super::Driver::open_port) made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenedPort {
     depths: QueueDepths,
+    link_layer: LinkLayer,
     has_smi: bool,
     switch_ports: Option<u8>,
 }
@@ -52,7 +50,22 @@ pub struct OpenedPort {
 impl OpenedPort {
     /// An adapter's port with both QPs. The depths may be less than were asked for.
     pub const fn new(depths: QueueDepths) -> Self {
-        Self { depths, has_smi: true, switch_ports: None }
+        Self { depths, link_layer: LinkLayer::InfiniBand, has_smi: true, switch_ports: None }
+    }
+
+    /// A RoCE port. It has only QP1, and no call names its QP0.
+    pub const fn ethernet(depths: QueueDepths) -> Self {
+        Self { link_layer: LinkLayer::Ethernet, has_smi: false, ..Self::new(depths) }
+    }
+
+    /// What it is plugged into.
+    pub const fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    pub(crate) fn limited_to(self, asked: QueueDepths) -> Self {
+        let QueueDepths { send, receive } = self.depths;
+        Self { depths: QueueDepths::new(send.min(asked.send), receive.min(asked.receive)), ..self }
     }
 
     /// The depths that the driver granted.
@@ -77,6 +90,8 @@ pub struct PortAttributes {
     sm_lid: Lid,
     sm_service_level: u8,
     subnet_timeout: u8,
+    link_layer: LinkLayer,
+    requires_grh: bool,
 }
 
 impl PortAttributes {
@@ -89,6 +104,8 @@ impl PortAttributes {
             sm_lid: Lid::UNASSIGNED,
             sm_service_level: 0,
             subnet_timeout: 0,
+            link_layer: LinkLayer::InfiniBand,
+            requires_grh: false,
         }
     }
 
@@ -105,18 +122,22 @@ impl PortAttributes {
         sm_service_level, with_sm_service_level: u8;
         /// A packet crosses the subnet in 4.096 µs times two to this power.
         subnet_timeout, with_subnet_timeout: u8;
+        /// What it is plugged into. A [`Port`](crate::Port) takes this from its [`OpenedPort`].
+        link_layer, with_link_layer: LinkLayer;
+        /// Whether each packet needs a GRH, as those of a virtual function that shares its LID do.
+        requires_grh, with_grh_required: bool;
     }
 }
 
 impl From<&PortInfo> for PortAttributes {
     fn from(info: &PortInfo) -> Self {
         Self {
-            state: info.state(),
             lid: info.lid(),
             lmc: info.lmc(),
             sm_lid: info.sm_lid(),
             sm_service_level: info.sm_service_level(),
             subnet_timeout: info.subnet_timeout(),
+            ..Self::new(info.state())
         }
     }
 }

@@ -3,7 +3,6 @@
 use core::fmt;
 
 use crate::Address;
-use crate::address::StoredAddress;
 use crate::qp::QpType;
 use crate::wire::{Class, Mad, QKey, Qpn};
 
@@ -101,19 +100,15 @@ impl WorkId {
 #[derive(Clone, Copy)]
 pub struct SendRequest<'a> {
     id: WorkId,
-    payload: &'a [u8],
-    address: &'a StoredAddress,
+    mad: &'a Mad,
+    address: &'a Address,
     exit_port: Option<u8>,
 }
 
 impl<'a> SendRequest<'a> {
     /// The request to send a MAD to an address.
-    pub fn new(id: WorkId, mad: &'a Mad, address: &'a Address) -> Self {
-        Self::stored(id, mad.as_bytes(), &address.0)
-    }
-
-    pub(crate) const fn stored(id: WorkId, payload: &'a [u8], address: &'a StoredAddress) -> Self {
-        Self { id, payload, address, exit_port: None }
+    pub const fn new(id: WorkId, mad: &'a Mad, address: &'a Address) -> Self {
+        Self { id, mad, address, exit_port: None }
     }
 
     /// What its completion gives back.
@@ -122,13 +117,13 @@ impl<'a> SendRequest<'a> {
     }
 
     /// The MAD's bytes.
-    pub const fn payload(&self) -> &'a [u8] {
-        self.payload
+    pub fn payload(&self) -> &'a [u8] {
+        self.mad.as_bytes()
     }
 
     /// Where it goes.
     pub const fn address(&self) -> Address {
-        Address(*self.address)
+        *self.address
     }
 
     properties! {
@@ -148,14 +143,14 @@ impl fmt::Debug for SendRequest<'_> {
     }
 }
 
-/// A valid MAD that has reached its destination.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub struct Incoming {
-    pub(crate) mad: Mad,
-    /// With it between the large fields, the compiler copies each of them straight to its place.
-    pub(crate) arrival_port: u8,
-    pub(crate) source: Address,
+record! {
+    /// A valid MAD that has reached its destination.
+    #[derive(Debug, PartialEq, Eq)]
+    pub struct Incoming {
+        pub(crate) mad: Mad,
+        pub(crate) source: Address,
+        pub(crate) arrival_port: u8,
+    }
 }
 
 impl Incoming {

@@ -1,12 +1,19 @@
 //! How large a port is, and how it behaves.
 
-use super::rmpp::blocks::LEAST_DATA_LEN;
+use super::rmpp::{ENGINE, Engine};
 use crate::driver::QueueDepths;
+
+/// The least data that an RMPP segment of any class carries.
+const LEAST_DATA_LEN: usize = 192;
 
 /// The blocks that hold this much data of any class. The bound keeps a length within 32 bits.
 pub(super) const fn blocks_for(bytes: usize) -> u32 {
     let blocks = bytes.div_ceil(LEAST_DATA_LEN);
     if blocks > 1 << 24 { 1 << 24 } else { blocks as u32 }
+}
+
+pub(super) const fn bytes_of(blocks: u32) -> usize {
+    (blocks as usize).saturating_mul(LEAST_DATA_LEN)
 }
 
 /// The sizes of a port's tables, and so of its arena.
@@ -26,7 +33,9 @@ pub struct Limits {
     pub(super) receives: u32,
     pub(super) replies: u32,
     pub(super) blocks: u32,
-    pub(super) transfers: u32,
+    transfers: u32,
+    /// Only limits with blocks name it, so that a program with none does not link RMPP.
+    pub(super) rmpp: Option<&'static Engine>,
 }
 
 impl Limits {
@@ -34,11 +43,12 @@ impl Limits {
     /// That serves an SMA, a PMA and an agent or two. With an SA client and a CM too, add agents
     /// and receives.
     pub const SMALL: Self =
-        Self { agents: 4, sends: 4, receives: 6, replies: 4, blocks: 0, transfers: 2 };
-    /// For a host: 16 agents, 256 sends, 512 receives, 128 replies, 64 transfers and 384 KiB of
+        Self { agents: 4, sends: 4, receives: 6, replies: 4, blocks: 0, transfers: 2, rmpp: None };
+    /// For a host: 16 agents, 256 sends, 512 receives, 128 replies, 64 transfers and 1,152 KiB of
     /// long messages.
     pub const DEFAULT: Self =
-        Self { agents: 16, sends: 256, receives: 512, replies: 128, blocks: 2048, transfers: 64 };
+        Self { agents: 16, sends: 256, receives: 512, replies: 128, transfers: 64, ..Self::SMALL }
+            .with_long_bytes(1152 << 10);
     /// The most that any count can be, 1,048,576. A higher one is lowered to this.
     pub const MAX: usize = 1 << 20;
 
@@ -72,7 +82,7 @@ impl Limits {
     /// The data that RMPP transfers can hold at once, going out and coming in together. The arena
     /// needs a sixth more, and touches it only when it is used.
     pub const fn long_bytes(&self) -> usize {
-        (self.blocks as usize).saturating_mul(LEAST_DATA_LEN)
+        bytes_of(self.blocks)
     }
 
     /// The RMPP transfers that can come in at once. Places that are not needed for that remember
@@ -89,7 +99,11 @@ impl Limits {
     /// Changes [`long_bytes`](Self::long_bytes), to at most 3 GiB.
     #[must_use]
     pub const fn with_long_bytes(self, bytes: usize) -> Self {
-        Self { blocks: blocks_for(bytes), ..self }
+        Self {
+            blocks: blocks_for(bytes),
+            rmpp: if bytes == 0 { None } else { Some(&ENGINE) },
+            ..self
+        }
     }
 
     /// Changes [`transfers`](Self::transfers).
@@ -132,6 +146,7 @@ impl Limits {
             replies: self.replies.max(other.replies),
             blocks: self.blocks.max(other.blocks),
             transfers: self.transfers.max(other.transfers),
+            rmpp: self.rmpp.or(other.rmpp),
         }
     }
 

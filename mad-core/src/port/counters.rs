@@ -1,9 +1,6 @@
 //! Counts of everything that a port sends, drops, retries and recovers.
 
 use zerocopy::native_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
-
-use super::records::record;
 
 macro_rules! counters {
     ($($(#[$meta:meta])* $variant:ident = $name:literal,)*) => {
@@ -39,7 +36,7 @@ counters! {
     LocalDeliveries = "local_deliveries",
     /// Requests that had to wait for their agent's limit on open requests.
     Backlogged = "backlogged",
-    /// Retries spent.
+    /// Retries spent, and RMPP segments sent again after a timeout or a send error.
     Retries = "retries",
     /// Requests that ran out of retries without an answer.
     Timeouts = "timeouts",
@@ -79,7 +76,7 @@ counters! {
     Forwarded = "forwarded",
     /// Long messages rejoined.
     TransfersReceived = "transfers_received",
-    /// RMPP transfers refused for want of room.
+    /// RMPP transfers refused for want of room, or because their agent has no RMPP.
     TransfersRefused = "transfers_refused",
     /// RMPP transfers, in either direction, that were stopped, aborted or abandoned part-way.
     TransfersAborted = "transfers_aborted",
@@ -97,6 +94,8 @@ counters! {
     DroppedUnclaimed = "dropped_unclaimed",
     /// Requests dropped because their agent's queue was full.
     DroppedOverQuota = "dropped_over_quota",
+    /// Requests dropped because they repeat one whose long response is under way.
+    DroppedRepeats = "dropped_repeats",
     /// The port's own MADs dropped for want of room, or because they could not be sent.
     DroppedReplies = "dropped_replies",
     /// Completions that named no posted work request.

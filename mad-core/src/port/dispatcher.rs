@@ -1,190 +1,491 @@
-//! A port's state and tables, lent together for one call, and the order of work in a poll.
+//! Joins the port's parts for one call: the order of work in a poll, and which part gets what.
 
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::Counter;
-use super::arena::Tables;
-use super::queue::{Health, Patience};
-use super::records::{Life, NIL, Phase, Progress, Slot};
-use super::state::{Device, INTERFACES, State};
-use crate::driver::{DeviceEvent, Driver, DriverError};
+use super::admission::{admit, depart};
+use super::arena::{Buffer, Layout, Tables};
+use super::blocks::Pool;
+use super::device::{Device, Status};
+use super::io::{Io, Work};
+use super::queue_pair::Posting;
+use super::slot::{Phase, SendFlags};
+use super::tids::Tids;
+use super::transactions::{self, Transactions};
+use super::{Counter, Limits, PortConfig, receive, rmpp};
+use crate::driver::{
+    Completion, CompletionStatus, Completions, DeviceEvent, Driver, DriverError, Interface,
+    OpenedPort,
+};
+use crate::hash::scramble;
+use crate::time::earliest;
+use crate::wire::Mad;
+use crate::wire::field::copy_prefix;
+use crate::{Address, AgentId, Error, Instant, RmppMode, SendFailure, SendId, SendOptions};
+
+const INTERFACES: [Interface; 2] = [Interface::Smi, Interface::Gsi];
+
+/// The part of a port that is not in the arena.
+pub(super) struct State {
+    pub sends: transactions::State,
+    pub device: Device,
+    pub rmpp: rmpp::State,
+    pub layout: Layout,
+    pub last_error: Option<DriverError>,
+}
+
+impl State {
+    pub(super) fn new(config: PortConfig, now: Instant, opened: OpenedPort) -> Self {
+        // Ids and TIDs differ between ports, and between one life of a port and the next.
+        let seed = scramble(config.seed() ^ scramble(now.as_nanos()));
+        let seed = scramble(seed ^ u64::from(config.number()) ^ 1 << 8);
+        Self {
+            sends: transactions::State::new(&config, now, seed),
+            device: Device::new(config, opened),
+            rmpp: rmpp::State::EMPTY,
+            layout: Layout::of(config.limits()),
+            last_error: None,
+        }
+    }
+
+    /// Makes one more attempt at whatever has been given up.
+    pub(super) fn revive(&mut self) {
+        let is_open = self.device.status() != Status::Lost;
+        self.device.revive();
+        self.sends.qps.iter_mut().for_each(|qp| qp.revive(is_open));
+    }
+
+    /// Fills fresh storage from the old, keeping every index. Pages that hold nothing are left
+    /// untouched.
+    pub(super) fn move_tables(
+        &mut self,
+        old: &mut [u8],
+        new: &mut [u8],
+        limits: Limits,
+    ) -> Option<()> {
+        let layout = Layout::of(limits);
+        let (old, new) = (self.layout.cut(old)?, layout.cut(new)?);
+        let (old_rmpp, new_rmpp) = (self.layout.cut_rest(old.rest)?, layout.cut_rest(new.rest)?);
+        if self.rmpp.pool.in_use == 0 {
+            self.rmpp.pool = Pool::EMPTY;
+        }
+        let transfers = old_rmpp.0.get(..old.slots.touched() as usize).unwrap_or_default();
+        new.agents.as_mut_bytes().fill(0);
+        for (to, from) in [
+            (new.counts.as_mut_bytes(), old.counts.as_bytes()),
+            (new.agents.as_mut_bytes(), old.agents.as_bytes()),
+            (new.slots.as_mut_bytes(), old.slots.used_bytes()),
+            (
+                new.timers.as_mut_bytes(),
+                old.timers.get(..self.sends.timers.len() as usize)?.as_bytes(),
+            ),
+            (new_rmpp.0.as_mut_bytes(), transfers.as_bytes()),
+            (
+                new_rmpp.1.as_mut_bytes(),
+                old_rmpp.1.get(..self.rmpp.pool.touched as usize)?.as_bytes(),
+            ),
+        ] {
+            copy_prefix(to, from);
+        }
+        Tids { buckets: new.buckets, slots: new.slots, seed: self.sends.seed }.rebuild();
+        (self.layout, self.sends.reply_limit) = (layout, limits.replies);
+        self.device.config = self.device.config.with_limits(limits);
+        Some(())
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let deadline = earliest(self.device.next_deadline(), self.sends.next_deadline());
+        deadline.map(|deadline| deadline.max(self.sends.now))
+    }
+}
 
 /// It does not depend on the storage's type, so its code exists once.
 pub(super) struct Dispatcher<'a> {
-    pub state: &'a mut State,
-    pub tables: Tables<'a>,
+    pub sends: Transactions<'a>,
+    pub device: &'a mut Device,
+    pub rmpp: rmpp::Area<'a>,
+    last_error: &'a mut Option<DriverError>,
+    inbox: &'a mut [Buffer],
+}
+
+/// An [`Io`] that leaves the dispatcher's other fields free to be borrowed.
+macro_rules! io {
+    ($self:ident, $driver:ident) => {
+        &mut Io {
+            driver: $driver,
+            counts: $self.sends.counts,
+            last_error: $self.last_error,
+            now: $self.sends.state.now,
+        }
+    };
 }
 
 impl<'a> Dispatcher<'a> {
     #[inline]
     pub(super) fn new(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
-        Some(Self { tables: state.layout.cut(storage)?, state })
+        let State { sends, device, rmpp, layout, last_error } = state;
+        let Tables { counts, agents, slots, timers, buckets, inbox, rest } = layout.cut(storage)?;
+        Some(Self {
+            sends: Transactions { state: sends, counts, agents, slots, timers, buckets },
+            device,
+            rmpp: rmpp::Area { state: rmpp, layout, bytes: rest },
+            last_error,
+            inbox,
+        })
     }
 
-    /// The slot at an index that comes from outside.
-    #[inline]
-    pub(super) fn used_slot(&self, index: u32) -> Option<&Slot> {
-        (index < self.state.slots_touched).then(|| &self.tables.slots[index])
-    }
-
-    #[inline]
-    pub(super) fn count(&mut self, counter: Counter) {
-        self.tables.counts.bump(counter);
-    }
-
-    /// The caller has checked its own limit, and the limits add up to the table.
-    #[inline]
-    pub(super) fn take_slot(&mut self) -> Option<u32> {
-        let mut index = self.state.free_slots;
-        if index != NIL {
-            self.state.free_slots = self.tables.slots[index].next;
-        } else if self.state.slots_touched < self.tables.slots.len() {
-            index = self.state.slots_touched;
-            self.state.slots_touched = index.wrapping_add(1);
-            self.tables.slots[index].zero();
-            self.tables.slots[index].generation = self.state.seed as u32;
-        } else {
-            return None;
-        }
-        Some(index)
-    }
-
-    #[inline]
-    pub(super) fn free_slot(&mut self, index: u32) {
-        let slot = &mut self.tables.slots[index];
-        slot.generation = slot.generation.wrapping_add(1);
-        (slot.phase, slot.progress) = (Phase::FREE, Progress::empty());
-        slot.next = core::mem::replace(&mut self.state.free_slots, index);
-    }
-
-    /// Prepares fresh storage, whatever it holds.
-    pub(super) fn format(&mut self) {
-        self.tables.counts.zero();
-        self.tables.agents.iter_mut().for_each(FromZeros::zero);
-        self.rehash();
-    }
-
-    /// Fills fresh storage from smaller tables, keeping every index.
-    pub(super) fn move_from(&mut self, old: &Tables<'_>) {
-        *self.tables.counts = *old.counts;
-        self.tables.agents.iter_mut().for_each(FromZeros::zero);
-        self.tables.agents.copy_from(old.agents, old.agents.len());
-        self.tables.slots.copy_from(old.slots, self.state.slots_touched);
-        let transfers = old.transfers.len().min(self.state.slots_touched);
-        self.tables.transfers.copy_from(old.transfers, transfers);
-        self.tables.blocks.copy_from(old.blocks, self.state.blocks_touched);
-        self.tables.timers.copy_from(old.timers, self.state.timers_len);
-        self.rehash();
-    }
-
-    /// Takes a port that the driver has just opened as far as it goes without waiting.
+    /// Prepares fresh storage, and takes a port that the driver has just opened as far as it goes
+    /// without waiting.
     pub(super) fn start(&mut self, driver: &mut dyn Driver) -> Result<(), DriverError> {
-        self.state.adopt(self.state.opened);
-        let unless_again = |result| match result {
+        let seed = self.sends.state.seed;
+        self.sends.counts.zero();
+        self.sends.agents.format(seed);
+        self.sends.slots.format(seed as u32);
+        self.sends.tids().rebuild();
+        self.follow_device();
+        for interface in INTERFACES {
+            let io = io!(self, driver);
+            self.sends.state.qp(interface).start(io, self.sends.slots)?;
+        }
+        match self.device.query(io!(self, driver)) {
             Err(DriverError::Again) => Ok(()),
             other => other,
-        };
-        for &interface in &INTERFACES {
-            self.issue_commands(driver, interface)?;
-            if self.state.queue(interface).health == Health::Ready {
-                unless_again(self.post_receives(driver, interface))?;
+        }
+    }
+
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        agent: AgentId,
+        mad: &Mad,
+        options: &SendOptions,
+    ) -> Result<SendId, Error> {
+        if self.sends.agents.get_open(agent)?.rmpp == RmppMode::ByService && mad.is_rmpp() {
+            return self.send_long(agent, mad.as_bytes(), options);
+        }
+        if options.retries != 0 && options.timeout == 0 && !options.retry_on_send_error {
+            return Err(Error::RetriesWithoutTimeout);
+        }
+        let id = admit(&mut self.sends, self.device, agent, mad, options, SendFlags::empty())?;
+        self.sends.schedule(id.index);
+        Ok(id)
+    }
+
+    pub(super) fn send_long(
+        &mut self,
+        agent: AgentId,
+        message: &[u8],
+        options: &SendOptions,
+    ) -> Result<SendId, Error> {
+        let (engine, mut rmpp) = self.rmpp().ok_or(Error::AgentHasNoRmpp)?;
+        (engine.send)(&mut rmpp, agent, message, options)
+    }
+
+    /// Sends from the room kept for replies, which agents cannot use up.
+    pub(super) fn send_own(&mut self, mad: &mut Mad, to: &Address) {
+        match depart(mad, self.device) {
+            Ok(hop) => _ = self.sends.send_own(mad, to, hop),
+            Err(_) => self.sends.counts.bump(Counter::DroppedReplies),
+        }
+    }
+
+    /// RMPP's code and tables, if the port has room for long messages.
+    #[inline(never)]
+    pub(super) fn rmpp(&mut self) -> Option<(&'static rmpp::Engine, rmpp::Context<'_, 'a>)> {
+        let engine = self.device.config.limits().rmpp?;
+        Some((engine, self.rmpp.open(&mut self.sends, self.device)?))
+    }
+
+    /// Has RMPP let go of a send that is about to be concluded.
+    #[inline]
+    pub(super) fn release(&mut self, index: u32, is_answered: bool) -> Option<()> {
+        let flags = self.sends.slots.get(index)?.flags;
+        flags.intersects(SendFlags::SEGMENTED | SendFlags::SUSPENDED).then_some(())?;
+        let (engine, mut rmpp) = self.rmpp()?;
+        (engine.release)(&mut rmpp, index, is_answered)
+    }
+
+    pub(super) fn cancel(&mut self, index: u32) {
+        self.sends.counts.bump(Counter::Cancelled);
+        self.release(index, false);
+        self.sends.conclude(index, Err(SendFailure::Cancelled));
+    }
+
+    pub(super) fn unregister(&mut self, index: u32) -> Option<()> {
+        self.sends.agents.withdraw(index);
+        // The backlog first, or each cancelled request would let the next one out.
+        while let agent = self.sends.agents.get(index)?
+            && let Some(send) = agent.backlog.first().or(agent.unsettled.first())
+        {
+            self.cancel(send);
+        }
+        if let Some((engine, mut rmpp)) = self.rmpp() {
+            (engine.discard_messages)(&mut rmpp, index);
+        }
+        self.sends.agents.get(index)?.stop_listening(self.sends.slots);
+        Some(())
+    }
+
+    /// Ends every send, and leaves every agent its last events. No completion is looked at.
+    pub(super) fn shut_down(&mut self) {
+        for index in 0..self.device.config.limits().agents {
+            if self.sends.agents.get(index).is_some_and(|agent| agent.is_open()) {
+                self.unregister(index);
             }
         }
-        unless_again(self.query_attributes(driver))
+        for interface in INTERFACES {
+            self.sends.state.qp(interface).write_off();
+            self.follow_qp(interface);
+        }
     }
 
     #[inline]
     pub(super) fn poll(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        self.state.unfinished = false;
-        if matches!(self.state.device, Device::ReopenAt(at) if at <= self.state.now) {
-            self.reopen(driver);
-        }
+        self.device.has_more = false;
         let mut work = 0usize;
-        if self.state.device == Device::Open {
+        if self.device.status() == Status::Open || self.reopen(driver) {
             // Completions come before timers, so a response within the budget beats its timeout.
             work = self.drain_completions(driver, budget);
         }
-        if !self.state.local.is_empty() {
-            work = work.wrapping_add(self.deliver_local(driver, budget));
+        if !self.sends.state.local.is_empty() {
+            work = work.wrapping_add(receive::deliver_local(self, driver, budget));
         }
-        if self.state.device == Device::Open {
+        if self.device.status() == Status::Open {
             // After the MADs, because an SMP that the firmware has just handled can cause one.
-            work = work.wrapping_add(self.drain_device_events(driver, budget));
+            let event = driver.poll_event(self.device.number());
+            if event.is_some() || self.device.is_query_due(self.sends.state.now) {
+                work = work.wrapping_add(self.drain_events(driver, event, budget));
+            }
         }
-        if self.expired_timer().is_some() {
+        if self.sends.state.timers.is_due(self.sends.state.now) {
             work = work.wrapping_add(self.expire_timers(budget));
         }
-        for &interface in &INTERFACES {
-            if self.state.queue(interface).health != Health::Ready {
-                self.recover(driver, interface);
-            }
-            if self.state.lacks_receives(interface) {
-                self.replenish(driver, interface);
-            }
-            if self.state.queue(interface).has_sends_to_tend() {
-                work = work.wrapping_add(self.post_sends(driver, interface, budget));
+        work.wrapping_add(self.post(driver, budget))
+    }
+
+    /// Recovers the QPs, and posts up to `budget` sends on each. Says how many left their queues.
+    #[inline]
+    pub(super) fn post(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let mut work = 0usize;
+        for interface in INTERFACES {
+            if self.sends.state.qp(interface).needs_service {
+                work = work.wrapping_add(self.service(driver, interface, budget));
             }
         }
         work
     }
 
-    #[inline]
-    fn drain_device_events(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        let mut done = 0;
-        while let Some(event) = driver.poll_event(self.state.config.number()) {
-            match event {
-                DeviceEvent::QpFailed(interface) => self.fail_qp(interface),
-                DeviceEvent::Port(event) => {
-                    self.state.held_events.raise(event);
-                    self.state.query.get_or_insert(Patience::FRESH);
+    #[inline(never)]
+    fn service(&mut self, driver: &mut dyn Driver, interface: Interface, budget: usize) -> usize {
+        let now = self.sends.state.now;
+        if !self.sends.state.qp(interface).is_ready() {
+            let io = io!(self, driver);
+            self.sends.state.qp(interface).recover(io, self.sends.slots);
+            self.follow_qp(interface);
+        }
+        if self.sends.state.qp(interface).replenish_due().is_some_and(|due| due <= now) {
+            let io = io!(self, driver);
+            self.sends.state.qp(interface).replenish(io);
+            self.follow_qp(interface);
+        }
+        let mut done = 0usize;
+        while done < budget && self.sends.state.qp(interface).sends.next().is_some() {
+            let (io, most) = (io!(self, driver), budget.wrapping_sub(done));
+            match self.sends.state.qp(interface).post(io, self.sends.slots, most) {
+                Posting::Took(0) => break,
+                Posting::Took(count) => done = done.wrapping_add(count),
+                Posting::Failed(index, failure) => {
+                    self.end_transmission(index, Err(failure));
+                    done = done.wrapping_add(1);
                 }
-            }
-            done = usize::wrapping_add(done, 1);
-            if done >= budget {
-                self.state.unfinished = true;
-                break;
+                Posting::Stuck => self.follow_qp(interface),
             }
         }
-        if self.state.query.is_some_and(|query| query.next_try <= self.state.now) {
-            self.refresh_attributes(driver);
+        self.sends.state.qp(interface).end_service();
+        done
+    }
+
+    /// Passes on what a QP has lost and what it has to tell.
+    #[inline(never)]
+    fn follow_qp(&mut self, interface: Interface) {
+        let sends = &mut self.sends;
+        while let Some(event) = sends.state.qp(interface).events.take() {
+            let agents = sends.agents.all_open().filter(|agent| agent.interface() == interface);
+            agents.for_each(|agent| agent.qp_events.raise(event));
+        }
+        while let sends = &mut self.sends
+            && let Some(index) = sends.state.qp(interface).take_lost(sends.slots, sends.counts)
+        {
+            self.end_transmission(index, Err(SendFailure::Flushed));
+        }
+    }
+
+    #[cold]
+    fn fail_qp(&mut self, interface: Interface) {
+        let now = self.sends.state.now;
+        self.sends.state.qp(interface).fail(self.sends.counts, now);
+        self.follow_qp(interface);
+    }
+
+    /// Has the QPs follow the driver's port, which has just been opened, closed or given up.
+    #[cold]
+    fn follow_device(&mut self) {
+        let (status, opened) = (self.device.status(), self.device.opened);
+        for interface in INTERFACES {
+            let qp = self.sends.state.qp(interface);
+            let exists = interface == Interface::Gsi || opened.has_smi();
+            match status {
+                Status::Open => qp.open(exists.then_some(opened.depths())),
+                _ => qp.close(),
+            }
+            if status == Status::Lost {
+                qp.stay_closed(self.sends.counts);
+            }
+            self.follow_qp(interface);
+        }
+    }
+
+    /// Says whether the driver's port is open now.
+    #[cold]
+    fn reopen(&mut self, driver: &mut dyn Driver) -> bool {
+        if self.device.reopen(io!(self, driver)) {
+            self.follow_device();
+        }
+        self.device.status() == Status::Open
+    }
+
+    /// Handles up to `budget` completions, and says how many.
+    #[inline]
+    fn drain_completions(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let inbox = core::mem::take(&mut self.inbox);
+        let mut done = 0;
+        loop {
+            let mut batch = Completions::new(inbox, budget.wrapping_sub(done));
+            let result = driver.poll_cq(self.device.number(), &mut batch);
+            let count = batch.iter().len();
+            if count != 0 {
+                self.complete_all(driver, &batch);
+            }
+            done = done.wrapping_add(count);
+            if let Err(error) = result {
+                self.device.fail(io!(self, driver), error);
+                self.follow_device();
+            } else if count != 0 && batch.room() == 0 {
+                self.device.has_more = done >= budget;
+                if done < budget {
+                    continue;
+                }
+            }
+            self.inbox = inbox;
+            return done;
+        }
+    }
+
+    #[inline(never)]
+    fn complete_all(&mut self, driver: &mut dyn Driver, batch: &Completions<'_>) {
+        for (completion, buffer) in batch.iter() {
+            let is_known = match Work::of(completion.id()) {
+                Work::Send { slot, posting } => self.complete_send(slot, posting, completion),
+                Work::Receive { interface, epoch } => {
+                    let info = completion.receive();
+                    let is_known =
+                        self.sends.state.qp(interface).complete_receive(epoch, info.is_some());
+                    match info {
+                        _ if !is_known => {}
+                        Some(info) => {
+                            self.device.note_progress();
+                            receive::receive(self, driver, interface, info, buffer);
+                        }
+                        None => {
+                            // This puts the QP in ERR, from which only a reset leads out.
+                            self.sends.counts.bump(Counter::ReceiveErrors);
+                            self.fail_qp(interface);
+                        }
+                    }
+                    is_known
+                }
+            };
+            if !is_known {
+                self.sends.counts.bump(Counter::StrayCompletions);
+            }
+        }
+    }
+
+    /// `false` if no such send is posted.
+    #[inline]
+    fn complete_send(&mut self, index: u32, posting: u32, completion: &Completion) -> bool {
+        let sends = &mut self.sends;
+        let slot = sends.slots.get_used(index);
+        let Some(slot) = slot.filter(|slot| slot.phase == Phase::Posted && slot.posting == posting)
+        else {
+            return false;
+        };
+        let (qp, is_segment) =
+            (sends.state.qp(slot.interface()), slot.flags.contains(SendFlags::SEGMENTED));
+        if completion.status() == CompletionStatus::SUCCESS {
+            self.device.note_progress();
+        }
+        match qp.complete_send(sends.slots, sends.counts, index, completion) {
+            Some(Ok(())) if !is_segment => _ = sends.transmitted(index, Ok(())),
+            Some(result) => _ = self.end_transmission(index, result),
+            None => {}
+        }
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn end_transmission(
+        &mut self,
+        index: u32,
+        result: Result<(), SendFailure>,
+    ) -> Option<()> {
+        if !self.sends.slots.get(index)?.flags.contains(SendFlags::SEGMENTED) {
+            return self.sends.transmitted(index, result);
+        }
+        let (engine, mut rmpp) = self.rmpp()?;
+        (engine.segment_ended)(&mut rmpp, index, result)
+    }
+
+    #[cold]
+    fn drain_events(
+        &mut self,
+        driver: &mut dyn Driver,
+        mut next: Option<DeviceEvent>,
+        budget: usize,
+    ) -> usize {
+        let mut done = 0usize;
+        while let Some(event) = next {
+            match event {
+                DeviceEvent::QpFailed(interface) => self.fail_qp(interface),
+                DeviceEvent::Port(event) => self.device.hold(event),
+            }
+            done = done.wrapping_add(1);
+            self.device.has_more |= done >= budget;
+            next = if done < budget { driver.poll_event(self.device.number()) } else { None };
+        }
+        if self.device.is_query_due(self.sends.state.now) {
+            let mut events = self.device.refresh(io!(self, driver));
+            while let Some(event) = events.take() {
+                self.sends.agents.all_open().for_each(|agent| agent.raise(event));
+            }
         }
         done
     }
 
-    fn query_attributes(&mut self, driver: &mut dyn Driver) -> Result<(), DriverError> {
-        self.state.attributes = driver.query_port(self.state.config.number())?;
-        self.state.query = None;
-        Ok(())
-    }
-
-    /// Reads the port's attributes, and only then tells the agents what changed.
-    #[cold]
-    fn refresh_attributes(&mut self, driver: &mut dyn Driver) {
-        if let Err(error) = self.query_attributes(driver) {
-            if error != DriverError::Again {
-                self.note_driver_error(error);
+    /// Handles up to `budget` timeouts, and says how many.
+    #[inline(never)]
+    fn expire_timers(&mut self, budget: usize) -> usize {
+        let mut done = 0;
+        while done < budget
+            && let Some(index) = self.sends.take_expired()
+            && let Some(slot) = self.sends.slots.get(index)
+        {
+            if slot.phase == Phase::Waiting && !slot.flags.contains(SendFlags::SEGMENTED) {
+                self.sends.retry(index, SendFailure::TimedOut);
+            } else if let Some((engine, mut rmpp)) = self.rmpp() {
+                (engine.expire)(&mut rmpp, index);
             }
-            let now = self.state.now;
-            if self.state.query.as_mut().is_some_and(|query| query.try_later(now)) {
-                return;
-            }
-            // Stale attributes are better than agents that never hear.
-            self.state.query = None;
+            done = done.wrapping_add(1);
         }
-        while let Some(event) = self.state.held_events.take() {
-            self.announce_port_event(event);
-        }
-    }
-
-    /// Ends every send, and leaves every agent its last events. No completion is looked at.
-    pub(super) fn shut_down(&mut self) {
-        for index in 0..self.tables.agents.len() {
-            if self.tables.agents[index].life == Life::OPEN {
-                self.unregister(index);
-            }
-        }
-        for &interface in &INTERFACES {
-            self.forget_posted(interface);
-        }
+        done
     }
 }

@@ -1,50 +1,51 @@
 //! The dispatcher: one port's QP0 and QP1, its agents, and their sends.
 //!
-//! This file is the public face. Each call cuts the arena into tables and hands over to
-//! [`Dispatcher`], whose methods are spread over the other files by subject.
+//! This file is the public face. Each call cuts the arena into tables and hands over to the
+//! `dispatcher`, which joins these parts:
+//!
+//! | Part | Owns |
+//! |---|---|
+//! | `slot` | Each MAD under way |
+//! | `agents` | Registrations, and each `agent`'s events |
+//! | `transactions` | A send's timer, its retries and its one end |
+//! | `queue_pair` | A QP's state and recovery, with its `send_queue` and `receive_queue` |
+//! | `device` | Opening the driver's port again, and its attributes |
+//! | `rmpp` | Long messages, whose data lies in `blocks` |
 
-mod accept;
+mod admission;
+mod agent;
 mod agents;
 mod arena;
-mod completions;
+mod blocks;
 mod config;
 mod counters;
-mod delivery;
+mod device;
 mod dispatcher;
-mod error;
-mod events;
-mod lifecycle;
-mod list;
-mod matching;
-mod options;
-mod posting;
-mod queue;
+mod io;
+mod queue_pair;
 mod receive;
-mod records;
-mod recovery;
-mod registration;
+mod receive_queue;
 mod rmpp;
-mod service;
-mod state;
-mod timers;
+mod send_queue;
+mod slot;
+mod tids;
+mod transactions;
 
 use core::fmt;
 use core::time::Duration;
 
+pub(crate) use agents::Service;
 pub use config::{Limits, PortConfig};
 pub use counters::Counter;
-pub use error::{Error, StorageError};
-pub use events::{Event, QpEvent, Received, Refusal, SendDone, SendFailure};
-pub use options::{SendOptions, TidPolicy};
-pub use registration::{Registration, RegistrationError};
-pub(crate) use service::Service;
 
-use self::arena::Layout;
-use self::dispatcher::Dispatcher;
-use self::state::{Device, State};
-use crate::Instant;
-use crate::driver::{Driver, DriverError, PortAttributes};
+use self::dispatcher::{Dispatcher, State};
+use crate::driver::{Driver, DriverError, Incoming, MadOutcome, PortAttributes};
 use crate::wire::Mad;
+use crate::wire::field::copy_prefix;
+use crate::{
+    Address, AgentId, Capacity, Error, Event, Instant, MadService, Received, Registration,
+    RmppMode, SendId, SendOptions, StorageError,
+};
 
 /// The bytes in which a port keeps its tables: an array, a `&mut [u8]`, a `Box<[u8]>`, a kernel
 /// vector. They need no alignment and no clearing.
@@ -52,21 +53,7 @@ pub trait Storage: AsRef<[u8]> + AsMut<[u8]> {}
 
 impl<S: AsRef<[u8]> + AsMut<[u8]>> Storage for S {}
 
-/// Names a registered agent. After its [`Event::Closed`] it names nothing, for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct AgentId {
-    index: u32,
-    generation: u32,
-}
-
-/// Names an accepted send. After its [`SendDone`] it names nothing, for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SendId {
-    index: u32,
-    generation: u32,
-}
-
-/// The MAD layer of one port.
+/// The MAD layer of one port, over a [`Driver`]. Its calls for agents are those of [`MadService`].
 ///
 /// It holds no lock, reads no clock and allocates nothing. Only [`open`](Self::open),
 /// [`poll`](Self::poll) and [`close`](Self::close) call the driver, and no call runs an agent's
@@ -128,10 +115,7 @@ impl<S: Storage> Port<S> {
             Ok(opened) => Self { state: State::new(config, now, opened), storage },
             Err(error) => return Err(StorageError { error, storage }),
         };
-        let started = port.dispatcher().as_mut().ok_or(SHRUNK_STORAGE).and_then(|dispatcher| {
-            dispatcher.format();
-            Ok(dispatcher.start(driver)?)
-        });
+        let started = port.dispatcher().and_then(|mut dispatcher| Ok(dispatcher.start(driver)?));
         match started {
             Ok(()) => Ok(port),
             Err(error) => {
@@ -155,24 +139,22 @@ impl<S: Storage> Port<S> {
     /// Apart from `close`, so that the caller's frame holds the port once and no event.
     #[inline(never)]
     fn shut_down(&mut self, driver: &mut dyn Driver, on_event: &mut dyn FnMut(AgentId, Event)) {
-        if self.state.device == Device::Open {
+        if self.state.device.status() == device::Status::Open {
             driver.close_port(self.number());
         }
-        if let Some(dispatcher) = &mut self.dispatcher() {
+        if let Ok(dispatcher) = &mut self.dispatcher() {
             dispatcher.shut_down();
         }
         let mut index = 0;
-        while let Some(agent) = self.agent_at(index) {
+        while let Some((_, agents, _)) = self.state.layout.view(self.storage.as_ref())
+            && let Some(agent) =
+                agents.peek(index).map(|it| AgentId { index, generation: it.generation })
+        {
             match self.next_event(agent) {
                 Some(event) => on_event(agent, event),
                 None => index = index.wrapping_add(1),
             }
         }
-    }
-
-    fn agent_at(&self, index: u32) -> Option<AgentId> {
-        let (_, agents) = self.state.layout.view(self.storage.as_ref())?;
-        Some(agents.lookup(index)?.handle(index))
     }
 
     /// Moves into larger storage and gives back the old. Every id, send and event stays valid.
@@ -183,35 +165,27 @@ impl<S: Storage> Port<S> {
     ///
     /// Any other limit is lower than before, or the storage is too small. The port is unchanged.
     pub fn grow(&mut self, limits: Limits, mut storage: S) -> Result<S, StorageError<S>> {
-        let layout = Layout::of(limits);
         let mut least = self.limits();
         if self.long_bytes_in_use() == 0 {
             least.blocks = least.blocks.min(1);
         }
-        let fits = match limits.max(least) == limits {
+        let moved = match limits.max(least) == limits {
             true => check_size(limits, storage.as_ref()),
             false => Err(Error::CannotShrink),
-        };
-        let moved = fits.and_then(|()| {
-            let old = self.dispatcher().ok_or(SHRUNK_STORAGE)?;
-            let tables = layout.cut(storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
-            if old.state.blocks_in_use == 0 {
-                (old.state.free_blocks, old.state.blocks_touched) = (records::NIL, 0);
-            }
-            Dispatcher { state: old.state, tables }.move_from(&old.tables);
-            Ok(())
-        });
-        if let Err(error) = moved {
-            return Err(StorageError { error, storage });
         }
-        self.state.layout = layout;
-        self.state.config = self.state.config.with_limits(limits);
-        Ok(core::mem::replace(&mut self.storage, storage))
+        .and_then(|()| {
+            let moved = self.state.move_tables(self.storage.as_mut(), storage.as_mut(), limits);
+            moved.ok_or(SHRUNK_STORAGE)
+        });
+        match moved {
+            Ok(()) => Ok(core::mem::replace(&mut self.storage, storage)),
+            Err(error) => Err(StorageError { error, storage }),
+        }
     }
 
     #[inline]
-    fn dispatcher(&mut self) -> Option<Dispatcher<'_>> {
-        Dispatcher::new(&mut self.state, self.storage.as_mut())
+    fn dispatcher(&mut self) -> Result<Dispatcher<'_>, Error> {
+        Dispatcher::new(&mut self.state, self.storage.as_mut()).ok_or(SHRUNK_STORAGE)
     }
 
     /// Does the I/O: takes completions and events, runs timers and recovery, and posts.
@@ -220,7 +194,7 @@ impl<S: Storage> Port<S> {
     /// QP, and returns how much it did in all. Call it when the device interrupts and at
     /// [`next_deadline`](Self::next_deadline), or simply in a loop.
     pub fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
-        self.state.now = self.state.now.max(now);
+        self.state.sends.now = self.state.sends.now.max(now);
         self.dispatcher().as_mut().map_or(0, |dispatcher| dispatcher.poll(driver, budget.max(1)))
     }
 
@@ -232,97 +206,68 @@ impl<S: Storage> Port<S> {
         self.state.next_deadline()
     }
 
-    /// Adds an agent.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Registration`]. A refused agent holds nothing, not even its other methods.
+    /// As [`MadService::register`].
     pub fn register(&mut self, registration: Registration) -> Result<AgentId, Error> {
-        Ok(self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.register(&registration)?)
+        let Dispatcher { sends, device, .. } = self.dispatcher()?;
+        Ok(sends.agents.register(&registration, &device.config.limits(), &device.opened)?)
     }
 
-    /// Removes an agent without waiting. Its methods are free at once, its sends are cancelled
-    /// and the requests that wait for it are dropped.
-    ///
-    /// Go on taking its events until [`Event::Closed`], which comes when the hardware has let go
-    /// of its last send and which frees its place.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::StaleAgent`].
+    /// As [`MadService::unregister`].
     pub fn unregister(&mut self, agent: AgentId) -> Result<(), Error> {
-        let dispatcher = &mut self.dispatcher().ok_or(SHRUNK_STORAGE)?;
-        let index = dispatcher.open_agent(agent)?;
-        dispatcher.unregister(index);
+        let dispatcher = &mut self.dispatcher()?;
+        dispatcher.sends.agents.get_open(agent)?;
+        dispatcher.unregister(agent.index);
         Ok(())
     }
 
-    /// Copies a MAD into the queue; the next poll posts it. It ends with exactly one
-    /// [`Event::SendDone`].
-    ///
-    /// To reply, send [`Mad::response`] to [`Received::source`]. If the port runs RMPP for the
-    /// agent, a MAD with RMPP active is a [long message](Self::send_long) of one segment.
-    ///
-    /// # Errors
-    ///
-    /// The send was not accepted, and no event follows.
+    /// As [`MadService::send`]. The next poll posts it.
     pub fn send(
         &mut self,
         agent: AgentId,
         mad: &Mad,
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.send(agent, mad, &options.into())
+        self.dispatcher()?.send(agent, mad, &options.into())
     }
 
-    /// Copies a long message in, and sends it as an RMPP transfer.
+    /// As [`MadService::send_long`].
     ///
-    /// The message has the MAD, RMPP and class headers once, as [`Mad::headers`] gives them, and
-    /// then all the data. The port fills in the RMPP header.
-    ///
-    /// The options' timeout, or at most two seconds, is the wait for each acknowledgement, and any
-    /// progress restores the retries. A request with a timeout then awaits its response; any other
-    /// message ends with its last acknowledgement.
-    ///
-    /// # Errors
-    ///
-    /// The send was not accepted, and no event follows.
+    /// Segments have a timer of their own, which follows the measured round trip. The send fails
+    /// if the receiver is silent for eight seconds, or a request if its first segment is not
+    /// acknowledged within its timeouts.
     pub fn send_long(
         &mut self,
         agent: AgentId,
         message: &[u8],
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.send_long(agent, message, &options.into())
+        self.dispatcher()?.send_long(agent, message, &options.into())
     }
 
-    /// Copies from `offset` of a received message, long or not, and says how many bytes.
-    ///
-    /// A long message lasts until its agent's next call of [`next_event`](Self::next_event). It
-    /// can be read in pieces at no extra cost, if they are in order.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::MessageGone`].
+    /// As [`MadService::read_message`].
     pub fn read_message(
         &mut self,
         received: &Received,
         offset: usize,
         into: &mut [u8],
     ) -> Result<usize, Error> {
-        self.dispatcher().as_mut().ok_or(SHRUNK_STORAGE)?.read_message(received, offset, into)
+        let count = received.message_len().saturating_sub(offset).min(into.len());
+        let into = into.get_mut(..count).unwrap_or_default();
+        if received.message_id().is_none() {
+            copy_prefix(into, received.mad().as_bytes().get(offset..).unwrap_or_default());
+            return Ok(count);
+        }
+        let dispatcher = &mut self.dispatcher()?;
+        let (engine, mut rmpp) = dispatcher.rmpp().ok_or(Error::MessageGone)?;
+        let offset = offset.min(received.message_len());
+        (engine.read)(&mut rmpp, received, offset, into).map(|()| count).ok_or(Error::MessageGone)
     }
 
-    /// Ends a send with [`SendFailure::Cancelled`], once the hardware has let go of it. One that
-    /// is still queued is never transmitted, and a later response is dropped.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::SendEnded`].
+    /// As [`MadService::cancel`].
     pub fn cancel(&mut self, send: SendId) -> Result<(), Error> {
-        let dispatcher = &mut self.dispatcher().ok_or(SHRUNK_STORAGE)?;
-        let index = dispatcher.open_send(send)?;
-        dispatcher.cancel(index);
+        let dispatcher = &mut self.dispatcher()?;
+        dispatcher.sends.unsettled(send)?;
+        dispatcher.cancel(send.index);
         Ok(())
     }
 
@@ -338,69 +283,64 @@ impl<S: Storage> Port<S> {
         send: SendId,
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.state.now = self.state.now.max(now);
-        self.dispatcher()
-            .as_mut()
-            .ok_or(SHRUNK_STORAGE)?
-            .set_timeout(send, crate::time::nanos(timeout))
+        self.state.sends.now = self.state.sends.now.max(now);
+        self.dispatcher()?.sends.set_timeout(send, crate::time::nanos(timeout))
     }
 
-    /// The agent's oldest event; `None` if it has none or its id is stale. Port and QP events go
-    /// ahead of MADs.
+    /// As [`MadService::next_event`].
+    #[inline]
     pub fn next_event(&mut self, agent: AgentId) -> Option<Event> {
-        // Most calls find nothing, and that can be seen without cutting the other tables.
-        let (_, agents) = self.state.layout.view(self.storage.as_ref())?;
-        let record = agents.lookup(agent.index).filter(|record| record.is(agent))?;
-        if record.loan != 0 {
-            self.end_loan(agent);
-        } else if record.is_quiet() {
-            return None;
-        }
-        self.dispatcher().as_mut()?.next_event(agent)
-    }
-
-    #[cold]
-    fn end_loan(&mut self, agent: AgentId) {
-        if let Some(dispatcher) = &mut self.dispatcher() {
-            dispatcher.end_loan(agent.index);
+        let (agents, slots) = self.state.layout.cut_front(self.storage.as_mut())?;
+        let record = agents.get(agent.index).filter(|it| !it.is_quiet() && it.is(agent))?;
+        match record.rmpp == RmppMode::ByService {
+            true => self.next_event_with_rmpp(agent),
+            false => record.next_event(slots, None),
         }
     }
 
-    /// Has the next poll try again to rebuild any QP that was [lost](QpEvent::Lost).
+    #[inline(never)]
+    fn next_event_with_rmpp(&mut self, agent: AgentId) -> Option<Event> {
+        let dispatcher = &mut self.dispatcher().ok()?;
+        let (engine, mut rmpp) = dispatcher.rmpp()?;
+        (engine.next_event)(&mut rmpp, agent.index)
+    }
+
+    /// Has the next poll try again to rebuild any QP that was [lost](crate::QpEvent::Lost).
     pub fn rebuild(&mut self) {
-        if let Some(dispatcher) = &mut self.dispatcher() {
-            dispatcher.rebuild();
-        }
+        self.state.revive();
     }
 
     /// The port's number.
     pub fn number(&self) -> u8 {
-        self.state.config.number()
+        self.state.device.number()
     }
 
     /// The sizes of its tables.
     pub fn limits(&self) -> Limits {
-        self.state.config.limits()
+        self.state.device.config.limits()
     }
 
     /// How much of [`Limits::long_bytes`] is taken, by messages going out and coming in.
     pub fn long_bytes_in_use(&self) -> usize {
-        Limits { blocks: self.state.blocks_in_use, ..Limits::SMALL }.long_bytes()
+        config::bytes_of(self.state.rmpp.pool.in_use)
     }
 
     /// Its state and addresses, as of the driver's last event.
     pub fn attributes(&self) -> PortAttributes {
-        self.state.attributes
+        self.state.device.attributes
     }
 
     /// The places of [`Limits::sends`] that are in use.
     pub fn open_sends(&self) -> usize {
-        self.state.sends_in_use as usize
+        self.state
+            .layout
+            .view(self.storage.as_ref())
+            .map_or(0, |(_, _, slots)| slots.sends as usize)
     }
 
     /// One of its counters.
     pub fn counter(&self, counter: Counter) -> u64 {
-        self.state.layout.view(self.storage.as_ref()).map_or(0, |(counts, _)| counts.get(counter))
+        self.state.layout.view(self.storage.as_ref()).map_or(0, |(counts, ..)| counts.get(counter))
     }
 
     /// The requests dropped because this agent's queue was full.
@@ -409,14 +349,114 @@ impl<S: Storage> Port<S> {
     ///
     /// [`Error::StaleAgent`].
     pub fn dropped_requests(&self, agent: AgentId) -> Result<u64, Error> {
-        let (_, agents) = self.state.layout.view(self.storage.as_ref()).ok_or(SHRUNK_STORAGE)?;
-        let record = agents.lookup(agent.index).filter(|record| record.is(agent));
+        let (_, agents, _) = self.state.layout.view(self.storage.as_ref()).ok_or(SHRUNK_STORAGE)?;
+        let record = agents.peek(agent.index).filter(|record| record.is(agent));
         record.map(|record| record.dropped).ok_or(Error::StaleAgent)
     }
 
     /// What the driver last said when it refused a post or a command during a poll.
     pub fn last_driver_error(&self) -> Option<DriverError> {
-        self.state.last_driver_error
+        self.state.last_error
+    }
+}
+
+/// For the software SMA and PMA.
+impl<S: Storage> Port<S> {
+    pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
+        let Dispatcher { sends, device, .. } = self.dispatcher()?;
+        Ok(sends.agents.register_service(service, &device.config.limits(), &device.opened)?)
+    }
+
+    /// Posts what has been queued since the poll, so that it need not wait for the next.
+    pub(crate) fn post_queued(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        self.dispatcher().map_or(0, |mut dispatcher| dispatcher.post(driver, budget))
+    }
+
+    /// Sends a MAD from the room kept for replies, which agents cannot use up.
+    pub(crate) fn send_own(&mut self, mad: &mut Mad, address: Address) {
+        if let Ok(dispatcher) = &mut self.dispatcher() {
+            dispatcher.send_own(mad, &address);
+        }
+    }
+
+    /// Answers the agent's requests while there is room for the replies, and says how many.
+    pub(crate) fn serve(
+        &mut self,
+        agent: AgentId,
+        respond: &mut dyn FnMut(&Incoming, &mut Mad) -> MadOutcome,
+    ) -> usize {
+        let mut served = 0usize;
+        while let Some((_, slots)) = self.state.layout.cut_front(self.storage.as_mut())
+            && slots.replies < self.state.sends.reply_limit
+            && let Some(event) = &self.next_event(agent)
+        {
+            let Event::Received(request) = event else { continue };
+            let mut reply = Mad::ZERO;
+            if respond(&request.incoming, &mut reply) == MadOutcome::Reply {
+                self.send_own(&mut reply, request.source());
+            }
+            served = served.saturating_add(1);
+        }
+        served
+    }
+}
+
+impl<S: Storage> MadService for Port<S> {
+    fn number(&self) -> u8 {
+        self.number()
+    }
+
+    fn attributes(&self) -> PortAttributes {
+        self.attributes()
+    }
+
+    fn capacity(&self) -> Capacity {
+        Capacity::DEFAULT
+            .with_sends(self.limits().sends())
+            .with_receives(self.limits().receives())
+            .with_receive_depth(self.state.device.opened.depths().receive())
+    }
+
+    fn register(&mut self, registration: Registration) -> Result<AgentId, Error> {
+        self.register(registration)
+    }
+
+    fn unregister(&mut self, agent: AgentId) -> Result<(), Error> {
+        self.unregister(agent)
+    }
+
+    fn send(&mut self, agent: AgentId, mad: &Mad, options: SendOptions) -> Result<SendId, Error> {
+        self.send(agent, mad, options)
+    }
+
+    fn send_long(
+        &mut self,
+        agent: AgentId,
+        message: &[u8],
+        options: SendOptions,
+    ) -> Result<SendId, Error> {
+        self.send_long(agent, message, options)
+    }
+
+    fn send_unsignaled(&mut self, _: AgentId, reply: &Mad, to: Address) {
+        self.send_own(&mut { *reply }, to);
+    }
+
+    fn cancel(&mut self, send: SendId) -> Result<(), Error> {
+        self.cancel(send)
+    }
+
+    fn next_event(&mut self, agent: AgentId) -> Option<Event> {
+        self.next_event(agent)
+    }
+
+    fn read_message(
+        &mut self,
+        received: &Received,
+        offset: usize,
+        into: &mut [u8],
+    ) -> Result<usize, Error> {
+        self.read_message(received, offset, into)
     }
 }
 
@@ -426,9 +466,8 @@ const SHRUNK_STORAGE: Error = Error::ArenaTooSmall { needed: 1, given: 0 };
 impl<S> fmt::Debug for Port<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Port")
-            .field("config", &self.state.config)
-            .field("attributes", &self.state.attributes)
-            .field("open_sends", &self.state.sends_in_use)
+            .field("config", &self.state.device.config)
+            .field("attributes", &self.state.device.attributes)
             .finish_non_exhaustive()
     }
 }

@@ -1,13 +1,18 @@
 //! Validates what arrives, and finds who it is for.
 
-use super::records::{Phase, Progress};
-use super::state::Device;
-use super::{Counter, Dispatcher};
+use zerocopy::FromBytes;
+
+use super::Counter;
+use super::device::Status as DeviceStatus;
+use super::dispatcher::Dispatcher;
+use super::rmpp::control::Control;
+use super::slot::{Phase, Progress};
 use crate::directed::{self, Hop};
 use crate::driver::{Completions, Driver, Incoming, Interface, MadOutcome, ReceiveInfo};
-use crate::wire::{AttributeId, Class, Grh, Mad, Method, Status};
-use crate::{Address, GlobalRoute, Route};
+use crate::wire::{AttributeId, Class, Grh, Mad, Method, RmppStatus, RmppType, Status};
+use crate::{Address, GlobalRoute, LinkLayer, RmppMode, Route, SendFailure};
 
+#[inline]
 fn is_well_formed(mad: &Mad, interface: Interface) -> bool {
     let is_stray_cm = mad.class() == Class::CONNECTION_MANAGEMENT
         && mad.attribute_id() != AttributeId::CLASS_PORT_INFO
@@ -17,135 +22,168 @@ fn is_well_formed(mad: &Mad, interface: Interface) -> bool {
         && !is_stray_cm
 }
 
-/// The sender, written as the address of a reply.
+/// The way back to the sender of a packet that had a GRH.
+#[inline(never)]
+fn global_route(local: Route, info: &ReceiveInfo, buffer: &[u8], link: LinkLayer) -> Route {
+    let global = GlobalRoute::back_along(&Grh::from_prefix(buffer).unwrap_or_default());
+    match link {
+        LinkLayer::InfiniBand => local.with_global(global),
+        LinkLayer::Ethernet => {
+            Route::ethernet(global).with_vlan(info.vlan()).with_service_level(info.service_level())
+        }
+    }
+}
+
 #[inline]
-fn source_of(info: &ReceiveInfo, buffer: &[u8], interface: Interface) -> Address {
+pub(super) fn receive(
+    port: &mut Dispatcher<'_>,
+    driver: &mut dyn Driver,
+    interface: Interface,
+    info: &ReceiveInfo,
+    buffer: &[u8],
+) -> Option<()> {
+    port.sends.counts.bump(Counter::Received);
+    let (mad, _) = Mad::ref_from_prefix(buffer.get(Grh::LEN..)?).ok()?;
+    if info.length() as usize != Completions::BUFFER_LEN || !is_well_formed(mad, interface) {
+        port.sends.counts.bump(Counter::DroppedMalformed);
+        return None;
+    }
+    let opened = &port.device.opened;
+    let arrival_port = opened.switch_ports().map_or(port.device.number(), |_| info.arrival_port());
     let mut route = Route::to(info.source_lid())
         .with_service_level(info.service_level())
         .with_path_bits(info.path_bits());
-    if info.has_grh()
-        && let Some(grh) = Grh::from_prefix(buffer)
-    {
-        route = route.with_global(GlobalRoute::back_along(&grh));
+    if info.has_grh() {
+        route = global_route(route, info, buffer, opened.link_layer());
     }
-    Address::new(route, info.source_qp(), interface.qkey()).with_pkey_index(info.pkey_index())
+    let source = Address::new(route, info.source_qp(), interface.qkey());
+    let mut incoming = Incoming::new(*mad, source.with_pkey_index(info.pkey_index()), arrival_port);
+    if let Some(mut smp) = incoming.mad.directed_mut() {
+        match directed::arrive(&mut smp, port.device.station(), arrival_port) {
+            Ok(Hop::Local) => {}
+            Ok(hop) => {
+                port.sends.counts.bump(Counter::Forwarded);
+                return port.sends.send_own(&incoming.mad, &Address::DIRECTED, Some(hop)).map(drop);
+            }
+            Err(_) => {
+                port.sends.counts.bump(Counter::DroppedBadRoute);
+                return None;
+            }
+        }
+    }
+    dispatch(port, driver, &incoming);
+    Some(())
 }
 
-impl Dispatcher<'_> {
-    #[inline(never)]
-    pub(super) fn receive(
-        &mut self,
-        driver: &mut dyn Driver,
-        interface: Interface,
-        info: &ReceiveInfo,
-        buffer: &[u8],
-    ) {
-        self.count(Counter::Received);
-        let Some(mad) = buffer.get(Grh::LEN..).and_then(Mad::from_prefix) else { return };
-        let arrival_port = match self.state.opened.switch_ports() {
-            Some(_) => info.arrival_port(),
-            None => self.state.config.number(),
-        };
-        let mut incoming = Incoming::new(mad, source_of(info, buffer, interface), arrival_port);
-        if info.length() as usize != Completions::BUFFER_LEN
-            || !is_well_formed(&incoming.mad, interface)
-        {
-            return self.count(Counter::DroppedMalformed);
-        }
-        if let Some(mut smp) = incoming.mad.directed_mut() {
-            match directed::arrive(&mut smp, self.state.station(), arrival_port) {
-                Ok(Hop::Local) => {}
-                Ok(hop) => {
-                    self.count(Counter::Forwarded);
-                    self.send_routed(&incoming.mad, Address::DIRECTED, Some(hop));
-                    return;
-                }
-                Err(_) => return self.count(Counter::DroppedBadRoute),
-            }
-        }
-        self.dispatch(driver, &incoming);
-    }
-
-    /// Offers a MAD to the driver, the open requests, the software agents and the registered ones.
-    #[inline(never)]
-    fn dispatch(&mut self, driver: &mut dyn Driver, incoming: &Incoming) {
-        let mut reply = Mad::default();
-        let outcome = match self.state.device {
-            Device::Open => driver.process_mad(self.state.config.number(), incoming, &mut reply),
-            _ => MadOutcome::Pass,
-        };
-        match outcome {
-            MadOutcome::Pass => {}
-            MadOutcome::Failed => return self.count(Counter::DroppedByDriver),
-            MadOutcome::Consumed => return self.count(Counter::HandledByDriver),
-            MadOutcome::Reply => {
-                self.count(Counter::HandledByDriver);
-                if let Some(mut smp) = reply.directed_mut() {
-                    smp.set_returning(true);
-                }
-                return self.send_own(&mut reply, incoming.source);
-            }
-        }
-        let mad = &incoming.mad;
-        if self.state.rmpp.is_some_and(|rmpp| mad.is_rmpp() && (rmpp.take)(self, incoming)) {
-            return;
-        }
-        if mad.is_response()
-            && let Some(request) = self.match_response(incoming)
-        {
-            self.deliver_response(request, incoming);
-        } else if let Some(agent) = self.recipient_of(mad) {
-            self.deliver_request(agent, incoming);
-        } else if mad.is_response() {
-            self.count(Counter::DroppedUnmatched);
-        } else if matches!(mad.method(), Method::GET | Method::SET) {
-            self.count(Counter::UnsupportedReplies);
-            reply = mad.response(Status::UNSUPPORTED_ATTRIBUTE);
-            self.send_own(&mut reply, incoming.source);
+/// Offers a MAD to the driver, the open requests, the software agents and the registered ones.
+#[inline(never)]
+fn dispatch(port: &mut Dispatcher<'_>, driver: &mut dyn Driver, incoming: &Incoming) {
+    let (mad, mut reply) = (&incoming.mad, Mad::ZERO);
+    let outcome = match port.device.status() {
+        DeviceStatus::Open => driver.process_mad(port.device.number(), incoming, &mut reply),
+        _ => MadOutcome::Pass,
+    };
+    if outcome != MadOutcome::Pass {
+        let has_failed = outcome == MadOutcome::Failed;
+        port.sends.counts.bump(if has_failed {
+            Counter::DroppedByDriver
         } else {
-            self.count(Counter::DroppedUnclaimed);
+            Counter::HandledByDriver
+        });
+        if outcome == MadOutcome::Reply {
+            if let Some(mut smp) = reply.directed_mut() {
+                smp.set_returning(true);
+            }
+            port.send_own(&mut reply, &incoming.source);
+        }
+        return;
+    }
+    let lmc = port.device.attributes.lmc();
+    let request = if mad.is_response() { port.sends.match_response(incoming, lmc) } else { None };
+    if mad.is_rmpp() && take_rmpp(port, incoming, request).is_some() {
+        return;
+    }
+    if let Some(request) = request {
+        port.release(request, true);
+        port.sends.deliver_response(request, incoming);
+    } else if let Some(agent) = port.sends.agents.recipient_of(mad) {
+        port.sends.deliver(agent, incoming, Phase::Received);
+    } else if mad.is_response() {
+        port.sends.counts.bump(Counter::DroppedUnmatched);
+    } else if matches!(mad.method(), Method::GET | Method::SET) {
+        port.sends.counts.bump(Counter::UnsupportedReplies);
+        reply = mad.response(Status::UNSUPPORTED_ATTRIBUTE);
+        port.send_own(&mut reply, &incoming.source);
+    } else {
+        port.sends.counts.bump(Counter::DroppedUnclaimed);
+    }
+}
+
+/// `None` if the packet is to be delivered like any other MAD.
+#[inline(never)]
+fn take_rmpp(port: &mut Dispatcher<'_>, incoming: &Incoming, request: Option<u32>) -> Option<()> {
+    if let Some((engine, mut rmpp)) = port.rmpp()
+        && (engine.take)(&mut rmpp, incoming, request).is_some()
+    {
+        return Some(());
+    }
+    let sends = &mut port.sends;
+    let agent = match request {
+        Some(request) => sends.slots.get(request)?.agent,
+        None => sends.agents.recipient_of(&incoming.mad)?,
+    };
+    sends.agents.get(agent).filter(|agent| agent.rmpp == RmppMode::None)?;
+
+    // An agent without RMPP gets a message of one segment, and no part of a longer one.
+    let header = incoming.mad.rmpp()?;
+    if header.packet_type() != RmppType::DATA || !header.is_first() {
+        sends.counts.bump(Counter::DroppedSegments);
+        return Some(());
+    }
+    if header.is_last() {
+        Control::ack(1, 1).answer(sends, incoming);
+        return None;
+    }
+    sends.counts.bump(Counter::TransfersRefused);
+    Control::abort(RmppStatus::UNSPECIFIED).answer(sends, incoming);
+    match request {
+        Some(request) => _ = sends.conclude(request, Err(SendFailure::ResponseNeedsRmpp)),
+        None => _ = sends.deliver(agent, incoming, Phase::Refused),
+    }
+    Some(())
+}
+
+/// Delivers up to `budget` SMPs that are for this node, and says how many.
+#[inline(never)]
+pub(super) fn deliver_local(
+    port: &mut Dispatcher<'_>,
+    driver: &mut dyn Driver,
+    budget: usize,
+) -> usize {
+    let mut done = 0;
+    while done < budget
+        && let sends = &mut port.sends
+        && let Some(index) = sends.state.local.first()
+        && let Some(slot) = sends.slots.get(index)
+    {
+        // No link paces local SMPs, so a full agent gets one turn to make room for each.
+        let recipient = sends.agents.recipient_of(slot.mad()).and_then(|at| sends.agents.get(at));
+        let is_full = recipient.is_some_and(|agent| !agent.has_room_for_request());
+        sends.state.local_has_waited = is_full && !sends.state.local_has_waited;
+        if sends.state.local_has_waited {
+            break;
+        }
+        let source = Address::DIRECTED.with_pkey_index(slot.peer().pkey_index());
+        let incoming = Incoming::new(*slot.mad(), source, port.device.number());
+        slot.progress.insert(Progress::TRANSMITTED);
+        sends.state.local.remove(sends.slots, index);
+        sends.counts.bump(Counter::LocalDeliveries);
+        port.end_transmission(index, Ok(()));
+        done = done.wrapping_add(1);
+        match is_well_formed(&incoming.mad, Interface::Smi) {
+            true => dispatch(port, driver, &incoming),
+            false => port.sends.counts.bump(Counter::DroppedMalformed),
         }
     }
-
-    /// The agent for a MAD that answers no open request. Of responses, the SMA takes the
-    /// TrapRepress of its trap, and an agent that runs RMPP itself the later packets of a transfer.
-    pub(super) fn recipient_of(&mut self, mad: &Mad) -> Option<u32> {
-        self.service_for(mad).or_else(|| match mad.is_response() {
-            false => self.owner_of(mad),
-            true if mad.is_rmpp() => self.runner_of_own_rmpp((mad.tid() >> 32) as u32),
-            true => None,
-        })
-    }
-
-    /// Delivers up to `budget` SMPs that are for this node, and says how many.
-    #[inline(never)]
-    pub(super) fn deliver_local(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        let mut done = 0;
-        while done < budget
-            && let Some(index) = self.state.local.first()
-        {
-            let slot = &self.tables.slots[index];
-            debug_assert!(slot.phase == Phase::LOCAL);
-            let source = Address::DIRECTED.with_pkey_index(Address(slot.address).pkey_index());
-            let incoming = Incoming::new(slot.load(), source, self.state.config.number());
-            // No link paces local SMPs, so a full agent gets one turn to make room for each.
-            let is_full = self
-                .recipient_of(&incoming.mad)
-                .is_some_and(|agent| !self.has_room_for_request(agent));
-            self.state.local_has_waited = is_full && !self.state.local_has_waited;
-            if self.state.local_has_waited {
-                break;
-            }
-            self.tables.slots[index].progress.insert(Progress::TRANSMITTED);
-            self.detach(index);
-            self.transmission_ended(index, Ok(()));
-            self.count(Counter::LocalDeliveries);
-            done = done.wrapping_add(1);
-            match is_well_formed(&incoming.mad, Interface::Smi) {
-                true => self.dispatch(driver, &incoming),
-                false => self.count(Counter::DroppedMalformed),
-            }
-        }
-        done
-    }
+    done
 }

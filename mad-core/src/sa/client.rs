@@ -1,72 +1,84 @@
-//! The life of a request, from its submission to its last event.
+//! The life of a request, from its submission to its last event and its withdrawal.
 
 use super::query::QueryOptions;
-use super::request::{Kind, Phase, SaSlot, Standing, Table};
+use super::reports::Reports;
+use super::request::{Kind, Phase, SaSlot, Standing, User};
 use super::{SaError, SaEvent, SaEventKind, SaFailure, SaId};
-use crate::slots::{Hooks, PORTS, Queue, Timers};
+use crate::retry::RetryTimer;
+use crate::slots::{Hooks, List, MAX_SLOTS, PORTS, Timers};
 use crate::time::earliest;
-use crate::wire::{Lid, Mad};
+use crate::wire::Mad;
 use crate::{AgentId, Instant};
+
+/// The pause after a busy answer starts at the timeout and doubles this often (policy).
+pub(super) const MAX_DOUBLINGS: u16 = 3;
 
 /// The client's part of one port.
 #[derive(Clone, Copy)]
-pub(super) struct Share {
+pub(super) struct Attachment {
     pub agent: Option<AgentId>,
     pub has_rmpp: bool,
     pub knows_manager: bool,
     /// How many more requests the port may be given.
     pub credit: u32,
-    pub outbox: Queue,
-    /// The port had no room for a send, so the outbox waits until then.
-    pub blocked_until: Instant,
+    pub outbox: List,
+    /// For when the port has no room for a send.
+    pub blocked: RetryTimer,
     /// The port may have events that were left while a table or a notice was held.
     pub is_behind: bool,
     /// A request has stopped waiting for a send that still takes credit.
     pub has_abandoned_send: bool,
-    /// The sender and the TID of the last report, which comes again if its answer is lost.
-    pub last_report: Option<(Lid, u64)>,
+    /// Changes whenever the SA may be a new one, whose TIDs start again.
+    pub epoch: u16,
 }
 
 pub(super) struct State {
-    pub ports: [Share; PORTS],
+    pub ports: [Attachment; PORTS],
     pub timers: Timers,
     pub now: Instant,
+    pub sa_key: u64,
+    pub reports: Reports,
+    /// Slots from here on have not been used by this client, and may hold anything.
+    pub touched: u32,
     pub in_use: u32,
     /// The request whose table or notice has not been taken. Reading on would lose it.
     pub holder: Option<u32>,
-    free: Queue,
-    ready: Queue,
+    free: List,
+    ready: List<1>,
     last_tid: u32,
 }
 
 impl State {
     pub(super) const NEW: Self = Self {
-        ports: [Share {
+        ports: [Attachment {
             agent: None,
             has_rmpp: false,
             knows_manager: false,
             credit: 0,
-            outbox: Queue::EMPTY,
-            blocked_until: Instant::ZERO,
+            outbox: List::EMPTY,
+            blocked: RetryTimer::IDLE,
             is_behind: false,
             has_abandoned_send: false,
-            last_report: None,
+            epoch: 0,
         }; PORTS],
         timers: Timers::EMPTY,
         now: Instant::ZERO,
+        sa_key: 0,
+        reports: Reports::EMPTY,
+        touched: 0,
         in_use: 0,
         holder: None,
-        free: Queue::EMPTY,
-        ready: Queue::EMPTY_SECOND_CHAIN,
+        free: List::EMPTY,
+        ready: List::EMPTY,
         last_tid: 0,
     };
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.ports.iter().fold(self.timers.next_deadline(), |deadline, share| {
-            let sending = share.outbox.first().filter(|_| share.credit != 0);
-            let reading = (share.is_behind && self.holder.is_none() || share.has_abandoned_send)
+        self.ports.iter().fold(self.timers.next_deadline(), |deadline, port| {
+            let sending = port.outbox.first().filter(|_| port.credit != 0);
+            let reading = (port.is_behind && self.holder.is_none() || port.has_abandoned_send)
                 .then_some(self.now);
-            let due = earliest(reading, sending.map(|_| share.blocked_until.max(self.now)));
+            let due = earliest(reading, sending.map(|_| port.blocked.due().max(self.now)));
             earliest(deadline, due)
         })
     }
@@ -74,22 +86,33 @@ impl State {
 
 pub(super) struct Client<'a> {
     pub state: &'a mut State,
-    pub slots: Table<'a>,
+    pub slots: &'a mut [SaSlot],
 }
 
 impl Client<'_> {
-    pub(super) fn format(&mut self) {
-        for index in self.slots.indices() {
-            if let Some(slot) = self.slots.at(index) {
-                (slot.hooks, slot.phase, slot.is_ready) = (Hooks::NONE, Phase::Free, false);
-                slot.generation = slot.generation.wrapping_add(1);
-            }
-            self.state.free.push(&mut self.slots, index);
-        }
+    pub(super) fn at(&mut self, index: u32) -> Option<&mut SaSlot> {
+        self.slots.get_mut(index as usize).filter(|_| index < self.state.touched)
     }
 
-    pub(super) fn share(&mut self, port: u8) -> Option<&mut Share> {
+    pub(super) fn used(&self) -> &[SaSlot] {
+        self.slots.get(..self.state.touched as usize).unwrap_or_default()
+    }
+
+    pub(super) fn attachment(&mut self, port: u8) -> Option<&mut Attachment> {
         self.state.ports.get_mut(usize::from(port))
+    }
+
+    fn first_free(&mut self) -> Option<u32> {
+        let index = self.state.touched;
+        if self.state.free.is_empty() && (index as usize) < MAX_SLOTS {
+            let slot = self.slots.get_mut(index as usize)?;
+            (slot.hooks, slot.phase, slot.is_ready, slot.send) =
+                (Hooks::NONE, Phase::Free, false, None);
+            slot.generation = slot.generation.wrapping_add(1);
+            self.state.touched = index.wrapping_add(1);
+            self.state.free.push_back(self.slots, index);
+        }
+        self.state.free.first()
     }
 
     pub(super) fn submit(
@@ -99,43 +122,55 @@ impl Client<'_> {
         options: QueryOptions,
         write: &dyn Fn(&mut Mad),
     ) -> Result<SaId, SaError> {
-        let share = self.share(port).filter(|share| share.agent.is_some());
-        let share = share.ok_or(SaError::NotAttached(port))?;
-        if kind == Kind::Table && !share.has_rmpp {
+        let attachment = self.attachment(port).filter(|attachment| attachment.agent.is_some());
+        let attachment = attachment.ok_or(SaError::NotAttached(port))?;
+        if kind == Kind::Table && !attachment.has_rmpp {
             return Err(SaError::NoRoomForTables);
         }
-        if !share.knows_manager {
+        if !attachment.knows_manager {
             return Err(SaError::NoSubnetManager(port));
         }
-        let index = self.state.free.first().ok_or(SaError::Full)?;
-        let slot = self.slots.at(index).ok_or(SaError::Full)?;
+        let index = self.first_free().ok_or(SaError::Full)?;
+        let slot = self.at(index).ok_or(SaError::Full)?;
         (slot.kind, slot.port, slot.options, slot.standing) = (kind, port, options, Standing::NEW);
         (slot.has_untold_confirmation, slot.has_untold_notice, slot.answer) = (false, false, None);
+        slot.user = User::Waiting;
         write(&mut slot.request);
         let id = SaId { index, generation: slot.generation };
-        if kind.is_standing() && self.is_overlapped(index, false) {
+        if self.overlapping(index, &|other, _| !other.standing.is_withdrawing).is_some() {
             return Err(SaError::AlreadyHeld);
         }
-        self.state.free.remove(&mut self.slots, index);
+        self.state.free.remove(self.slots, index);
         self.state.in_use = self.state.in_use.wrapping_add(1);
         self.begin(index);
         Ok(id)
     }
 
+    /// Another open request for the same service or notices, which `is_wanted` accepts beside this.
+    pub(super) fn overlapping(
+        &self,
+        index: u32,
+        is_wanted: &dyn Fn(&SaSlot, &SaSlot) -> bool,
+    ) -> Option<u32> {
+        let own = self.used().get(index as usize)?;
+        matches!(own.kind, Kind::Registration | Kind::Subscription).then_some(())?;
+        let mut others =
+            (0..u32::MAX).zip(self.used()).filter(|(at, it)| *at != index && it.is_open());
+        others.find(|(_, other)| other.overlaps(own) && is_wanted(other, own)).map(|(at, _)| at)
+    }
+
     /// Moves a request into a phase, and so into or out of its outbox. Its timer stops.
     pub(super) fn enter(&mut self, index: u32, phase: Phase) -> Option<()> {
-        let slot = self.slots.at(index)?;
-        let (was_queued, port) = (slot.phase == Phase::Queued, usize::from(slot.port));
-        slot.phase = phase;
-        let share = self.state.ports.get_mut(port)?;
-        share.has_abandoned_send |= phase != Phase::Sent && slot.send.is_some();
-        let outbox = &mut share.outbox;
+        let slot = self.slots.get_mut(index as usize)?;
+        let was_queued = core::mem::replace(&mut slot.phase, phase) == Phase::Queued;
+        let port = self.state.ports.get_mut(usize::from(slot.port))?;
+        port.has_abandoned_send |= phase != Phase::Sent && slot.send.is_some();
         match (was_queued, phase == Phase::Queued) {
-            (false, true) => outbox.push(&mut self.slots, index),
-            (true, false) => outbox.remove(&mut self.slots, index),
+            (false, true) => port.outbox.push_back(self.slots, index),
+            (true, false) => port.outbox.remove(self.slots, index),
             _ => {}
         }
-        self.state.timers.set(&mut self.slots, index, None);
+        self.state.timers.stop(self.slots, index);
         Some(())
     }
 
@@ -143,14 +178,15 @@ impl Client<'_> {
     pub(super) fn rest(&mut self, index: u32, pause: Option<u64>) {
         self.enter(index, Phase::Resting);
         let deadline = pause.map(|pause| self.state.now.plus_nanos(pause));
-        self.state.timers.set(&mut self.slots, index, deadline);
+        self.state.timers.set(self.slots, index, deadline);
     }
 
     /// Gives a request a new TID, so that no answer to what it sent before counts.
     pub(super) fn renumber(&mut self, index: u32) -> Option<&mut SaSlot> {
-        self.state.last_tid = self.state.last_tid.wrapping_add(1).max(1);
-        let slot = self.slots.at(index)?;
-        slot.tid = self.state.last_tid;
+        let tid = self.state.last_tid.wrapping_add(1).max(1);
+        self.state.last_tid = tid;
+        let slot = self.at(index)?;
+        slot.tid = tid;
         Some(slot)
     }
 
@@ -160,19 +196,79 @@ impl Client<'_> {
         self.enter(index, Phase::Queued)
     }
 
-    pub(super) fn end(&mut self, index: u32, last: SaEventKind) {
-        self.pass_turn(index);
-        self.enter(index, Phase::Ended(last));
+    /// Gives a request's user its last event, unless it has had one.
+    fn tell(&mut self, index: u32, last: SaEventKind) -> Option<()> {
+        self.at(index).filter(|slot| slot.user == User::Waiting)?.user = User::ToBeTold(last);
         self.make_ready(index);
+        Some(())
     }
 
-    pub(super) fn fail(&mut self, index: u32, failure: SaFailure) {
-        self.end(index, SaEventKind::Failed(failure));
+    /// Ends a request of which the SA holds nothing.
+    pub(super) fn end(&mut self, index: u32, last: SaEventKind) -> Option<()> {
+        self.tell(index, last);
+        self.pass_turn(index);
+        self.enter(index, Phase::Finished);
+        self.free_if_done(index)
+    }
+
+    fn free_if_done(&mut self, index: u32) -> Option<()> {
+        let slot =
+            self.at(index).filter(|it| it.phase == Phase::Finished && it.user == User::Gone)?;
+        slot.phase = Phase::Free;
+        self.state.free.push_back(self.slots, index);
+        self.state.in_use = self.state.in_use.wrapping_sub(1);
+        Some(())
+    }
+
+    /// Ends a request badly, but first withdraws what the SA may hold of it.
+    pub(super) fn fail(&mut self, index: u32, failure: SaFailure) -> Option<()> {
+        let standing = &mut self.at(index)?.standing;
+        if standing.is_withdrawing {
+            let first = standing.failure.unwrap_or(failure);
+            return self.abandon(index, first);
+        }
+        standing.failure = Some(failure);
+        self.withdraw(index)
+    }
+
+    /// Ends a request for its user at once. What the SA may hold is withdrawn later, for as long as
+    /// that takes; a new request for the same thing has the time to go first.
+    pub(super) fn abandon(&mut self, index: u32, failure: SaFailure) -> Option<()> {
+        let slot = self.renumber(index)?;
+        if !slot.standing.may_be_held() {
+            return self.end(index, SaEventKind::Failed(failure));
+        }
+        let standing = &mut slot.standing;
+        (standing.is_withdrawing, standing.has_been_in_force, standing.unrefused) =
+            (true, false, 1);
+        let pause = slot.timeout().saturating_mul(1 << MAX_DOUBLINGS);
+        let port = slot.port;
+        // With no SA to tell, it waits for a change to the port.
+        let can_send = self.attachment(port)?.knows_manager;
+        self.tell(index, SaEventKind::Failed(failure));
+        self.pass_turn(index);
+        self.rest(index, can_send.then_some(pause));
+        Some(())
+    }
+
+    fn withdraw(&mut self, index: u32) -> Option<()> {
+        let slot = self.at(index)?;
+        if !slot.standing.may_be_held() {
+            return self.end_withdrawal(index);
+        }
+        slot.standing.is_withdrawing = true;
+        slot.standing.has_turn |= slot.kind != Kind::Membership;
+        self.begin(index)
+    }
+
+    pub(super) fn end_withdrawal(&mut self, index: u32) -> Option<()> {
+        let failure = self.at(index)?.standing.failure;
+        self.end(index, failure.map_or(SaEventKind::Withdrawn, SaEventKind::Failed))
     }
 
     pub(super) fn make_ready(&mut self, index: u32) {
-        if self.slots.at(index).is_some_and(|slot| !core::mem::replace(&mut slot.is_ready, true)) {
-            self.state.ready.push(&mut self.slots, index);
+        if self.at(index).is_some_and(|slot| !core::mem::replace(&mut slot.is_ready, true)) {
+            self.state.ready.push_back(self.slots, index);
         }
     }
 
@@ -180,41 +276,22 @@ impl Client<'_> {
         let is_live = |slot: &&mut SaSlot| {
             slot.generation == id.generation && slot.is_open() && !slot.standing.is_withdrawing
         };
-        let slot = self.slots.at(id.index).filter(is_live).ok_or(SaError::Ended)?;
-        if !slot.kind.is_standing() {
-            self.fail(id.index, SaFailure::Cancelled);
-        } else if slot.standing.may_be_held {
-            slot.standing.is_withdrawing = true;
-            slot.standing.has_turn |= slot.kind != Kind::Membership;
-            if !slot.awaits_group() {
-                self.begin(id.index);
-            }
-        } else {
-            self.end(id.index, SaEventKind::Withdrawn);
-        }
+        match self.at(id.index).filter(is_live).ok_or(SaError::Ended)?.kind.is_standing() {
+            true => self.withdraw(id.index),
+            false => self.fail(id.index, SaFailure::Cancelled),
+        };
         Ok(())
-    }
-
-    /// Whether another request for the same thing is open: being withdrawn, or not.
-    pub(super) fn is_overlapped(&self, index: u32, is_withdrawing: bool) -> bool {
-        let slots = &*self.slots.0;
-        slots.get(index as usize).is_some_and(|own| {
-            let mut others =
-                slots.iter().filter(|other| other.is_open() && !core::ptr::eq(*other, own));
-            others
-                .any(|other| other.standing.is_withdrawing == is_withdrawing && other.overlaps(own))
-        })
     }
 
     pub(super) fn next_event(&mut self) -> Option<SaEvent> {
         let index = self.state.ready.first()?;
-        let slot = self.slots.at(index)?;
+        let slot = self.at(index)?;
         let (request, port) = (SaId { index, generation: slot.generation }, slot.port);
-        let kind = match slot.phase {
+        let kind = match slot.user {
             _ if core::mem::take(&mut slot.has_untold_confirmation) => SaEventKind::InForce,
             _ if core::mem::take(&mut slot.has_untold_notice) => SaEventKind::Notice,
-            Phase::Ended(last) => {
-                (slot.phase, slot.generation) = (Phase::Free, slot.generation.wrapping_add(1));
+            User::ToBeTold(last) => {
+                (slot.user, slot.generation) = (User::Gone, slot.generation.wrapping_add(1));
                 last
             }
             _ => return None,
@@ -223,19 +300,15 @@ impl Client<'_> {
             SaEventKind::InForce => slot.kind != Kind::Subscription,
             other => matches!(other, SaEventKind::Answered | SaEventKind::Notice),
         };
-        let phase = slot.phase;
-        if !slot.has_untold_notice && !matches!(phase, Phase::Ended(_)) {
+        if !slot.has_untold_notice && !matches!(slot.user, User::ToBeTold(_)) {
             slot.is_ready = false;
-            self.state.ready.remove(&mut self.slots, index);
+            self.state.ready.remove(self.slots, index);
         }
         if matches!(kind, SaEventKind::Answered | SaEventKind::Notice) {
             self.state.holder.take_if(|holder| *holder == index);
         }
-        if phase == Phase::Free {
-            self.state.free.push(&mut self.slots, index);
-            self.state.in_use = self.state.in_use.wrapping_sub(1);
-        }
-        let received = self.slots.at(index)?.answer.as_ref().filter(|_| has_answer).cloned();
+        self.free_if_done(index);
+        let received = self.at(index)?.answer.as_ref().filter(|_| has_answer).cloned();
         Some(SaEvent { request, port, kind, received })
     }
 }

@@ -92,7 +92,7 @@ pub enum SaFailure {
     NoSubnetManager,
     /// The send failed, or the table did not fit.
     Send(SendFailure),
-    /// The driver could not give the port's GID, or the port is not in the default partition.
+    /// The port's GID or P_Key table could not be read.
     Driver(DriverError),
     /// Another member on the port has joined the group, whose values differ from those asked for.
     Conflict,

@@ -2,7 +2,7 @@
 
 use super::{SaError, SaFailure};
 use crate::wire::{Attribute, Mad, Notice};
-use crate::{Port, Received, Storage};
+use crate::{MadService, Received};
 
 /// Names an accepted request. After its last event it names nothing, for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -80,9 +80,9 @@ impl SaEvent {
     /// # Errors
     ///
     /// [`SaError::NotThatTable`] or [`SaError::TableGone`].
-    pub fn table<R: Attribute, S: Storage>(
+    pub fn table<R: Attribute, P: MadService + ?Sized>(
         &self,
-        port: &mut Port<S>,
+        port: &mut P,
     ) -> Result<impl Iterator<Item = R>, SaError> {
         let received = self.carrying::<R>().filter(|received| received.mad().is_rmpp());
         let received = received.ok_or(SaError::NotThatTable)?;

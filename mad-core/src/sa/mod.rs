@@ -26,6 +26,7 @@ mod event;
 mod io;
 mod multicast;
 mod query;
+mod reports;
 mod request;
 
 use core::fmt;
@@ -37,11 +38,11 @@ pub use request::SaSlot;
 
 use self::client::{Client, State};
 use self::request::Kind;
-use crate::driver::{Driver, DriverError, PortAttributes, find_pkey};
+use crate::driver::{DriverError, PortAttributes, PortTables};
 use crate::wire::{
-    Attribute, JoinState, McMemberRecord, PKey, PortState, ServiceRecord, TrapNumber,
+    Attribute, Gid, Guid, JoinState, McMemberRecord, PKey, PortState, ServiceRecord, TrapNumber,
 };
-use crate::{Address, AgentId, Instant, Port, Route, Storage};
+use crate::{Address, AgentId, GlobalRoute, Instant, MadService, Route};
 
 /// Whatever holds the [`SaSlot`]s: an array, a `&mut [SaSlot]` or any vector.
 pub trait SaSlots: AsRef<[SaSlot]> + AsMut<[SaSlot]> {}
@@ -70,20 +71,23 @@ pub struct SaClient<S> {
 
 static_assertions::assert_impl_all!(SaClient<&'static mut [SaSlot]>: Send, Sync);
 
-impl SaClient<[SaSlot; 0]> {
-    pub(crate) const NONE: Self = Self { state: State::NEW, slots: [] };
+impl<S> SaClient<S> {
+    /// A client on no port. Whatever the slots held is forgotten.
+    pub const fn new(slots: S) -> Self {
+        Self { state: State::NEW, slots }
+    }
 }
 
 impl<S: SaSlots> SaClient<S> {
-    /// A client on no port. Whatever the slots held is forgotten.
-    pub fn new(slots: S) -> Self {
-        let mut sa = Self { state: State::NEW, slots };
-        sa.client().format();
-        sa
+    fn client(&mut self) -> Client<'_> {
+        Client { state: &mut self.state, slots: self.slots.as_mut() }
     }
 
-    fn client(&mut self) -> Client<'_> {
-        Client { state: &mut self.state, slots: request::Table(self.slots.as_mut()) }
+    /// Gives each request the subnet's SA_Key, which makes it a trusted one; 0 for none, as at
+    /// first. OpenSM needs it to show the members of groups, and for a subscription to the notices
+    /// 256 to 259. It does not answer a request with a wrong key.
+    pub fn set_sa_key(&mut self, key: u64) {
+        self.state.sa_key = key;
     }
 
     /// How many slots it has.
@@ -91,7 +95,8 @@ impl<S: SaSlots> SaClient<S> {
         self.slots.as_ref().len()
     }
 
-    /// How many of them are in use.
+    /// How many of them are in use. One whose request has ended stays so while the SA may still
+    /// hold something of it, which the client goes on withdrawing.
     pub fn slots_in_use(&self) -> usize {
         self.state.in_use as usize
     }
@@ -102,31 +107,33 @@ impl<S: SaSlots> SaClient<S> {
     ///
     /// The port has no room for the agent, another owns the SA's Report method, or its number is
     /// above 4.
-    pub fn attach<P: Storage>(&mut self, port: &mut Port<P>) -> Result<(), crate::Error> {
+    pub fn attach(&mut self, port: &mut dyn MadService) -> Result<(), crate::Error> {
         self.client().attach(port)
     }
 
-    pub(crate) fn agent(&self, port: u8) -> Option<AgentId> {
+    /// Its agent on a port, while it is attached there.
+    pub fn agent(&self, port: u8) -> Option<AgentId> {
         self.state.ports.get(usize::from(port))?.agent
     }
 
-    /// Forgets a port that is being closed. Each of its requests ends with a failure.
+    /// Forgets a port that is being closed. Each of its requests ends with a failure. What the SA
+    /// holds for it is withdrawn when it is attached again.
     pub fn detach(&mut self, port: u8) {
         self.client().detach(port);
     }
 
     /// Takes the port's answers and events, sends what is due, and says how much it did. Call it
-    /// after each [`Port::poll`] of each attached port.
+    /// after each [`Port::poll`](crate::Port::poll) of each attached port.
     ///
     /// It handles at most `budget` timers.
-    pub fn poll<P: Storage>(
+    pub fn poll(
         &mut self,
         now: Instant,
-        port: &mut Port<P>,
-        driver: &mut dyn Driver,
+        port: &mut dyn MadService,
+        tables: &mut dyn PortTables,
         budget: usize,
     ) -> usize {
-        self.client().poll(now, port, driver, budget.max(1))
+        self.client().poll(now, port, tables, budget.max(1))
     }
 
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the
@@ -203,7 +210,7 @@ impl<S: SaSlots> SaClient<S> {
 
     /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription
     /// it tells the SA, and the last event is [`SaEventKind::Withdrawn`], or a failure if the SA
-    /// cannot be reached.
+    /// cannot be reached. The client then goes on trying by itself.
     ///
     /// # Errors
     ///
@@ -229,15 +236,25 @@ fn knows_manager(port: &PortAttributes) -> bool {
     port.state() == PortState::ACTIVE && port.sm_lid().is_unicast()
 }
 
+/// The GUID by which any SA can be reached through a GRH.
+const WELL_KNOWN_GUID: Guid = Guid::new(0x0200_0000_0000_0002);
+
 /// Where the SA is now. It is worked out for each transmission, so no stored copy can go stale.
 pub(crate) fn locate(
-    driver: &mut dyn Driver,
+    tables: &mut dyn PortTables,
     number: u8,
     port: &PortAttributes,
 ) -> Result<Option<Address>, DriverError> {
     if !knows_manager(port) {
         return Ok(None);
     }
-    let route = Route::to(port.sm_lid()).with_service_level(port.sm_service_level());
-    Ok(Some(Address::gsi(route).with_pkey_index(find_pkey(driver, number, PKey::DEFAULT)?)))
+    let mut route = Route::to(port.sm_lid()).with_service_level(port.sm_service_level());
+    if port.requires_grh() {
+        let own = tables.gid_at(number, 0)?.unwrap_or_default();
+        let global = GlobalRoute::new(own, Gid::new(own.prefix(), WELL_KNOWN_GUID));
+        route = route.with_global(global.with_hop_limit(0));
+    }
+    // Outside the default partition, the SA may still share the port's first, as Linux assumes.
+    let pkey_index = tables.pkey_index(number, PKey::DEFAULT)?.unwrap_or(0);
+    Ok(Some(Address::gsi(route).with_pkey_index(pkey_index)))
 }

@@ -4,11 +4,11 @@
 //! has joined for. The members of a group talk to the SA in turn, and each says only what the
 //! others do not already cover.
 
+use super::SaFailure;
 use super::client::Client;
 use super::query::member;
 use super::request::{Kind, Phase, SaSlot};
-use super::{SaEventKind, SaFailure};
-use crate::driver::{Driver, PortEvent, find_pkey};
+use crate::driver::{PortEvent, PortTables};
 use crate::wire::{Gid, Guid, JoinState, McMemberRecord, Method, Selector};
 
 /// What the other members of a group have.
@@ -16,6 +16,8 @@ use crate::wire::{Gid, Guid, JoinState, McMemberRecord, Method, Selector};
 struct Others {
     is_busy: bool,
     joined_as: JoinState,
+    /// What those that are being withdrawn have still to give up.
+    leaving_as: JoinState,
     /// One of them that has the group's record.
     joined: Option<u32>,
 }
@@ -25,7 +27,7 @@ impl SaSlot {
         self.answer.as_ref().map(|answer| answer.mad().attribute())
     }
 
-    /// The MGID and the member's port; `None` until the SA has chosen the MGID. The port goes by
+    /// The MGID and the member's port; `None` until it has an MGID. The port goes by
     /// its GUID, as its prefix may change between two joins.
     fn group(&self) -> Option<(Gid, Guid)> {
         if self.kind != Kind::Membership || !self.is_open() {
@@ -36,33 +38,47 @@ impl SaSlot {
         (mgid != Gid::default()).then(|| (mgid, asked.port_gid().guid()))
     }
 
-    /// Whether the SA is choosing its MGID, without which it cannot leave.
-    pub(super) fn awaits_group(&self) -> bool {
-        (self.kind, self.phase) == (Kind::Membership, Phase::Sent) && self.group().is_none()
+    /// Gives a join of an MGID of zeros one that is new: a transient one that ends in the member's
+    /// GUID. If the SA were to choose, each retry would make another group, and one whose answer
+    /// is lost could never be left.
+    pub(super) fn choose_mgid(&mut self, random: u32) {
+        const TRANSIENT: u64 = 0xff10 << 48;
+        const LINK_LOCAL: u8 = 2;
+        let mut record: McMemberRecord = self.request.attribute();
+        if record.group() == Gid::default() {
+            let scope = if self.mask() & member::SCOPE == 0 { LINK_LOCAL } else { record.scope() };
+            let prefix = TRANSIENT | u64::from(scope) << 48 | u64::from(random);
+            self.request
+                .set_attribute(record.set_group(Gid::new(prefix, record.port_gid().guid())));
+        }
+    }
+
+    fn mask(&self) -> u64 {
+        self.request.sa().map_or(0, |header| header.component_mask())
     }
 
     fn join_state(&self) -> JoinState {
         self.request.attribute::<McMemberRecord>().join_state()
     }
 
-    fn partition_index(&self, driver: &mut dyn Driver) -> Option<u16> {
-        find_pkey(driver, self.port, self.granted()?.pkey()).ok()
+    fn partition_index(&self, tables: &mut dyn PortTables) -> Option<u16> {
+        tables.pkey_index(self.port, self.granted()?.pkey()).ok()?
     }
 
-    pub(super) fn note_partition(&mut self, driver: &mut dyn Driver) {
+    pub(super) fn note_partition(&mut self, tables: &mut dyn PortTables) {
         if self.kind == Kind::Membership {
-            self.standing.pkey_index = self.partition_index(driver);
+            self.standing.pkey_index = self.partition_index(tables);
         }
     }
 
     pub(super) fn is_membership_ended_by(
         &self,
         change: PortEvent,
-        driver: &mut dyn Driver,
+        tables: &mut dyn PortTables,
     ) -> bool {
         match change {
             PortEvent::Down | PortEvent::LidChanged | PortEvent::ClientReregister => true,
-            PortEvent::PKeyChanged => self.partition_index(driver) != self.standing.pkey_index,
+            PortEvent::PKeyChanged => self.partition_index(tables) != self.standing.pkey_index,
             _ => false,
         }
     }
@@ -77,7 +93,7 @@ impl SaSlot {
 
     fn would_accept(&self, group: &McMemberRecord) -> bool {
         let asked: McMemberRecord = self.request.attribute();
-        let mask = self.request.sa().map_or(0, |header| header.component_mask());
+        let mask = self.mask();
         let equalities = [
             (member::QKEY, asked.qkey() == group.qkey()),
             (member::LID, asked.lid() == group.lid()),
@@ -111,12 +127,14 @@ impl SaSlot {
 impl Client<'_> {
     fn others_in(&self, index: u32, group: (Gid, Guid)) -> Others {
         let mut others = Others::default();
-        for (other, slot) in (0..u32::MAX).zip(self.slots.0.iter()) {
+        for (other, slot) in (0..u32::MAX).zip(self.used()) {
             if other != index && slot.group() == Some(group) {
                 others.is_busy |= slot.standing.has_turn;
                 if slot.standing.has_been_in_force {
                     others.joined_as |= slot.join_state();
                     others.joined = Some(other);
+                } else if slot.standing.is_withdrawing {
+                    others.leaving_as |= slot.join_state();
                 }
             }
         }
@@ -124,12 +142,14 @@ impl Client<'_> {
     }
 
     /// `Some` if a member is to send its request now. If not, it has left the outbox.
-    pub(super) fn take_turn(&mut self, index: u32, driver: &mut dyn Driver) -> Option<()> {
-        let slot = self.slots.at(index)?;
+    pub(super) fn take_turn(&mut self, index: u32, tables: &mut dyn PortTables) -> Option<()> {
+        let slot = self.at(index)?;
         let (group, state, is_leaving) =
             (slot.group(), slot.join_state(), slot.standing.is_withdrawing);
         let others = group.map(|group| self.others_in(index, group)).unwrap_or_default();
-        let uncovered = state.difference(others.joined_as);
+        let covered =
+            others.joined_as | if is_leaving { others.leaving_as } else { JoinState::NONE };
+        let uncovered = state.difference(covered);
         match (group, others.joined) {
             _ if others.is_busy => {
                 // It may have had a turn while the driver could not tell it the port's GID.
@@ -137,15 +157,15 @@ impl Client<'_> {
                 self.enter(index, Phase::AwaitingTurn);
             }
             (Some((mgid, _)), _) if is_leaving && !uncovered.is_empty() => {
-                let slot = self.slots.at(index)?;
+                let slot = self.at(index)?;
                 slot.write_leave(mgid, uncovered);
                 slot.standing.has_turn = true;
                 return Some(());
             }
-            _ if is_leaving => self.end(index, SaEventKind::Withdrawn),
-            (_, Some(joined)) if uncovered.is_empty() => _ = self.share_with(index, joined, driver),
+            _ if is_leaving => _ = self.end_withdrawal(index),
+            (_, Some(joined)) if uncovered.is_empty() => _ = self.share_with(index, joined, tables),
             _ => {
-                self.slots.at(index)?.standing.has_turn = true;
+                self.at(index)?.standing.has_turn = true;
                 return Some(());
             }
         }
@@ -153,12 +173,11 @@ impl Client<'_> {
     }
 
     #[inline(never)]
-    fn share_with(&mut self, index: u32, joined: u32, driver: &mut dyn Driver) -> Option<()> {
-        let [slot, joined] =
-            self.slots.0.get_disjoint_mut([index as usize, joined as usize]).ok()?;
+    fn share_with(&mut self, index: u32, joined: u32, tables: &mut dyn PortTables) -> Option<()> {
+        let [slot, joined] = self.slots.get_disjoint_mut([index as usize, joined as usize]).ok()?;
         if joined.granted().is_some_and(|group| slot.would_accept(&group)) {
             slot.answer.clone_from(&joined.answer);
-            self.confirm(index, driver)
+            self.confirm(index, tables)
         } else {
             self.fail(index, SaFailure::Conflict);
             None
@@ -167,9 +186,9 @@ impl Client<'_> {
 
     /// Lets the members that waited for this one try again.
     pub(super) fn pass_turn(&mut self, index: u32) -> Option<()> {
-        if core::mem::take(&mut self.slots.at(index)?.standing.has_turn) {
-            for other in self.slots.indices() {
-                if self.slots.at(other)?.phase == Phase::AwaitingTurn {
+        if core::mem::take(&mut self.at(index)?.standing.has_turn) {
+            for other in 0..self.state.touched {
+                if self.at(other)?.phase == Phase::AwaitingTurn {
                     self.enter(other, Phase::Queued);
                 }
             }

@@ -58,16 +58,16 @@ pub(super) struct QueryOptions {
     /// In nanoseconds; 0 for the default of the kind of request.
     pub timeout: u64,
     pub retries: u16,
-    pub retries_send_errors: bool,
+    pub retries_at_once: bool,
     pub own_gid_at: Option<u8>,
 }
 
 impl QueryOptions {
     pub(super) const DEFAULT: Self =
-        Self { timeout: 0, retries: 10, retries_send_errors: false, own_gid_at: None };
+        Self { timeout: 0, retries: 10, retries_at_once: false, own_gid_at: None };
 }
 
-/// A question about records of type `R`.
+/// A query for records of type `R`.
 ///
 /// ```
 /// use core::time::Duration;
@@ -102,23 +102,23 @@ impl<R: Attribute> Query<R> {
         Self::new(R::default(), 0)
     }
 
-    /// The wait for the whole answer to each transmission: at first 300 ms, and 4 s for a table.
+    /// The wait for the start of the answer to each transmission: at first 300 ms, and 4 s for a table.
     pub const fn timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = crate::time::nanos(timeout);
         self
     }
 
-    /// How often to send again after a timeout or a busy answer; 10 at first. Each transmission
-    /// goes to where the SA then is.
+    /// How often to send again after a timeout, a send error or a busy answer; 10 at first. Each
+    /// transmission goes to where the SA then is.
     pub const fn retries(mut self, retries: u16) -> Self {
         self.options.retries = retries;
         self
     }
 
-    /// Spends a retry when the hardware fails the send. Without this a query ends at once. A join
-    /// always does.
+    /// Retries at once when the hardware fails the send, rather than after a sixteenth of the
+    /// timeout.
     pub const fn retry_on_send_error(mut self) -> Self {
-        self.options.retries_send_errors = true;
+        self.options.retries_at_once = true;
         self
     }
 
@@ -208,7 +208,7 @@ impl Query<NodeRecord> {
 }
 
 impl Query<McMemberRecord> {
-    /// The group with this MGID. Joining one of zeros has the SA choose it.
+    /// The group with this MGID. Joining one of zeros makes a group with a new MGID.
     pub fn group(mgid: Gid) -> Self {
         Self::all().with(member::GROUP, |group| group.set_group(mgid))
     }

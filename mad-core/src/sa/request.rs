@@ -2,9 +2,10 @@
 
 use core::fmt;
 
-use super::SaEventKind;
 use super::query::QueryOptions;
-use crate::slots::{Hooks, Slots};
+use super::reports::{REPORTS_PER_SLOT, Report};
+use super::{SaEventKind, SaFailure};
+use crate::slots::{Hooked, Hooks};
 use crate::wire::{Gid, InformInfo, Mad, Method, PKey, ServiceId, ServiceRecord, TrapNumber};
 use crate::{Received, SendId};
 
@@ -43,16 +44,26 @@ pub(super) enum Phase {
     Resting,
     /// Another member of its group is talking to the SA, or its like is being withdrawn.
     AwaitingTurn,
-    /// This last event waits to be taken.
-    Ended(SaEventKind),
+    /// It has no more to say to the SA, and its last event waits to be taken.
+    Finished,
 }
 
-/// The memory for one request of an [`SaClient`](super::SaClient): about 700 bytes.
+/// What its user knows of a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum User {
+    Waiting,
+    /// This last event waits to be taken.
+    ToBeTold(SaEventKind),
+    Gone,
+}
+
+/// The memory for one request of an [`SaClient`](super::SaClient): about 850 bytes.
 #[derive(Clone)]
 pub struct SaSlot {
     pub(super) hooks: Hooks,
     pub(super) generation: u32,
     pub(super) phase: Phase,
+    pub(super) user: User,
     pub(super) kind: Kind,
     pub(super) port: u8,
     pub(super) options: QueryOptions,
@@ -68,14 +79,18 @@ pub struct SaSlot {
     pub(super) has_untold_notice: bool,
     pub(super) request: Mad,
     pub(super) answer: Option<Received>,
+    /// This slot's part of the client's memory of reports, whichever request they were for.
+    pub(super) reports: [Report; REPORTS_PER_SLOT],
 }
 
 /// What is known of a membership, a service or a subscription.
 #[derive(Clone, Copy)]
 pub(super) struct Standing {
-    /// The SA has been asked for it, whatever came of that.
-    pub may_be_held: bool,
+    /// The requests for it that the SA has not refused, and so may have granted.
+    pub unrefused: u16,
     pub has_been_in_force: bool,
+    /// Why it is being withdrawn, if its user has not asked for that.
+    pub failure: Option<SaFailure>,
     /// The present exchange only renews a lease, which is no news.
     pub is_renewing: bool,
     pub is_withdrawing: bool,
@@ -87,13 +102,18 @@ pub(super) struct Standing {
 
 impl Standing {
     pub(super) const NEW: Self = Self {
-        may_be_held: false,
+        unrefused: 0,
+        failure: None,
         has_been_in_force: false,
         is_renewing: false,
         is_withdrawing: false,
         has_turn: false,
         pkey_index: None,
     };
+
+    pub(super) fn may_be_held(&self) -> bool {
+        self.has_been_in_force || self.unrefused != 0
+    }
 }
 
 impl SaSlot {
@@ -102,6 +122,7 @@ impl SaSlot {
         hooks: Hooks::NONE,
         generation: 0,
         phase: Phase::Free,
+        user: User::Gone,
         kind: Kind::Get,
         port: 0,
         options: QueryOptions { retries: 0, ..QueryOptions::DEFAULT },
@@ -114,14 +135,24 @@ impl SaSlot {
         has_untold_notice: false,
         request: Mad::ZERO,
         answer: None,
+        reports: [Report::NONE; REPORTS_PER_SLOT],
     };
 
     pub(super) fn is_open(&self) -> bool {
-        !matches!(self.phase, Phase::Free | Phase::Ended(_))
+        !matches!(self.phase, Phase::Free | Phase::Finished)
+    }
+
+    /// Whether it has ended for its user, and stays only until the SA has heard its withdrawal.
+    pub(super) fn is_orphan(&self) -> bool {
+        self.is_open() && self.user != User::Waiting
+    }
+
+    fn notice(&self) -> TrapNumber {
+        self.request.attribute::<InformInfo>().trap_number()
     }
 
     pub(super) fn covers(&self, notice: TrapNumber) -> bool {
-        let own = self.request.attribute::<InformInfo>().trap_number();
+        let own = self.notice();
         self.kind == Kind::Subscription
             && (own == notice || [own, notice].contains(&TrapNumber::ANY))
     }
@@ -138,8 +169,13 @@ impl SaSlot {
         (self.kind, self.port) == (other.kind, other.port)
             && match self.kind {
                 Kind::Registration => self.service_name() == other.service_name(),
-                _ => self.covers(other.request.attribute::<InformInfo>().trap_number()),
+                _ => self.covers(other.notice()),
             }
+    }
+
+    /// Whether the SA keeps one record for both, given that they [overlap](Self::overlaps).
+    pub(super) fn is_same_record(&self, other: &Self) -> bool {
+        self.kind == Kind::Registration || self.notice() == other.notice()
     }
 
     /// The wait for each answer, in nanoseconds. The default for a record is Linux's.
@@ -158,20 +194,8 @@ impl fmt::Debug for SaSlot {
     }
 }
 
-pub(super) struct Table<'a>(pub &'a mut [SaSlot]);
-
-impl Table<'_> {
-    pub(super) fn at(&mut self, index: u32) -> Option<&mut SaSlot> {
-        self.0.get_mut(index as usize)
-    }
-
-    pub(super) fn indices(&self) -> core::ops::Range<u32> {
-        0..self.0.len().min(crate::slots::MAX_SLOTS) as u32
-    }
-}
-
-impl Slots for Table<'_> {
-    fn hooks(&mut self, index: u32) -> Option<&mut Hooks> {
-        Some(&mut self.at(index)?.hooks)
+impl Hooked for SaSlot {
+    fn hooks(&mut self) -> &mut Hooks {
+        &mut self.hooks
     }
 }

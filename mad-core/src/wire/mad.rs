@@ -7,6 +7,9 @@ use super::{AttributeId, Class, Method, Status};
 
 wire_struct! {
     /// A management datagram: the common header and the class's own payload.
+    #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::KnownLayout)]
+    #[derive(zerocopy::Immutable, zerocopy::Unaligned)]
+    #[repr(transparent)]
     pub struct Mad[256] {
         /// The version of this format, [`Mad::BASE_VERSION`].
         0 + 8 => base_version, set_base_version: u8;
@@ -51,14 +54,6 @@ impl Mad {
             .set_method(method)
             .set_attribute_id(attribute);
         mad
-    }
-
-    pub(crate) const fn from_array(bytes: [u8; Self::LEN]) -> Self {
-        Self(bytes)
-    }
-
-    pub(crate) const fn as_array(&self) -> &[u8; Self::LEN] {
-        &self.0
     }
 
     /// The status, without the direction bit of a directed-route SMP.

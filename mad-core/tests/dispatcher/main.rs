@@ -13,6 +13,7 @@ mod registration;
 mod reports;
 mod rig;
 mod rmpp;
+mod sa_client;
 mod sending;
 mod services;
 mod teardown;

@@ -35,16 +35,3 @@ fn a_request_that_no_port_could_receive_is_refused() {
         Route::to(Lid::UNASSIGNED).with_global(GlobalRoute::new(Gid::default(), Gid::default()));
     rig.port.send(gsi, &get(), Address::gsi(by_gid)).unwrap();
 }
-
-#[test]
-fn a_long_message_has_retries_unless_it_is_given_none() {
-    for (options, transmissions) in [(to_peer(), 4), (to_peer().retries(0), 1)] {
-        let mut rig = Rig::new();
-        let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
-        let reply = mad(Class::SUBNET_ADMINISTRATION, Method::GET_TABLE_RESPONSE);
-        rig.port.send_long(agent, reply.as_bytes(), options).unwrap();
-        rig.run_for(ms(60_000));
-        assert_eq!(rig.ends(agent), [(0, Err(SendFailure::TimedOut))]);
-        assert_eq!(rig.mock.wire.len(), transmissions);
-    }
-}

@@ -344,6 +344,13 @@ impl Node {
             .for_each(|id| self.stack.cm().destroy(id).unwrap());
         // Each round is longer than any wait that a message can ask for.
         for _ in 0..150 {
+            let answered = self.driver.sent.len();
+            self.settle();
+            // The SA client goes on withdrawing until the SA answers.
+            let sent = self.driver.sent[answered..].to_vec();
+            for request in sent.iter().filter(|mad| mad.sa().is_some() && !mad.is_response()) {
+                self.driver.feed(Interface::Gsi, PEER_LID, request.response(Status::OK));
+            }
             self.settle();
             if self.stack.cm().slots_in_use() + self.stack.sa().slots_in_use() == 0 {
                 break;

@@ -2,6 +2,8 @@
 
 mod built_in;
 mod fields;
+mod leaks;
+mod notices;
 mod port_changes;
 mod queries;
 mod standing;
@@ -119,6 +121,25 @@ impl MockSa {
         let asked = self.only_request();
         self.answer(&asked, Status::OK);
         asked
+    }
+
+    /// Grants all that comes for two seconds, and gives the last of it.
+    fn grant_all(&mut self) -> Option<Mad> {
+        let mut last = None;
+        for _ in 0..200 {
+            for asked in self.requests_in(10) {
+                self.answer(&asked, Status::OK);
+                last = Some(asked.mad);
+            }
+        }
+        last
+    }
+
+    fn subscribed(&mut self, number: TrapNumber) -> SaId {
+        let id = self.sa().subscribe(1, number).unwrap();
+        self.grant();
+        assert_eq!(self.events_in(1), [(id, SaEventKind::InForce)]);
+        id
     }
 
     fn events_in(&mut self, millis: u64) -> Vec<(SaId, SaEventKind)> {

@@ -33,7 +33,9 @@ fn detaching_a_port_ends_each_of_its_requests_once(driver: DriverKind) {
         let event = mock.next();
         assert_eq!((event.id(), event.kind(), event.is_last()), (id, Failed(failure), true));
     }
-    assert_eq!((mock.events_in(5000), mock.sa().slots_in_use()), (vec![], 0));
+    // The membership keeps its slot, to be left when the port is back.
+    assert_eq!((mock.events_in(5000), mock.sa().slots_in_use()), (vec![], 1));
+    assert_eq!(mock.sa().next_deadline(), None);
     let refused = mock.sa().subscribe(1, TrapNumber::ANY).unwrap_err();
     assert!(refused.to_string().starts_with("the SA client is not on port 1"), "{refused}");
     assert!(SaFailure::Reset.to_string().ends_with("join again"));

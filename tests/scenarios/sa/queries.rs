@@ -58,10 +58,12 @@ fn a_query_goes_to_the_sm_through_the_default_partition(driver: DriverKind) {
         assert_eq!((asked.mask(), asked.mad.attribute::<PathRecord>().source_gid()), (0x1818, own));
         assert_eq!(mock.next().record::<PathRecord>().unwrap().destination_lid(), Lid::new(9));
     }
-    mock.set_pkeys(&[0x8001]);
+    // With neither key, it goes through the first.
+    mock.set_pkeys(&[0x8001, 0x8002]);
     mock.sa().get(1, &query()).unwrap();
-    assert!(matches!(mock.failure(), SaFailure::Driver(_)));
-    assert!(mock.requests_in(1).is_empty());
+    mock.requests_in(1);
+    let packet = packets.borrow().last().unwrap().2.clone();
+    assert_eq!((packet.bth().destination_qp(), packet.bth().pkey().get()), (Qpn::GSI, 0x8001));
 }
 
 fn each_retry_goes_to_where_the_sm_then_is(driver: DriverKind) {
@@ -132,12 +134,16 @@ fn cancels_and_send_errors_end_a_query_once(driver: DriverKind) {
     assert_eq!(mock.events_in(5000), [(unsent, SaEventKind::Failed(SaFailure::Cancelled))]);
     assert!(mock.requests_in(1).is_empty());
 
-    mock.fabric.inject(mock.client, Fault::SendError, Aim::next());
+    for (query, millis) in [(query(), 100), (query().retry_on_send_error(), 1)] {
+        mock.fabric.inject(mock.client, Fault::SendError, Aim::next());
+        mock.sa().get(1, &query).unwrap();
+        let asked = mock.requests_in(millis).remove(0);
+        mock.answer(&asked, Status::OK);
+        assert_eq!(mock.next().kind(), SaEventKind::Answered);
+    }
+    mock.fabric.inject(mock.client, Fault::SendError, Aim::rate(1.0));
     mock.sa().get(1, &query()).unwrap();
     assert_eq!(mock.failure().errno(), Errno::EIO);
-    mock.fabric.inject(mock.client, Fault::SendError, Aim::next());
-    mock.sa().get(1, &query().retry_on_send_error()).unwrap();
-    assert_eq!(mock.requests_in(100).len(), 1);
 }
 
 fn only_a_few_queries_are_open_at_once(driver: DriverKind) {
@@ -159,7 +165,7 @@ fn only_a_few_queries_are_open_at_once(driver: DriverKind) {
 fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKind) {
     let mut mock = MockSa::new(driver);
     let (host, agent) = mock.administrators[0];
-    mock.fabric.port_with(host, mad_core::Limits::DEFAULT.with_long_bytes(1 << 20));
+    mock.fabric.port_with(host, mad_core::Limits::DEFAULT.with_long_bytes(2 << 20));
     let serve = |mock: &mut MockSa, count: u16| {
         let id = mock.sa().get_table(1, &Query::<PathRecord>::all()).unwrap();
         let asked = mock.only_request();
@@ -192,7 +198,7 @@ fn tables_are_read_one_after_another_and_a_long_one_is_refused(driver: DriverKin
             assert_eq!(earlier.table::<PathRecord, _>(port).err(), Some(SaError::TableGone));
         }
     }
-    serve(&mut mock, 8000);
+    serve(&mut mock, 20_000);
     assert_eq!(mock.failure(), SaFailure::Send(SendFailure::ResponseTooLong));
 }
 
@@ -201,17 +207,18 @@ fn two_answers_to_a_table_are_never_mixed(driver: DriverKind) {
     let (host, agent) = mock.administrators[0];
     mock.sa().get_table(1, &Query::<PathRecord>::all().timeout(ms(100))).unwrap();
     // Of the first answer only the first segment arrives.
-    mock.fabric.inject(mock.client, Fault::Drop, Aim::after(1));
-    let mut sending = None;
-    for (lid, pause) in [(1, 1), (2, 110)] {
+    for (lid, pause) in [(1, 1), (2, 10_001)] {
         let asked = mock.requests_in(pause).remove(0);
         let mut head = asked.mad.response(Status::OK);
         head.sa_mut().unwrap().set_record_stride(8);
         let records = PathRecord::default().set_source_lid(Lid::new(lid)).as_bytes().repeat(10);
-        sending.into_iter().for_each(|send| mock.fabric.port(host).cancel(send).unwrap());
-        mock.requests_in(1);
         let message = [&head.as_bytes()[..56], &records].concat();
-        sending = Some(mock.fabric.port(host).send_long(agent, &message, asked.from).unwrap());
+        let send = mock.fabric.port(host).send_long(agent, &message, asked.from).unwrap();
+        if lid == 1 {
+            mock.fabric.inject(mock.client, Fault::Drop, Aim::next());
+            mock.fabric.run_for(ms(1));
+            mock.fabric.port(host).cancel(send).unwrap();
+        }
     }
     let event = mock.next();
     let table = event.table::<PathRecord, _>(mock.fabric.port(mock.client)).unwrap();

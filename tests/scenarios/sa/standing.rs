@@ -9,8 +9,7 @@ on_both_drivers!(
     members_share_a_join_and_leave_only_what_nobody_needs,
     a_second_member_is_checked_against_the_groups_record,
     a_join_that_is_cancelled_under_way_is_undone,
-    a_cancelled_join_leaves_the_group_whose_mgid_the_sa_chose,
-    a_cancelled_join_that_gets_no_mgid_is_not_sent_again,
+    a_join_with_no_mgid_asks_for_a_new_one_and_leaves_it_when_cancelled,
     a_refused_join_lets_the_next_member_ask,
     changes_to_the_port_end_the_memberships_that_they_touch,
     members_stay_one_group_whenever_the_subnet_prefix_changes,
@@ -20,7 +19,6 @@ on_both_drivers!(
     a_retried_withdrawal_does_not_undo_a_newer_subscription,
     a_join_that_crosses_a_reregistration_is_not_left_in_force,
     a_subscription_that_crosses_a_reregistration_is_made_again,
-    a_new_sm_may_use_the_old_ones_last_tid,
 );
 
 const FULL: JoinState = JoinState::FULL_MEMBER;
@@ -106,43 +104,19 @@ fn a_join_that_is_cancelled_under_way_is_undone(driver: DriverKind) {
     assert_eq!((mock.events_in(5000), mock.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
 }
 
-/// Cancels a join of an MGID of zeros that the SA has, and has not answered.
-fn cancelled_before_its_mgid(mock: &mut MockSa) -> (SaId, SaRequest) {
+fn a_join_with_no_mgid_asks_for_a_new_one_and_leaves_it_when_cancelled(driver: DriverKind) {
+    let mut mock = MockSa::new(driver);
     let id = mock.sa().join(1, &Query::group(Gid::default()), FULL).unwrap();
-    let join = mock.only_request();
+    let record = mock.only_request().mad.attribute::<McMemberRecord>();
+    assert_eq!(
+        (record.group().prefix() >> 32, record.group().guid()),
+        (0xff12_0000, record.port_gid().guid())
+    );
     mock.sa().cancel(id).unwrap();
     assert_eq!(mock.sa().cancel(id), Err(SaError::Ended));
-    (id, join)
-}
-
-fn a_cancelled_join_leaves_the_group_whose_mgid_the_sa_chose(driver: DriverKind) {
-    let mut mock = MockSa::new(driver);
-    let (id, join) = cancelled_before_its_mgid(&mut mock);
-    assert_eq!(mock.events_in(100), []);
-    let record = *join.mad.attribute::<McMemberRecord>().set_group(GROUP);
-    mock.send(join.mad.response(Status::OK).set_attribute(&record), join.from);
     let leave = mock.grant();
     assert_eq!((summary(&leave), leave.mad.attribute()), ((Method::DELETE, 1), record));
     assert_eq!((mock.events_in(5000), mock.requests_in(1).len()), (vec![(id, Withdrawn)], 0));
-}
-
-fn a_cancelled_join_that_gets_no_mgid_is_not_sent_again(driver: DriverKind) {
-    let mut mock = MockSa::new(driver);
-    let refused = Status::SA_INSUFFICIENT_COMPONENTS;
-    for (status, mgid) in [
-        (None, GROUP),
-        (Some(Status::BUSY), GROUP),
-        (Some(refused), GROUP),
-        (Some(Status::OK), Gid::default()),
-    ] {
-        let (id, join) = cancelled_before_its_mgid(&mut mock);
-        let record = *join.mad.attribute::<McMemberRecord>().set_group(mgid);
-        if let Some(status) = status {
-            mock.send(join.mad.response(status).set_attribute(&record), join.from);
-        }
-        assert_eq!(mock.events_in(5000), [(id, Withdrawn)], "{status:?}");
-        assert_eq!((mock.requests_in(1).len(), mock.sa().slots_in_use()), (0, 0), "{status:?}");
-    }
 }
 
 fn a_refused_join_lets_the_next_member_ask(driver: DriverKind) {
@@ -297,36 +271,6 @@ fn notices_are_acknowledged_and_told_once_each(driver: DriverKind) {
     assert_eq!(mock.events_in(1), [(ids[0], InForce)]);
 }
 
-impl MockSa {
-    /// Grants all that comes for two seconds, and gives the last of it.
-    fn grant_all(&mut self) -> Option<Mad> {
-        let mut last = None;
-        for _ in 0..200 {
-            for asked in self.requests_in(10) {
-                self.answer(&asked, Status::OK);
-                last = Some(asked.mad);
-            }
-        }
-        last
-    }
-
-    fn report(&mut self, tid: u64, number: TrapNumber) {
-        let notice = *Notice::default().set_generic(true).set_trap_number(number);
-        let mut report =
-            Mad::new(Class::SUBNET_ADMINISTRATION, 2, Method::REPORT, AttributeId::NOTICE);
-        report.as_bytes_mut()[56..120].copy_from_slice(notice.as_bytes());
-        let options = SendOptions::to(Address::gsi(self.fabric.lid(self.client)));
-        self.send(report.set_tid(tid), options.tid(mad_core::TidPolicy::Keep));
-    }
-
-    fn subscribed(&mut self, number: TrapNumber) -> SaId {
-        let id = self.sa().subscribe(1, number).unwrap();
-        self.grant();
-        assert_eq!(self.events_in(1), [(id, InForce)]);
-        id
-    }
-}
-
 fn a_retried_withdrawal_does_not_undo_a_newer_registration(driver: DriverKind) {
     let mut mock = MockSa::new(driver);
     let service = ServiceRecord::new(ServiceId::new(1), "disk").unwrap();
@@ -366,16 +310,4 @@ fn a_subscription_that_crosses_a_reregistration_is_made_again(driver: DriverKind
     mock.change_port(|info| info.set_client_reregister(true));
     mock.answer(&asked, Status::OK);
     assert!(mock.grant_all().is_some());
-}
-
-fn a_new_sm_may_use_the_old_ones_last_tid(driver: DriverKind) {
-    let mut mock = MockSa::new(driver);
-    let id = mock.subscribed(TrapNumber::ANY);
-    mock.report(1, TrapNumber::PORT_IN_SERVICE);
-    mock.next();
-    mock.move_manager_to(1);
-    mock.grant_all();
-    mock.events_in(1);
-    mock.report(1, TrapNumber::new(65));
-    assert_eq!(mock.events_in(10), [(id, SaEventKind::Notice)]);
 }

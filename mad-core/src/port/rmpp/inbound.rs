@@ -1,307 +1,290 @@
-//! Rejoins the segments of a long message.
+//! An incoming transfer. It has a slot of its own, which holds its first segment and is remembered
+//! for a while after the message is delivered.
 
-use zerocopy::FromZeros;
-
-use super::blocks::Chain;
-use super::{Geometry, PAYLOAD_LEN, Transfer};
-use crate::Address;
+use super::control::Control;
+use super::receiver::{Receiver, Verdict};
+use super::{Context, Geometry, PAYLOAD_LEN, outbound};
 use crate::driver::Incoming;
-use crate::port::list::{List, QUEUE};
-use crate::port::records::{NIL, Phase, Progress, Slot, Traits};
-use crate::port::{Counter, Dispatcher, SendFailure};
-use crate::wire::{Mad, RmppStatus, RmppType};
+use crate::port::blocks::Chain;
+use crate::port::slot::{Phase, Progress, SendFlags, Slot};
+use crate::slots::NIL;
+use crate::wire::{Mad, RmppStatus};
+use crate::{Address, Counter, Instant, SendFailure};
 
-/// How long a transfer may take, and how long a finished one is remembered, as in Linux.
-const TOTAL_TIME_NANOS: u64 = 40_000_000_000;
+/// How long a transfer may stand still, and how long a finished one is remembered. Linux has these
+/// times, but counts the first from the first segment.
+const STALL_NANOS: u64 = 40_000_000_000;
 const MEMORY_NANOS: u64 = 10_000_000_000;
+/// The least that a response may stand still, whatever its request's timeout (policy). A Linux sender
+/// spends two seconds on each of its retries.
+const RESPONSE_STALL_NANOS: u64 = 10_000_000_000;
 
-impl Slot {
-    fn is_from(&self, peer: Address) -> bool {
-        let source = Address(self.address);
-        matches!(self.phase, Phase::REASSEMBLING | Phase::REMEMBERED)
-            && (source.lid(), source.qpn()) == (peer.lid(), peer.qpn())
+record! {
+    pub(in crate::port) struct Inbound {
+        receiver: Receiver,
+        /// When it last got a new segment.
+        moved_at: u64,
+        /// The window with which the requester lets the response start.
+        pub reply_window: u32,
     }
 }
 
-impl Dispatcher<'_> {
-    pub(super) fn find_inbound(&self, incoming: &Incoming) -> Option<u32> {
-        let mad = &incoming.mad;
-        self.find(mad.tid(), mad.class(), |slot| {
-            slot.is_from(incoming.source)
-                && (slot.method(), slot.class_version()) == (mad.method(), mad.class_version())
-        })
-    }
+fn is_from(slot: &Slot, peer: &Address) -> bool {
+    matches!(slot.phase.get(), Phase::Reassembling | Phase::Remembered)
+        && slot.peer().is_port_of(peer)
+        && slot.peer().qpn() == peer.qpn()
+}
 
-    /// The window with which a message starts: 1, unless it answers a transfer that gave more.
-    pub(super) fn first_window(&self, mad: &Mad, peer: Address) -> u32 {
-        let request = self.find(mad.tid(), mad.class(), |slot| slot.is_from(peer));
-        request
-            .filter(|_| mad.is_response())
-            .map_or(1, |index| self.tables.transfers[index].reply_window.max(1))
-    }
+pub(super) fn find_for(rmpp: &mut Context<'_, '_>, incoming: &Incoming) -> Option<u32> {
+    let mad = &incoming.mad;
+    rmpp.find(mad, &|slot| {
+        is_from(slot, &incoming.source)
+            && (slot.mad().method(), slot.mad().class_version())
+                == (mad.method(), mad.class_version())
+    })
+}
 
-    fn acknowledge(&mut self, index: u32, to: &Incoming) {
-        let transfer = &mut self.tables.transfers[index];
-        transfer.acknowledged = transfer.segment;
-        let numbers = (transfer.segment, transfer.window);
-        self.send_control(to, RmppType::ACK, RmppStatus::NORMAL, numbers);
-    }
+/// The window with which a message starts: 1, unless it answers a transfer that gave more.
+pub(super) fn first_window(rmpp: &mut Context<'_, '_>, mad: &Mad, peer: &Address) -> u32 {
+    let request = rmpp.find(mad, &|slot| is_from(slot, peer)).filter(|_| mad.is_response());
+    let transfer = request.and_then(|index| rmpp.transfers.get(index as usize));
+    transfer.map_or(1, |transfer| transfer.inbound.reply_window.max(1))
+}
 
-    /// Whether the agent's limit and the pool both allow this many more blocks.
-    fn has_room_for_blocks(&self, agent: u32, count: u32) -> bool {
-        let agent = &self.tables.agents[agent];
-        count <= self.free_block_count().min(agent.block_limit.saturating_sub(agent.blocks_held))
-    }
+/// How many more blocks the agent's limit and the pool both allow.
+fn room_of(rmpp: &mut Context<'_, '_>, agent: u32) -> u32 {
+    let own =
+        rmpp.sends.agents.get(agent).map_or(0, |it| it.block_limit.saturating_sub(it.blocks_held));
+    own.min(rmpp.blocks.available())
+}
 
-    /// `request` is the open request that the segment answers, if any.
-    pub(super) fn take_segment(
-        &mut self,
-        agent: u32,
-        known: Option<u32>,
-        request: Option<u32>,
-        incoming: &Incoming,
-    ) -> Result<(), RmppStatus> {
-        let Some((header, geometry)) = incoming.mad.rmpp().zip(Geometry::of(incoming.mad.class()))
-        else {
+/// Starts a transfer at its first segment. `request` is the open request that it answers, if any.
+pub(super) fn begin(
+    rmpp: &mut Context<'_, '_>,
+    agent: u32,
+    request: Option<u32>,
+    first: &Incoming,
+) -> Option<u32> {
+    let header = first.mad.rmpp()?;
+    let announced = header.length_or_window().div_ceil(PAYLOAD_LEN);
+    let needed = if header.is_last() { 1 } else { announced.max(1) };
+    let is_full = rmpp.state.inbound >= rmpp.device.config.limits().transfer_places();
+    if needed > room_of(rmpp, agent)
+        || request.is_none() && !rmpp.sends.agents.get(agent)?.has_room_for_request()
+        || is_full
+            && rmpp.state.remembered.first().and_then(|oldest| forget(rmpp, oldest)).is_none()
+    {
+        refuse(rmpp, agent, request, first);
+        return None;
+    }
+    let (index, slot) = rmpp.sends.slots.take()?;
+    (slot.packet, slot.agent) = (*first, agent);
+    let transfer = rmpp.transfers.get_mut(index as usize)?;
+    (transfer.chain, transfer.partner) = (Chain::EMPTY, request.unwrap_or(NIL));
+    transfer.inbound = Inbound { receiver: Receiver::new(announced), moved_at: 0, reply_window: 0 };
+    rmpp.state.inbound = rmpp.state.inbound.wrapping_add(1);
+    rmpp.state.reassembling.push_back(rmpp.sends.slots, index);
+    rmpp.sends.tids().add(index);
+    let limit = stall_limit(rmpp, index)?;
+    rmpp.sends.wait(index, Phase::Reassembling, limit);
+    match request {
+        Some(request) => suspend(rmpp, request, index)?,
+        None => {
+            // Its place in the agent's queue is taken now, so that it is there at the end.
+            let agent = rmpp.sends.agents.get(agent)?;
+            agent.receives_queued = agent.receives_queued.wrapping_add(1);
+        }
+    }
+    Some(index)
+}
+
+/// Stops a request's timer and its retries, for as long as its response is coming.
+fn suspend(rmpp: &mut Context<'_, '_>, request: u32, response: u32) -> Option<()> {
+    // If it is long, the response shows that all of it has arrived.
+    if let Some(slot) = outbound::free(rmpp, request) {
+        slot.flags.insert(SendFlags::ACKNOWLEDGED);
+    }
+    rmpp.transfers.get_mut(request as usize)?.partner = response;
+    let slot = rmpp.sends.slots.get(request)?;
+    slot.flags.insert(SendFlags::SUSPENDED);
+    if slot.phase != Phase::Posted {
+        rmpp.sends.detach(request);
+        rmpp.sends.slots.get(request)?.phase = Phase::Suspended.into();
+    }
+    Some(())
+}
+
+fn stall_limit(rmpp: &mut Context<'_, '_>, index: u32) -> Option<u64> {
+    let request = rmpp.sends.slots.get(rmpp.transfers.get(index as usize)?.partner);
+    Some(request.map_or(STALL_NANOS, |it| { it.timeout }.clamp(RESPONSE_STALL_NANOS, STALL_NANOS)))
+}
+
+/// Stops the sender of a message that does not fit, and tells the agent.
+#[cold]
+fn refuse(rmpp: &mut Context<'_, '_>, agent: u32, request: Option<u32>, segment: &Incoming) {
+    rmpp.sends.counts.bump(Counter::TransfersRefused);
+    Control::STOP.answer(rmpp.sends, segment);
+    if let Some(request) = request {
+        outbound::free(rmpp, request);
+        rmpp.sends.conclude(request, Err(SendFailure::ResponseTooLong));
+    } else {
+        rmpp.sends.deliver(agent, segment, Phase::Refused);
+    }
+}
+
+pub(super) fn take_segment(
+    rmpp: &mut Context<'_, '_>,
+    (agent, index): (u32, u32),
+    incoming: &Incoming,
+) -> Result<(), RmppStatus> {
+    let has_room = room_of(rmpp, agent) != 0;
+    let (Some(header), Some(geometry), Some(transfer), Some(owner)) = (
+        incoming.mad.rmpp(),
+        Geometry::of(incoming.mad.class()),
+        rmpp.transfers.get_mut(index as usize),
+        rmpp.sends.agents.get(agent),
+    ) else {
+        return Ok(());
+    };
+    let (chain, inbound) = (&mut transfer.chain, &mut transfer.inbound);
+    let verdict = inbound.receiver.check(&rmpp.blocks, chain, &header)?;
+    let must_acknowledge = match verdict {
+        Verdict::Drop => {
+            rmpp.sends.counts.bump(Counter::DroppedSegments);
+            false
+        }
+        Verdict::AcknowledgeAgain => true,
+        Verdict::Store(_) if !has_room => {
+            let request = discard(rmpp, index);
+            refuse(rmpp, agent, request, incoming);
             return Ok(());
-        };
-        let number = header.segment();
-        if header.is_first() != (number == 1) {
-            return Err(RmppStatus::INCONSISTENT_FIRST);
         }
-
-        let index = match known {
-            Some(index) => index,
-            None if number != 1 => {
-                self.count(Counter::DroppedSegments);
-                return Ok(());
-            }
-            None => match self.begin_reassembly(agent, header.length_or_window(), incoming) {
-                Some(index) => index,
-                None => {
-                    self.refuse(agent, request, incoming);
-                    return Ok(());
-                }
-            },
-        };
-        let transfer = self.tables.transfers[index];
-        if self.tables.slots[index].phase == Phase::REMEMBERED || number <= transfer.acknowledged {
-            self.acknowledge(index, incoming);
-            return Ok(());
+        Verdict::Store(previous) => {
+            let block = rmpp.blocks.insert(chain, previous, header.segment(), incoming.mad.data());
+            owner.blocks_held = owner.blocks_held.wrapping_add(1);
+            inbound.moved_at = rmpp.sends.state.now.as_nanos();
+            let growth = (rmpp.device.opened.depths().receive() as u32 / 8).max(1);
+            let stored = (&*chain, block.unwrap_or(NIL));
+            inbound.receiver.advance(&rmpp.blocks, stored, (&header, geometry), growth)?
         }
-        if incoming.mad.is_response() && request.is_none() {
-            // Its request has ended, so there is nobody to give it to.
-            self.abandon_reassembly(index);
-            self.send_control(incoming, RmppType::STOP, RmppStatus::RESOURCES_EXHAUSTED, (0, 0));
-            return Ok(());
-        }
-        let Some(previous) = self.place_for(&transfer, number) else {
-            self.count(Counter::DroppedSegments);
-            return Ok(());
-        };
-        let is_as_announced =
-            transfer.announced == 0 || number == transfer.announced.div_ceil(PAYLOAD_LEN);
-        if header.is_last() && (previous != transfer.chain.last || !is_as_announced) {
-            return Err(RmppStatus::INCONSISTENT_LAST);
-        }
-        if !self.has_room_for_blocks(agent, 1) {
-            self.abandon_reassembly(index);
-            self.refuse(agent, request, incoming);
-            return Ok(());
-        }
-        self.store_segment(index, previous, number, geometry.data(&incoming.mad));
-        if header.is_last() {
-            let padding = PAYLOAD_LEN.saturating_sub(header.length_or_window());
-            let transfer = &mut self.tables.transfers[index];
-            (transfer.segments, transfer.data_len) =
-                (number, geometry.data_len().saturating_sub(padding));
-        }
-        self.judge_progress(index, request, geometry, incoming)
+    };
+    if must_acknowledge {
+        let (segment, window) = inbound.receiver.acknowledge();
+        Control::ack(segment, window).answer(rmpp.sends, incoming);
     }
-
-    /// The block after which a segment belongs; `None` for a repeat, or one beyond the window or
-    /// the end. Only the segments beyond a gap are searched, and the window bounds those.
-    fn place_for(&self, transfer: &Transfer, number: u32) -> Option<u32> {
-        let is_beyond =
-            number > transfer.window || (transfer.segments != 0 && number > transfer.segments);
-        if is_beyond || number <= transfer.segment {
-            return None;
-        }
-        if transfer.chain.len == 0 || self.tables.blocks[transfer.chain.last].segment < number {
-            return Some(transfer.chain.last);
-        }
-        let mut previous = transfer.block;
-        while let Some(next) = self.tables.blocks.lookup(self.tables.blocks[previous].next)
-            && next.segment <= number
-        {
-            previous = self.tables.blocks[previous].next;
-        }
-        (self.tables.blocks[previous].segment != number).then_some(previous)
+    if matches!(verdict, Verdict::Store(_)) && inbound.receiver.is_finished() {
+        deliver(rmpp, index, geometry);
     }
+    Ok(())
+}
 
-    fn store_segment(&mut self, index: u32, previous: u32, number: u32, data: &[u8]) {
-        let mut transfer = self.tables.transfers[index];
-        let mut next = self.insert_block(&mut transfer.chain, previous, number, data);
-        while let Some(block) = self.tables.blocks.lookup(next)
-            && block.segment == transfer.segment.wrapping_add(1)
-        {
-            (transfer.segment, transfer.block, next) = (block.segment, next, block.next);
-        }
-        self.tables.transfers[index] = transfer;
-        let agent = &mut self.tables.agents[self.tables.slots[index].agent];
-        agent.blocks_held = agent.blocks_held.wrapping_add(1);
+/// Moves a transfer from the unfinished ones to the remembered, and gives its request, if it has
+/// one. That is left detached, unless it is posted.
+fn stop_reassembling(rmpp: &mut Context<'_, '_>, index: u32) -> Option<u32> {
+    rmpp.state.reassembling.remove(rmpp.sends.slots, index);
+    rmpp.state.remembered.push_back(rmpp.sends.slots, index);
+    rmpp.sends.stop_timer(index);
+    rmpp.sends.wait(index, Phase::Remembered, MEMORY_NANOS);
+    let request = rmpp.transfers.get(index as usize)?.partner;
+    if let Some(slot) = rmpp.sends.slots.get(request) {
+        slot.flags.remove(SendFlags::SUSPENDED);
+        return Some(request);
     }
+    let agent = rmpp.sends.agents.get(rmpp.sends.slots.get(index)?.agent)?;
+    agent.receives_queued = agent.receives_queued.wrapping_sub(1);
+    None
+}
 
-    /// Delivers the message if it is whole, and opens the window if that has been used up.
-    fn judge_progress(
-        &mut self,
-        index: u32,
-        request: Option<u32>,
-        geometry: Geometry,
-        latest: &Incoming,
-    ) -> Result<(), RmppStatus> {
-        let growth = (self.state.opened.depths().receive() as u32 / 8).max(1);
-        let transfer = &mut self.tables.transfers[index];
-        if transfer.segment == transfer.segments {
-            self.acknowledge(index, latest);
-            self.deliver_message(index, request, geometry);
-        } else if transfer.announced != 0
-            && transfer.segment >= transfer.announced.div_ceil(PAYLOAD_LEN)
-        {
-            return Err(RmppStatus::INCONSISTENT_LAST);
-        } else if transfer.segment == transfer.window {
-            transfer.window = transfer.window.saturating_add(growth);
-            self.acknowledge(index, latest);
-        }
-        Ok(())
+#[inline(never)]
+fn deliver(rmpp: &mut Context<'_, '_>, index: u32, geometry: Geometry) -> Option<()> {
+    let request = stop_reassembling(rmpp, index);
+    rmpp.sends.counts.bump(Counter::TransfersReceived);
+    let &mut Slot { packet, agent, .. } = rmpp.sends.slots.get(index)?;
+    let holder = match request {
+        Some(request) => rmpp.sends.deliver_response(request, &packet).map(|()| request),
+        None => rmpp.sends.deliver(agent, &packet, Phase::Received),
+    };
+    let Some(holder) = holder else { return rmpp.free_received(agent, index) };
+    let transfer = rmpp.transfers.get_mut(index as usize)?;
+    let chain = core::mem::replace(&mut transfer.chain, Chain::EMPTY);
+    let data_len = transfer.inbound.receiver.data_len(geometry);
+    let message = rmpp.transfers.get_mut(holder as usize)?;
+    (message.chain, message.data_len) = (chain, data_len);
+    rmpp.sends.slots.get(holder)?.progress.insert(Progress::HAS_MESSAGE);
+    Some(())
+}
+
+/// Discards a transfer that is not finished, and gives its request as [`stop_reassembling`] does.
+/// One that is finished stays remembered.
+pub(super) fn discard(rmpp: &mut Context<'_, '_>, index: u32) -> Option<u32> {
+    let agent = rmpp.sends.slots.get(index).filter(|slot| slot.phase == Phase::Reassembling)?.agent;
+    rmpp.sends.counts.bump(Counter::TransfersAborted);
+    let request = stop_reassembling(rmpp, index);
+    rmpp.free_received(agent, index);
+    forget(rmpp, index);
+    request
+}
+
+/// Discards a transfer that cannot go on. Its request is sent again if it has a retry left.
+pub(super) fn fail(rmpp: &mut Context<'_, '_>, index: u32, failure: SendFailure) -> Option<()> {
+    let request = discard(rmpp, index)?;
+    // A posted one starts its wait again when it has left.
+    rmpp.sends.slots.get(request).filter(|slot| slot.phase == Phase::Suspended)?;
+    rmpp.sends.retry(request, failure)
+}
+
+/// Tells the sender of an unfinished transfer to send no more.
+#[inline(never)]
+pub(super) fn abort(rmpp: &mut Context<'_, '_>, index: u32, status: RmppStatus) -> Option<()> {
+    let first =
+        rmpp.sends.slots.get(index).filter(|slot| slot.phase == Phase::Reassembling)?.packet;
+    Control::abort(status).answer(rmpp.sends, &first);
+    Some(())
+}
+
+/// It does nothing to a transfer that is not finished.
+pub(super) fn forget(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
+    rmpp.sends.slots.get(index).filter(|slot| slot.phase == Phase::Remembered)?;
+    rmpp.state.remembered.remove(rmpp.sends.slots, index);
+    rmpp.state.inbound = rmpp.state.inbound.wrapping_sub(1);
+    rmpp.sends.stop_timer(index);
+    rmpp.sends.tids().forget(index);
+    rmpp.sends.slots.free(index).map(drop)
+}
+
+pub(super) fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
+    if forget(rmpp, index).is_some() {
+        return Some(());
     }
-
-    /// A slot for a new transfer; `None` if there is no room for it or for what it announces.
-    fn begin_reassembly(&mut self, agent: u32, announced: u32, first: &Incoming) -> Option<u32> {
-        let is_request = !first.mad.is_response();
-        let is_single = first.mad.rmpp().is_some_and(|header| header.is_last());
-        let blocks = if is_single { 1 } else { announced.div_ceil(PAYLOAD_LEN).max(1) };
-        if !self.has_room_for_blocks(agent, blocks)
-            || (is_request && !self.has_room_for_request(agent))
-        {
-            return None;
-        }
-        if self.state.transfers_in_use >= self.state.config.limits().transfer_places() {
-            self.forget_transfer(self.state.remembered.first()?);
-        }
-        let index = self.take_slot()?;
-        self.state.transfers_in_use = self.state.transfers_in_use.wrapping_add(1);
-        // A request's place in its agent's queue is taken now, so that it is there at the end.
-        let record = &mut self.tables.agents[agent];
-        record.receives_queued = record.receives_queued.wrapping_add(is_request.into());
-
-        let slot = &mut self.tables.slots[index];
-        slot.store_incoming(first);
-        (slot.agent, slot.phase, slot.traits) = (agent, Phase::REASSEMBLING, Traits::empty());
-        self.tables.transfers[index] = Transfer {
-            chain: Chain::EMPTY,
-            block: NIL,
-            window: 1,
-            announced,
-            ..Transfer::new_zeroed()
-        };
-        self.state.reassembling.push_back(self.tables.slots, index);
-        self.hash(index);
-        self.start_timer(index, self.state.now.plus_nanos(TOTAL_TIME_NANOS));
-        Some(index)
+    // The timer is not moved for each segment, so it may only have to be started again.
+    let moved_at = Instant::from_nanos(rmpp.transfers.get(index as usize)?.inbound.moved_at);
+    let deadline = moved_at.plus_nanos(stall_limit(rmpp, index)?).as_nanos();
+    if let left @ 1.. = deadline.saturating_sub(rmpp.sends.state.now.as_nanos()) {
+        return rmpp.sends.wait(index, Phase::Reassembling, left);
     }
+    abort(rmpp, index, RmppStatus::TOTAL_TIME_TOO_LONG);
+    fail(rmpp, index, SendFailure::TimedOut)
+}
 
-    /// Stops the sender of a message that does not fit, and tells the agent.
-    #[cold]
-    fn refuse(&mut self, agent: u32, request: Option<u32>, segment: &Incoming) {
-        self.count(Counter::TransfersRefused);
-        self.send_control(segment, RmppType::STOP, RmppStatus::RESOURCES_EXHAUSTED, (0, 0));
-        if let Some(request) = request {
-            self.conclude(request, Err(SendFailure::ResponseTooLong));
-        } else if let Some(index) = self.deliver_request(agent, segment) {
-            self.tables.slots[index].progress.insert(Progress::REFUSED);
-        }
-    }
-
-    /// Takes a transfer out of reassembly, and gives its blocks.
-    fn stop_reassembling(&mut self, index: u32) -> Chain {
-        let slot = &self.tables.slots[index];
-        let is_request = !slot.load().is_response();
-        let agent = &mut self.tables.agents[slot.agent];
-        agent.receives_queued = agent.receives_queued.wrapping_sub(is_request.into());
-        self.state.reassembling.remove(self.tables.slots, index);
-        self.state.remembered.push_back(self.tables.slots, index);
-        self.tables.slots[index].phase = Phase::REMEMBERED;
-        self.tables.transfers[index].chain
-    }
-
-    #[inline(never)]
-    fn deliver_message(&mut self, index: u32, request: Option<u32>, geometry: Geometry) {
-        let chain = self.stop_reassembling(index);
-        self.stop_timer(index);
-        self.start_timer(index, self.state.now.plus_nanos(MEMORY_NANOS));
-        self.count(Counter::TransfersReceived);
-
-        let (first, agent) = (self.tables.slots[index].incoming(), self.tables.slots[index].agent);
-        let holder = match request {
-            Some(request) => {
-                self.deliver_response(request, &first);
-                Some(request)
-            }
-            None => self.deliver_request(agent, &first),
-        };
-        let Some(holder) = holder else { return self.free_received(agent, chain) };
-        let whole_segments = chain.len.wrapping_sub(1).wrapping_mul(geometry.data_len());
-        let data_len = whole_segments.wrapping_add(self.tables.transfers[index].data_len);
-        self.tables.transfers[holder] = Transfer { chain, data_len, ..Transfer::new_zeroed() };
-        self.tables.slots[holder].progress.insert(Progress::HAS_MESSAGE);
-    }
-
-    /// Discards a transfer that is not finished. One that is stays remembered.
-    pub(super) fn abandon_reassembly(&mut self, index: u32) {
-        if self.tables.slots[index].phase == Phase::REASSEMBLING {
-            self.count(Counter::TransfersAborted);
-            let chain = self.stop_reassembling(index);
-            self.free_received(self.tables.slots[index].agent, chain);
-            self.forget_transfer(index);
-        }
-    }
-
-    fn forget_transfer(&mut self, index: u32) {
-        self.state.remembered.remove(self.tables.slots, index);
-        self.stop_timer(index);
-        self.unhash(index);
-        self.free_slot(index);
-        self.state.transfers_in_use = self.state.transfers_in_use.wrapping_sub(1);
-    }
-
-    /// An incoming transfer's time is up.
-    pub(super) fn expire_transfer(&mut self, index: u32) {
-        if self.tables.slots[index].phase == Phase::REMEMBERED {
-            return self.forget_transfer(index);
-        }
-        let first = self.tables.slots[index].incoming();
-        self.send_control(&first, RmppType::ABORT, RmppStatus::TOTAL_TIME_TOO_LONG, (0, 0));
-        self.abandon_reassembly(index);
-    }
-
-    pub(super) fn discard_transfer(&mut self, index: u32) {
-        match self.tables.slots[index].phase {
-            Phase::REMEMBERED => self.forget_transfer(index),
-            _ => self.abandon_reassembly(index),
-        }
-    }
-
-    /// Discards the incoming transfers of an agent that is leaving.
-    pub(super) fn discard_transfers(&mut self, agent: u32) {
-        for mut next in [self.state.remembered.first(), self.state.reassembling.first()] {
-            while let Some(index) = next {
-                let slot = &self.tables.slots[index];
-                next = List::<QUEUE>::after(slot);
-                if slot.agent == agent {
-                    self.discard_transfer(index);
-                }
+/// Discards the incoming transfers and the long requests of an agent that is leaving.
+pub(super) fn discard_messages(rmpp: &mut Context<'_, '_>, agent: u32) -> Option<()> {
+    for list in [rmpp.state.remembered, rmpp.state.reassembling] {
+        let mut next = list.first();
+        while let Some(index) = next {
+            next = list.after(rmpp.sends.slots, index);
+            if rmpp.sends.slots.get(index)?.agent == agent && forget(rmpp, index).is_none() {
+                abort(rmpp, index, RmppStatus::UNSPECIFIED);
+                discard(rmpp, index);
             }
         }
+    }
+    let events = rmpp.sends.agents.get(agent)?.events;
+    let mut index = events.first()?;
+    loop {
+        let slot = rmpp.sends.slots.get(index)?;
+        if slot.phase == Phase::Received && slot.progress.contains(Progress::HAS_MESSAGE) {
+            rmpp.free_received(agent, index);
+        }
+        index = events.after(rmpp.sends.slots, index)?;
     }
 }

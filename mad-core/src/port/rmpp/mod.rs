@@ -1,170 +1,283 @@
 //! The reliable multi-packet protocol, which carries messages longer than one MAD.
 //!
-//! An outgoing transfer is a send whose slot is loaded with one segment after another. An incoming
-//! one has a slot of its own, which is remembered for a while after its message is delivered. The
-//! data of both is a [`blocks::Chain`].
+//! `sender` and `receiver` have the rules of the two ends. `outbound` and `inbound` tie them to the
+//! port's slots and timers, and this file gives each packet to the right one.
 
-pub(super) mod blocks;
-mod engine;
+pub(super) mod control;
 mod inbound;
 mod outbound;
 mod reading;
+mod receiver;
+mod sender;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use core::fmt;
 
-use self::blocks::Chain;
-pub(super) use self::engine::{ENGINE, Engine};
-pub(super) use self::reading::{Cursor, Loan};
-use super::records::{Phase, RmppMode, Traits, record};
-use super::{Counter, Dispatcher};
+use self::control::Control;
+use self::inbound::Inbound;
+use self::outbound::Outbound;
+use self::reading::Cursor;
+use super::arena::Layout;
+use super::blocks::{Blocks, Chain, Pool};
+use super::device::Device;
+use super::slot::{Phase, QUEUE, SendFlags, Slot};
+use super::transactions::Transactions;
 use crate::driver::Incoming;
-use crate::wire::field::copy_prefix;
-use crate::wire::{Class, Mad, Method, RmppStatus, RmppType};
+use crate::slots::List;
+use crate::wire::{Class, Mad, Rmpp, RmppStatus, RmppType};
+use crate::{AgentId, Counter, Error, Event, Received, RmppMode, SendFailure, SendId, SendOptions};
 
 /// The bytes of a segment that follow the RMPP header: the class's header, and data.
 const PAYLOAD_LEN: u32 = 220;
-/// Losing an ACK costs the sender a timeout, so one that fails to leave is tried again (policy).
-const CONTROL_RETRIES: u32 = 3;
-
-record! {
-    /// What a slot with a long message has besides. It is in a table of its own, with the same
-    /// index, so that a port without RMPP pays nothing for it.
-    pub(super) struct Transfer {
-        pub chain: Chain,
-        /// The bytes of data. While a message comes in, those of its last segment.
-        pub data_len: u32,
-        /// The segments of the message; 0 while that is unknown.
-        pub segments: u32,
-        /// The last segment acknowledged, and the last that may be sent.
-        pub acknowledged: u32,
-        pub window: u32,
-        /// Going out, the segment in the slot. Coming in, the last that has come in order.
-        pub segment: u32,
-        /// The block of `segment`.
-        pub block: u32,
-        /// Going out, the block of the first segment that is not acknowledged.
-        pub resume_block: u32,
-        /// Going out, the send errors in a row.
-        pub errors: u32,
-        /// Coming in, the payload length that the first segment announced.
-        pub announced: u32,
-        /// Coming in, the window with which the requester lets the response start.
-        pub reply_window: u32,
-    }
-}
 
 /// How a class divides a segment.
 #[derive(Clone, Copy)]
-pub(super) struct Geometry {
+struct Geometry {
     header_len: usize,
 }
 
 impl Geometry {
-    pub(super) fn of(class: Class) -> Option<Self> {
+    fn of(class: Class) -> Option<Self> {
         class.rmpp_header_len().map(|header_len| Self { header_len })
     }
 
     fn data_len(self) -> u32 {
         Mad::LEN.wrapping_sub(self.header_len) as u32
     }
+}
 
-    fn data(self, mad: &Mad) -> &[u8] {
-        mad.as_bytes().get(self.header_len..).unwrap_or_default()
+record! {
+    /// What a slot with a long message has besides. It is in a table of its own, with the same
+    /// index, so that a port without RMPP pays nothing for it.
+    pub(super) struct Transfer {
+        chain: Chain,
+        data_len: u32,
+        /// Of a suspended request and its incoming response, each has the other's slot.
+        partner: u32,
+        outbound: Outbound,
+        inbound: Inbound,
     }
 }
 
-/// What goes against the direction of the data has the opposite response bit.
-fn opposite(method: Method) -> Method {
-    Method::new(method.get() ^ Method::RESPONSE_BIT)
+/// The part of RMPP that is not in the arena.
+pub(super) struct State {
+    pub pool: Pool,
+    transfers: Transfers,
 }
 
-impl Dispatcher<'_> {
-    /// Handles a packet with RMPP active, and says whether it was the port's to handle.
-    fn take_rmpp(&mut self, incoming: &Incoming) -> bool {
-        let mad = &incoming.mad;
-        let Some(header) = mad.rmpp() else { return false };
-        let is_data = header.packet_type() == RmppType::DATA;
-        let outbound = if is_data { None } else { self.find_outbound(incoming) };
-        let request = if mad.is_response() { self.match_response(incoming) } else { None };
-        let mut inbound = self.find_inbound(incoming);
-        if let Some((old, request)) = inbound.zip(request).filter(|_| is_data) {
-            // An earlier request's transfer makes way when its TID is used again.
-            let (old_slot, asker) = (&self.tables.slots[old], self.tables.slots[request].agent);
-            if old_slot.agent != asker || (old_slot.phase == Phase::REMEMBERED && header.is_first())
-            {
-                self.discard_transfer(old);
-                inbound = None;
-            }
-        }
-        let agent = match outbound.or(inbound).or(request) {
-            Some(index) => Some(self.tables.slots[index].agent),
-            None => self.recipient_of(mad),
-        };
-        let Some(agent) = agent.filter(|&at| self.tables.agents[at].rmpp == RmppMode::BY_PORT)
-        else {
-            return false;
-        };
+impl State {
+    pub(super) const EMPTY: Self = Self {
+        pool: Pool::EMPTY,
+        transfers: Transfers {
+            reassembling: List::EMPTY,
+            remembered: List::EMPTY,
+            inbound: 0,
+            last_message: 0,
+            cursor: Cursor { message: 0, block: 0 },
+        },
+    };
+}
 
-        let status = header.status();
-        let verdict = match header.packet_type() {
-            _ if header.version() != Mad::RMPP_VERSION => Err(RmppStatus::UNSUPPORTED_VERSION),
-            RmppType::DATA | RmppType::ACK if status != RmppStatus::NORMAL => {
-                Err(RmppStatus::BAD_STATUS)
-            }
-            RmppType::DATA => self.take_segment(agent, inbound, request, incoming),
-            RmppType::ACK => self.take_acknowledgement(outbound, inbound, incoming),
-            RmppType::STOP if status != RmppStatus::RESOURCES_EXHAUSTED => {
-                Err(RmppStatus::BAD_STATUS)
-            }
-            RmppType::ABORT if !(118..=127).contains(&status.get()) => Err(RmppStatus::BAD_STATUS),
-            RmppType::STOP | RmppType::ABORT => {
-                self.end_transfers(outbound, inbound, status);
-                Ok(())
-            }
-            _ => Err(RmppStatus::BAD_TYPE),
-        };
-        if let Err(status) = verdict {
-            self.send_control(incoming, RmppType::ABORT, status, (0, 0));
-            self.end_transfers(outbound, self.find_inbound(incoming), status);
-        }
+struct Transfers {
+    /// Incoming transfers, unfinished and finished, oldest first, and how many there are.
+    reassembling: List<QUEUE>,
+    remembered: List<QUEUE>,
+    inbound: u32,
+    last_message: u32,
+    cursor: Cursor,
+}
+
+/// RMPP's state, and the bytes of its tables.
+pub(super) struct Area<'a> {
+    pub state: &'a mut State,
+    pub layout: &'a Layout,
+    pub bytes: &'a mut [u8],
+}
+
+impl Area<'_> {
+    pub(super) fn open<'c, 'a>(
+        &'c mut self,
+        sends: &'c mut Transactions<'a>,
+        device: &'c Device,
+    ) -> Option<Context<'c, 'a>> {
+        let (transfers, table) = self.layout.cut_rest(self.bytes)?;
+        let blocks = Blocks { pool: &mut self.state.pool, table };
+        Some(Context { sends, device, state: &mut self.state.transfers, transfers, blocks })
+    }
+}
+
+pub(super) struct Context<'c, 'a> {
+    sends: &'c mut Transactions<'a>,
+    device: &'c Device,
+    state: &'c mut Transfers,
+    transfers: &'c mut [Transfer],
+    blocks: Blocks<'c>,
+}
+
+impl Context<'_, '_> {
+    /// The slot with this MAD's TID and class that `is_wanted` accepts.
+    fn find(&mut self, mad: &Mad, is_wanted: &dyn Fn(&Slot) -> bool) -> Option<u32> {
+        self.sends.tids().lookup(mad.tid(), mad.class(), is_wanted)
+    }
+
+    /// Frees the message of a slot, which counts against its agent's limit.
+    fn free_received(&mut self, agent: u32, index: u32) -> Option<()> {
+        let freed = self.blocks.free(&mut self.transfers.get_mut(index as usize)?.chain);
+        let agent = self.sends.agents.get(agent)?;
+        agent.blocks_held = agent.blocks_held.wrapping_sub(freed);
+        Some(())
+    }
+}
+
+type Send = fn(&mut Context<'_, '_>, AgentId, &[u8], &SendOptions) -> Result<SendId, Error>;
+type SegmentEnded = fn(&mut Context<'_, '_>, u32, Result<(), SendFailure>) -> Option<()>;
+
+/// The ways into RMPP, as pointers, so that a program without it does not link its code.
+pub(super) struct Engine {
+    pub send: Send,
+    pub segment_ended: SegmentEnded,
+    pub take: fn(&mut Context<'_, '_>, &Incoming, Option<u32>) -> Option<()>,
+    pub expire: fn(&mut Context<'_, '_>, u32) -> Option<()>,
+    pub release: fn(&mut Context<'_, '_>, u32, bool) -> Option<()>,
+    pub discard_messages: fn(&mut Context<'_, '_>, u32) -> Option<()>,
+    pub next_event: fn(&mut Context<'_, '_>, u32) -> Option<Event>,
+    pub read: fn(&mut Context<'_, '_>, &Received, usize, &mut [u8]) -> Option<()>,
+}
+
+/// Only [`Limits`](super::Limits) with room for long messages may name it.
+pub(super) static ENGINE: Engine = Engine {
+    send: outbound::send,
+    segment_ended: outbound::segment_ended,
+    take,
+    expire,
+    release,
+    discard_messages: inbound::discard_messages,
+    next_event: reading::next_event,
+    read: reading::read,
+};
+
+/// There is only one.
+impl PartialEq for Engine {
+    fn eq(&self, _: &Self) -> bool {
         true
     }
+}
 
-    fn end_transfers(&mut self, outbound: Option<u32>, inbound: Option<u32>, status: RmppStatus) {
-        if let Some(index) = outbound {
-            self.count(Counter::TransfersAborted);
-            self.conclude(index, Err(super::SendFailure::Aborted(status)));
-        }
-        if let Some(index) = inbound {
-            self.abandon_reassembly(index);
-        }
-    }
+impl Eq for Engine {}
 
-    /// Sends an ACK, a STOP or an ABORT back to where this packet came from.
-    #[inline(never)]
-    fn send_control(
-        &mut self,
-        to: &Incoming,
-        kind: RmppType,
-        status: RmppStatus,
-        (segment, window): (u32, u32),
-    ) {
-        let mut control = Mad::default();
-        let header_len = to.mad.class().rmpp_header_len().unwrap_or_default();
-        copy_prefix(
-            control.as_bytes_mut(),
-            to.mad.as_bytes().get(..header_len).unwrap_or_default(),
-        );
-        control.set_method(opposite(to.mad.method()));
-        if let Some(mut header) = control.rmpp_mut() {
-            header.set_version(Mad::RMPP_VERSION).set_packet_type(kind).set_status(status);
-            header.set_active(true).set_first(false).set_last(false);
-            header.set_segment(segment).set_length_or_window(window);
-        }
-        if let Some(index) = self.send_routed(&control, to.source, None) {
-            let slot = &mut self.tables.slots[index];
-            slot.traits.insert(Traits::RETRY_ON_ERROR);
-            slot.retries_allowed = CONTROL_RETRIES;
-        }
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Engine")
     }
+}
+
+fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
+    match rmpp.sends.slots.get(index)?.phase.get() {
+        Phase::Waiting => outbound::expire(rmpp, index),
+        _ => inbound::expire(rmpp, index),
+    }
+}
+
+/// Lets go of a send that is about to be concluded, and of its incoming response.
+fn release(rmpp: &mut Context<'_, '_>, index: u32, is_answered: bool) -> Option<()> {
+    if rmpp.sends.slots.get(index)?.flags.contains(SendFlags::SUSPENDED) {
+        let response = rmpp.transfers.get(index as usize)?.partner;
+        inbound::abort(rmpp, response, RmppStatus::UNSPECIFIED);
+        inbound::discard(rmpp, response).map(drop)
+    } else if is_answered {
+        outbound::free(rmpp, index).map(drop)
+    } else {
+        outbound::abort(rmpp, index, RmppStatus::UNSPECIFIED)
+    }
+}
+
+/// What is wrong with a packet's header, whichever transfer it is of.
+fn check(header: &Rmpp<&Mad>) -> Result<(), RmppStatus> {
+    let status = header.status();
+    let has_legal_status = match header.packet_type() {
+        _ if header.version() != Mad::RMPP_VERSION => return Err(RmppStatus::UNSUPPORTED_VERSION),
+        RmppType::DATA | RmppType::ACK => status == RmppStatus::NORMAL,
+        RmppType::STOP => status == RmppStatus::RESOURCES_EXHAUSTED,
+        RmppType::ABORT => (118..=127).contains(&status.get()),
+        _ => return Err(RmppStatus::BAD_TYPE),
+    };
+    match header.packet_type() {
+        _ if !has_legal_status => Err(RmppStatus::BAD_STATUS),
+        RmppType::DATA if header.is_first() != (header.segment() == 1) => {
+            Err(RmppStatus::INCONSISTENT_FIRST)
+        }
+        RmppType::ACK if header.length_or_window() < header.segment() => {
+            Err(RmppStatus::WINDOW_TOO_SMALL)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Handles a packet with RMPP active; `None` if the port does not run RMPP for its agent. `request`
+/// is the open request that it answers, if any.
+fn take(rmpp: &mut Context<'_, '_>, incoming: &Incoming, request: Option<u32>) -> Option<()> {
+    let header = incoming.mad.rmpp()?;
+    let kind = header.packet_type();
+    let outbound = if kind == RmppType::DATA { None } else { outbound::find_for(rmpp, incoming) };
+    let mut inbound = inbound::find_for(rmpp, incoming);
+    if kind == RmppType::DATA && header.is_first() && request.is_some() {
+        // An earlier request's finished transfer makes way when its TID is used again.
+        inbound.take_if(|old| inbound::forget(rmpp, *old).is_some());
+    }
+    let agent = match outbound.or(inbound).or(request) {
+        Some(index) => rmpp.sends.slots.get(index)?.agent,
+        None => rmpp.sends.agents.recipient_of(&incoming.mad)?,
+    };
+    rmpp.sends.agents.get(agent).filter(|agent| agent.rmpp == RmppMode::ByService)?;
+
+    let verdict = check(&header).and_then(|()| match (kind, outbound) {
+        (RmppType::DATA, _) => {
+            if inbound.is_none() {
+                inbound = begin(rmpp, agent, request, incoming);
+            }
+            inbound.map_or(Ok(()), |index| inbound::take_segment(rmpp, (agent, index), incoming))
+        }
+        (RmppType::ACK, Some(index)) => outbound::take_ack(rmpp, index, incoming),
+        (RmppType::ACK, None) => {
+            let transfer = inbound.and_then(|index| rmpp.transfers.get_mut(index as usize));
+            if let Some(transfer) = transfer.filter(|_| header.segment() == 0) {
+                transfer.inbound.reply_window = header.length_or_window();
+            }
+            Ok(())
+        }
+        _ => Ok(()),
+    });
+    let status = match verdict {
+        Ok(()) if matches!(kind, RmppType::DATA | RmppType::ACK) => return Some(()),
+        Ok(()) => header.status(),
+        Err(status) => {
+            Control::abort(status).answer(rmpp.sends, incoming);
+            status
+        }
+    };
+    if let Some(index) = inbound {
+        inbound::fail(rmpp, index, SendFailure::Aborted(status));
+    }
+    // If that was the response to a long request, the request has ended with it.
+    if let Some(index) = outbound.and_then(|_| outbound::find_for(rmpp, incoming)) {
+        rmpp.sends.counts.bump(Counter::TransfersAborted);
+        release(rmpp, index, true);
+        rmpp.sends.conclude(index, Err(SendFailure::Aborted(status)));
+    }
+    Some(())
+}
+
+/// Starts a transfer for a segment that belongs to none, if it is a first one that is wanted.
+fn begin(
+    rmpp: &mut Context<'_, '_>,
+    agent: u32,
+    request: Option<u32>,
+    segment: &Incoming,
+) -> Option<u32> {
+    let asker = request.and_then(|request| rmpp.sends.slots.get(request));
+    let is_being_answered = asker.is_some_and(|slot| slot.flags.contains(SendFlags::SUSPENDED));
+    if is_being_answered || !segment.mad.rmpp()?.is_first() {
+        rmpp.sends.counts.bump(Counter::DroppedSegments);
+        return None;
+    }
+    inbound::begin(rmpp, agent, request, segment)
 }

@@ -1,91 +1,95 @@
 //! Lends a rejoined message to its agent, until that agent takes its next event.
 
-use super::Geometry;
-use super::blocks::Chain;
-use crate::port::records::Progress;
-use crate::port::{AgentId, Dispatcher, Error, Received};
+use super::{Context, Geometry, outbound};
+use crate::port::blocks::Chain;
+use crate::port::slot::{Phase, Progress};
 use crate::wire::field::copy_prefix;
-
-/// Names the message behind a [`Received`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::port) struct Loan {
-    agent: AgentId,
-    serial: u32,
-    pub len: u32,
-}
+use crate::{Counter, Event, Received};
 
 /// Where the last read ended, so that reading a message in pieces walks its chain only once.
-#[derive(Clone, Copy, Default)]
-pub(in crate::port) struct Cursor {
-    serial: u32,
-    block: u32,
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    pub message: u32,
+    pub block: u32,
 }
 
-impl Dispatcher<'_> {
-    /// Moves a slot's message, if it has one, to its agent.
-    #[inline]
-    pub(in crate::port) fn lend_message(&mut self, agent: AgentId, index: u32) -> Option<Loan> {
-        let slot = &mut self.tables.slots[index];
-        if !slot.progress.contains(Progress::HAS_MESSAGE) {
-            return None;
-        }
-        slot.progress.remove(Progress::HAS_MESSAGE);
-        let header_len = slot.mad_class().rmpp_header_len()? as u32;
-        let transfer = &self.tables.transfers[index];
-        let serial = self.state.loans.wrapping_add(1).max(1);
-        self.state.loans = serial;
-        let record = &mut self.tables.agents[agent.index];
-        (record.lent, record.loan) = (transfer.chain, serial);
-        Some(Loan { agent, serial, len: header_len.wrapping_add(transfer.data_len) })
+/// The next event of an agent for which the port runs RMPP.
+pub(super) fn next_event(rmpp: &mut Context<'_, '_>, index: u32) -> Option<Event> {
+    let agent = rmpp.sends.agents.get(index)?;
+    agent.blocks_held = agent.blocks_held.wrapping_sub(rmpp.blocks.free(&mut agent.message));
+    agent.message_number = 0;
+    while drop_repeat(rmpp, index).is_some() {}
+    let message = lend(rmpp, index);
+    rmpp.sends.agents.get(index)?.next_event(rmpp.sends.slots, message)
+}
+
+/// Drops the agent's next event if it repeats a request whose long response is under way.
+#[inline(never)]
+fn drop_repeat(rmpp: &mut Context<'_, '_>, agent: u32) -> Option<()> {
+    let index = rmpp.sends.agents.get(agent)?.next_slot()?;
+    let slot = rmpp.sends.slots.get(index)?;
+    // A long request is known again by its own transfer.
+    (slot.phase == Phase::Received && !slot.progress.contains(Progress::HAS_MESSAGE))
+        .then_some(())?;
+    let request = slot.packet;
+    let method = request.mad.method().response();
+    let response = outbound::find(rmpp, &request.mad, method, &request.source)?;
+    (rmpp.sends.slots.get(response)?.agent == agent).then_some(())?;
+    rmpp.sends.counts.bump(Counter::DroppedRepeats);
+    rmpp.sends.agents.get(agent)?.unqueue(rmpp.sends.slots, index);
+    Some(())
+}
+
+/// Moves the message of the agent's next event to the agent, and gives its id and its length.
+fn lend(rmpp: &mut Context<'_, '_>, index: u32) -> Option<(u64, u32)> {
+    let agent = rmpp.sends.agents.get(index)?;
+    let holder = agent.next_slot()?;
+    let slot =
+        rmpp.sends.slots.get(holder).filter(|it| it.progress.contains(Progress::HAS_MESSAGE))?;
+    slot.progress.remove(Progress::HAS_MESSAGE);
+    let transfer = rmpp.transfers.get_mut(holder as usize)?;
+    let number = rmpp.state.last_message.wrapping_add(1).max(1);
+    (rmpp.state.last_message, agent.message_number) = (number, number);
+    agent.message = core::mem::replace(&mut transfer.chain, Chain::EMPTY);
+    // The generation tells it from the messages of other ports.
+    let id = u64::from(number ^ agent.generation) << 32 | u64::from(index);
+    Some((id, transfer.data_len.wrapping_add(slot.mad().headers().len() as u32)))
+}
+
+/// Fills `into` from `offset` of a long message; `None` if the message has gone.
+pub(super) fn read(
+    rmpp: &mut Context<'_, '_>,
+    received: &Received,
+    offset: usize,
+    into: &mut [u8],
+) -> Option<()> {
+    let id = received.message_id()?;
+    let agent = rmpp.sends.agents.get(id as u32)?;
+    let message = agent.message_number;
+    (message != 0 && message ^ agent.generation == (id >> 32) as u32).then_some(())?;
+
+    let (mad, geometry) = (received.mad(), Geometry::of(received.mad().class())?);
+    let header = mad.headers().get(offset..).unwrap_or_default();
+    copy_prefix(into, header);
+    let mut rest = into.get_mut(header.len()..).unwrap_or_default();
+    let (position, segment_len) =
+        (offset.saturating_sub(geometry.header_len), geometry.data_len() as usize);
+    let segment = (position.checked_div(segment_len)? as u32).wrapping_add(1);
+    let mut skip = position.checked_rem(segment_len)?;
+
+    let cursor = rmpp.state.cursor;
+    let is_on_the_way = cursor.message == message
+        && rmpp.blocks.get(cursor.block).is_some_and(|block| block.segment <= segment);
+    let mut next =
+        rmpp.blocks.seek(if is_on_the_way { cursor.block } else { agent.message.first }, segment);
+    while !rest.is_empty()
+        && let Some(block) = rmpp.blocks.get(next)
+    {
+        let data = block.data.get(skip..segment_len)?;
+        copy_prefix(rest, data);
+        (rest, skip) = (rest.get_mut(data.len()..).unwrap_or_default(), 0);
+        rmpp.state.cursor = Cursor { message, block: next };
+        next = block.next;
     }
-
-    pub(in crate::port) fn end_loan(&mut self, agent: u32) {
-        let record = &mut self.tables.agents[agent];
-        let chain = core::mem::replace(&mut record.lent, Chain::EMPTY);
-        record.loan = 0;
-        self.free_received(agent, chain);
-    }
-
-    pub(in crate::port) fn read_message(
-        &mut self,
-        received: &Received,
-        offset: usize,
-        into: &mut [u8],
-    ) -> Result<usize, Error> {
-        let mad = received.mad();
-        let count = received.message_len().saturating_sub(offset).min(into.len());
-        let into = into.get_mut(..count).unwrap_or_default();
-        let Some((loan, geometry)) = received.loan.zip(Geometry::of(mad.class())) else {
-            copy_prefix(into, mad.as_bytes().get(offset..).unwrap_or_default());
-            return Ok(count);
-        };
-        let agent = self.tables.agents.lookup(loan.agent.index);
-        let agent = agent.filter(|agent| agent.is(loan.agent) && agent.loan == loan.serial);
-        let first_block = agent.ok_or(Error::MessageGone)?.lent.first;
-
-        let header = mad.as_bytes().get(offset..geometry.header_len).unwrap_or_default();
-        copy_prefix(into, header);
-        let mut rest = into.get_mut(header.len()..).unwrap_or_default();
-        let (position, segment_len) =
-            (offset.saturating_sub(geometry.header_len), geometry.data_len() as usize);
-        let segment = position.checked_div(segment_len).unwrap_or_default().wrapping_add(1);
-        let mut skip = position.checked_rem(segment_len).unwrap_or_default();
-
-        let cursor = self.state.cursor;
-        let is_on_the_way = cursor.serial == loan.serial
-            && self.tables.blocks[cursor.block].segment as usize <= segment;
-        let mut next = if is_on_the_way { cursor.block } else { first_block };
-        while !rest.is_empty()
-            && let Some(block) = self.tables.blocks.lookup(next)
-        {
-            if block.segment as usize >= segment {
-                let data = block.data.get(skip..segment_len).unwrap_or_default();
-                copy_prefix(rest, data);
-                (rest, skip) = (rest.get_mut(data.len()..).unwrap_or_default(), 0);
-            }
-            self.state.cursor = Cursor { serial: loan.serial, block: next };
-            next = block.next;
-        }
-        Ok(count)
-    }
+    Some(())
 }

@@ -100,11 +100,22 @@ fn a_transfer_is_known_by_its_source_version_and_method_too() {
 }
 
 #[test]
-fn a_transfer_is_aborted_forty_seconds_after_it_began() {
+fn each_gap_is_reported_once() {
+    let (mut rig, _) = serving(|registration| registration);
+    let all = segments(GET_TABLE, TID, 20 * 200);
+    assert_eq!(feed(&mut rig, &all, [1, 2, 3, 5, 6, 8, 9]), [Ack(1, 65), Ack(3, 65)]);
+    assert_eq!(feed(&mut rig, &all, [4, 10]), [Ack(6, 65)]);
+    assert_eq!(feed(&mut rig, &all, [7, 11]), []);
+}
+
+#[test]
+fn a_transfer_is_aborted_once_it_has_stood_still_for_forty_seconds() {
     let (mut rig, agent) =
         serving(|registration| registration.reassembly_limit(600).receive_quota(1));
     let all = segments(GET_TABLE, TID, 600);
     feed(&mut rig, &all, [1]);
+    rig.run_for(ms(39_999));
+    assert_eq!(feed(&mut rig, &all, [2]), []);
     rig.run_for(ms(39_999));
     assert_eq!(feed(&mut rig, &all, [2]), []);
     rig.run_for(ms(1));
@@ -139,15 +150,48 @@ fn a_response_must_pass_the_same_checks_as_a_short_one() {
 }
 
 #[test]
-fn a_response_whose_request_has_ended_is_stopped() {
+fn a_response_holds_its_requests_timer_until_it_has_stood_still_for_ten_seconds() {
     let mut rig = Rig::new();
     let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
-    rig.port.send(agent, &mad(SA, GET_TABLE), to_peer().timeout(ms(10))).unwrap();
+    rig.port.send(agent, &mad(SA, GET_TABLE), to_peer().timeout(ms(10)).retries(1)).unwrap();
+    for retries in 0..2 {
+        rig.run();
+        let all = segments(GET_TABLE.response(), rig.last_sent().tid(), 900);
+        for number in 1..=4 {
+            feed(&mut rig, &all, [number]);
+            rig.run_for(ms(9999));
+        }
+        assert_eq!((rig.events(agent), rig.port.counter(Counter::Retries)), (vec![], retries));
+        rig.run_for(ms(1));
+        let kinds = rig.mock.wire.iter().map(|sent| sent.mad.rmpp().unwrap().status().get());
+        assert_eq!(kinds.collect::<Vec<_>>(), [118, 0][..2 - retries as usize]);
+    }
+    assert_eq!(rig.ends(agent), [(0, Err(SendFailure::TimedOut))]);
+    assert_eq!((rig.port.next_deadline(), rig.port.long_bytes_in_use()), (None, 0));
+}
+
+#[test]
+fn a_response_that_its_sender_aborts_ends_its_request_with_the_reason() {
+    let (mut rig, agent, all) = asking(Registration::gsi().rmpp(1), 900);
+    feed(&mut rig, &all, [1, 2]);
+    let status = RmppStatus::TOO_MANY_RETRIES;
+    rig.arrive(&edited(all[1], |header| {
+        _ = header.set_packet_type(RmppType::ABORT).set_status(status)
+    }));
+    assert_eq!(rig.ends(agent), [(0, Err(SendFailure::Aborted(status)))]);
+    assert_eq!((rig.seen(), rig.port.next_deadline()), (vec![], None));
+}
+
+#[test]
+fn a_response_whose_request_is_cancelled_is_aborted() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    let request = rig.port.send(agent, &mad(SA, GET_TABLE), to_peer().timeout(ms(10))).unwrap();
     rig.run();
     let all = segments(GET_TABLE.response(), rig.last_sent().tid(), 900);
     feed(&mut rig, &all, [1, 2]);
-    rig.run_for(ms(10));
-    assert_eq!((feed(&mut rig, &all, [3, 4]), rig.port.next_deadline()), (vec![Stop(1)], None));
+    rig.port.cancel(request).unwrap();
+    assert_eq!((feed(&mut rig, &all, [3, 4]), rig.port.next_deadline()), (vec![Abort(127)], None));
 }
 
 #[test]
@@ -245,7 +289,7 @@ fn a_message_can_be_read_in_any_pieces_until_the_next_event() {
     let (mut rig, agent, all) = asking(Registration::gsi().rmpp(1), 1000);
     feed(&mut rig, &all, 1..=5);
     let Some(Event::Received(received)) = rig.port.next_event(agent) else { panic!("it is whole") };
-    let limits = rig.port.limits().with_long_bytes(1 << 20);
+    let limits = rig.port.limits().with_long_bytes(2 << 20);
     rig.port.grow(limits, arena(limits)).unwrap();
     let whole = [&all[0].as_bytes()[..56], &data(1000)].concat();
     for (offset, len) in
@@ -268,28 +312,23 @@ fn unregistering_discards_transfers_and_their_timers() {
         assert_eq!(feed(&mut rig, &segments(GET_TABLE, 1, 400), 1..=2), [Ack(1, 65), Ack(2, 65)]);
         assert_eq!(feed(&mut rig, &segments(GET_TABLE, 2, 400), [1]), [Ack(1, 65)]);
         rig.port.unregister(agent).unwrap();
+        assert_eq!(rig.seen(), [Abort(127)]);
         assert_eq!((rig.events(agent), rig.port.next_deadline()), (vec![Event::Closed], None));
     }
 }
 
 #[test]
 fn an_agent_that_runs_rmpp_itself_gets_every_packet_untouched() {
-    for (registration, delivered) in [(Registration::gsi().own_rmpp(), 3), (Registration::gsi(), 1)]
-    {
-        let (mut rig, agent, all) = asking(registration, 600);
-        assert_eq!(feed(&mut rig, &all, 1..=3), []);
-        rig.arrive(&edited(all[2], |header| _ = header.set_active(false)));
-        assert_eq!(
-            rig.received(agent).iter().map(|received| *received.mad()).collect::<Vec<_>>(),
-            all[..delivered]
-        );
+    let (mut rig, agent, all) = asking(Registration::gsi().own_rmpp(), 600);
+    assert_eq!(feed(&mut rig, &all, 1..=3), []);
+    rig.arrive(&edited(all[2], |header| _ = header.set_active(false)));
+    assert_eq!(rig.received(agent).iter().map(|received| *received.mad()).collect::<Vec<_>>(), all);
 
-        let options = to_peer().tid(TidPolicy::Keep).timeout(ms(10));
-        segments(GET_TABLE, TID, 600)
-            .iter()
-            .for_each(|segment| _ = rig.port.send(agent, segment, options).unwrap());
-        assert_eq!(rig.seen(), [Data(1), Data(2), Data(3)]);
+    let options = to_peer().tid(TidPolicy::Keep).timeout(ms(10));
+    for segment in segments(GET_TABLE, TID, 600) {
+        rig.port.send(agent, &segment, options).unwrap();
     }
+    assert_eq!(rig.seen(), [Data(1), Data(2), Data(3)]);
 }
 
 #[test]

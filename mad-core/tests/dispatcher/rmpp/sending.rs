@@ -76,29 +76,90 @@ fn the_sender_keeps_to_the_window_and_ends_with_the_last_ack() {
 }
 
 #[test]
-fn the_wait_for_an_ack_is_at_most_two_seconds() {
-    for (timeout, wait) in [(0, 2000), (100, 100), (9000, 2000)] {
-        let (rig, ..) = started(GET_TABLE, 1000, to_peer().timeout(ms(timeout)));
-        assert_eq!(rig.port.next_deadline(), Some(rig.now + ms(wait)));
+fn a_silent_receiver_gets_one_segment_for_each_timeout_and_is_given_eight_seconds() {
+    for timeout in [0, 10, 60_000] {
+        let (mut rig, agent, first) =
+            started(GET_TABLE.response(), 2000, to_peer().timeout(ms(timeout)));
+        assert_eq!(rig.port.next_deadline(), Some(rig.now + ms(16)));
+        // The round trip is 10 ms, and the next wait is four of them.
+        rig.run_for(ms(10));
+        assert_eq!(ack(&mut rig, &first, 1, 6), data_from(2..=6));
+        for wait in [40, 80, 160, 320, 640, 1000, 1000, 1000, 1000, 1000, 1000] {
+            rig.run_for(ms(wait - 1));
+            assert_eq!(rig.seen(), []);
+            rig.run_for(ms(1));
+            assert_eq!(rig.seen(), [Data(1)], "{wait}");
+        }
+        // Old ACKs neither open the window nor put off the end.
+        rig.run_for(ms(759));
+        for (segment, window) in [(0, 9), (2, 5)] {
+            assert_eq!(ack(&mut rig, &first, segment, window), []);
+        }
+        rig.run_for(ms(1));
+        assert_eq!(rig.seen(), [Abort(126)]);
+        assert_eq!(rig.ends(agent), [(0, Err(SendFailure::TimedOut))]);
     }
 }
 
 #[test]
-fn a_timeout_resumes_after_the_last_ack_and_progress_restores_the_retries() {
-    let (mut rig, agent, first) = started(GET_TABLE.response(), 2000, to_peer().retries(1));
-    assert_eq!(ack(&mut rig, &first, 1, 6), data_from(2..=6));
-    for acknowledged in [3, 4] {
-        assert_eq!(ack(&mut rig, &first, acknowledged, 6), []);
-        rig.run_for(ms(2000));
-        assert_eq!(rig.seen(), data_from(acknowledged + 1..=6));
+fn a_receiver_that_answers_and_never_moves_is_given_up_too() {
+    let (mut rig, agent, first) = started(GET_TABLE.response(), 2000, to_peer());
+    for _ in 0..7999 {
+        ack(&mut rig, &first, 1, 6);
+        rig.run_for(ms(1));
     }
-    // Old ACKs and repeats neither open the window nor put off the end.
-    rig.run_for(ms(1999));
-    for (segment, window) in [(3, 9), (5, 5), (4, 6)] {
-        assert_eq!(ack(&mut rig, &first, segment, window), []);
-    }
+    assert_eq!(rig.events(agent), []);
+    rig.run_for(ms(1));
+    assert_eq!(rig.ends(agent), [(0, Err(SendFailure::TimedOut))]);
+}
+
+#[test]
+fn a_request_that_nobody_acknowledges_ends_when_a_short_one_would() {
+    let (mut rig, agent, _) = started(GET_TABLE, 1000, to_peer().timeout(ms(100)).retries(3));
+    rig.run_for(ms(399));
+    assert_eq!((rig.seen(), rig.events(agent)), (vec![Data(1); 4], vec![]));
     rig.run_for(ms(1));
     assert_eq!((rig.seen(), rig.ends(agent)), (vec![], vec![(0, Err(SendFailure::TimedOut))]));
+}
+
+#[test]
+fn an_ack_that_shows_a_gap_has_that_segment_sent_again_once() {
+    let (mut rig, _, first) = started(GET_TABLE.response(), 2000, to_peer());
+    assert_eq!(ack(&mut rig, &first, 1, 9), data_from(2..=9));
+    assert_eq!(ack(&mut rig, &first, 3, 9), [Data(4)]);
+    assert_eq!(ack(&mut rig, &first, 3, 9), []);
+    assert_eq!(ack(&mut rig, &first, 6, 9), [Data(7)]);
+    // A receiver that slides its window shows no gap by that.
+    assert_eq!(ack(&mut rig, &first, 7, 10), [Data(10)]);
+}
+
+/// Linux says nothing of a gap, and answers only a segment that it has acknowledged.
+#[test]
+fn after_a_timeout_sending_resumes_where_the_receiver_says_that_it_stands() {
+    let (mut rig, agent, first) = started(GET_TABLE.response(), 2000, to_peer());
+    assert_eq!(ack(&mut rig, &first, 1, 6), data_from(2..=6));
+    // Each progress gives it all its time again.
+    for (probe, stands_at) in [(1, 1), (1, 3), (3, 4), (4, 5)] {
+        rig.run_for(ms(3900));
+        assert!(rig.seen().iter().all(|&seen| seen == Data(probe)));
+        assert_eq!(ack(&mut rig, &first, stands_at, 6), data_from(stands_at + 1..=6));
+    }
+    assert_eq!((ack(&mut rig, &first, 6, 10), rig.events(agent)), (data_from(7..=10), vec![]));
+}
+
+#[test]
+fn a_cancelled_transfer_is_aborted_if_its_receiver_has_begun() {
+    for acknowledged in [false, true] {
+        let mut rig = Rig::new();
+        let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+        let send = rig.port.send_long(agent, &message(SA, GET_TABLE, 1000), to_peer()).unwrap();
+        rig.run();
+        let first = rig.last_sent();
+        ack(&mut rig, &first, acknowledged.into(), 1);
+        rig.port.cancel(send).unwrap();
+        assert_eq!(rig.seen(), Vec::from_iter(acknowledged.then_some(Abort(127))));
+        assert_eq!(rig.port.long_bytes_in_use(), 0);
+    }
 }
 
 #[test]
@@ -196,21 +257,21 @@ fn a_response_starts_with_the_window_that_the_requester_gave() {
 }
 
 #[test]
-fn a_segment_that_fails_to_leave_is_sent_again_if_the_send_allows() {
-    for options in [to_peer().retries(1), to_peer().retries(1).retry_on_send_error()] {
-        let (mut rig, agent, first) = started(GET_TABLE.response(), 1000, options);
+fn a_segment_that_fails_to_leave_is_sent_again_seven_times() {
+    for errors in [7, 8] {
+        let (mut rig, agent, first) = started(GET_TABLE.response(), 1000, to_peer());
         rig.arrive(&control(&first, RmppType::ACK, 0, 1, 9));
         for _ in 2..=5 {
-            rig.mock.send_error(Gsi);
-            rig.poll();
+            for _ in 0..errors {
+                rig.mock.send_error(Gsi);
+                rig.poll();
+            }
             rig.mock.transmit(Gsi);
             rig.poll();
         }
-        match options == to_peer().retries(1) {
-            true => {
-                assert!(matches!(rig.ends(agent)[..], [(0, Err(SendFailure::Hardware { .. }))]));
-            }
-            false => assert_eq!((rig.seen(), rig.events(agent)), (data_from(2..=5), vec![])),
+        match errors {
+            7 => assert_eq!((rig.seen(), rig.events(agent)), (data_from(2..=5), vec![])),
+            _ => assert!(matches!(rig.ends(agent)[..], [(0, Err(SendFailure::Hardware { .. }))])),
         }
     }
 }
@@ -276,10 +337,11 @@ fn a_request_with_the_tid_of_an_open_response_goes_to_its_own_agent() {
 fn unlimited_retries_of_a_segment_are_paced() {
     let options = to_peer().retry_until_cancelled().retry_on_send_error();
     let (mut rig, _, first) = started(GET_TABLE.response(), 400, options);
-    rig.mock.post_script.extend([Some(crate::mock::BROKEN); 2]);
-    assert_eq!(ack(&mut rig, &first, 1, 9), []);
-    rig.run_for(ms(4000));
-    assert_eq!(rig.seen(), [Data(2)]);
+    rig.mock.post_script.extend([Some(crate::mock::BROKEN); 10]);
+    assert_eq!((ack(&mut rig, &first, 1, 9), rig.mock.post_script.len()), (vec![], 2));
+    rig.run_for(ms(20_000));
+    assert!(rig.seen().len() < 30);
+    assert_eq!(ack(&mut rig, &first, 1, 9), [Data(2)]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use mad_core::cm::CmSlot;
 use mad_core::sa::{SaEvent, SaSlot};
 use mad_core::wire::PathRecord;
 
-use crate::dispatcher::{Bytes, Port};
+use crate::dispatcher::Port;
 
 pub(crate) type SaSlots = &'static mut [SaSlot];
 pub(crate) type CmSlots = &'static mut [CmSlot];
@@ -18,9 +18,11 @@ pub(crate) fn reach() {
         SaClient::new,
         SaClient::capacity,
         SaClient::slots_in_use,
-        SaClient::attach::<Bytes>,
-        SaClient::poll::<Bytes>,
+        SaClient::attach,
+        SaClient::poll,
         SaClient::detach,
+        SaClient::agent,
+        SaClient::set_sa_key,
         SaClient::next_deadline,
         SaClient::next_event,
         SaClient::get::<PathRecord>,
@@ -34,8 +36,8 @@ pub(crate) fn reach() {
         Cm::new,
         Cm::capacity,
         Cm::slots_in_use,
-        Cm::attach::<Bytes>,
-        Cm::poll::<Bytes>,
+        Cm::attach,
+        Cm::poll,
         Cm::next_deadline,
         Cm::next_event,
         Cm::connection,

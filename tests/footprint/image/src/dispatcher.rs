@@ -36,7 +36,9 @@ pub(crate) fn reach() {
 
 pub(crate) fn reach_rmpp() {
     reach![
+        mad_core::Limits::with_long_bytes,
         Registration::rmpp,
+        Port::long_bytes_in_use,
         Port::send_long as fn(_, _, _, SendOptions) -> _,
         Port::read_message
     ];

@@ -3,7 +3,6 @@
 use core::fmt;
 
 use super::SendId;
-use super::rmpp::Loan;
 use crate::driver::{CompletionStatus, Incoming, PortEvent};
 use crate::wire::{Mad, RmppStatus};
 use crate::{Address, Errno};
@@ -33,7 +32,8 @@ pub enum Event {
     Received(Received),
     /// The end of a send. Every accepted send gets exactly one, not always in the order of sending.
     SendDone(SendDone),
-    /// A request came as an RMPP transfer that did not fit, and its sender was told to stop.
+    /// A request came as an RMPP transfer that did not fit, or to an agent without RMPP. Its sender
+    /// was told to stop.
     Refused(Refusal),
     /// The port changed. [`Port::attributes`](crate::Port::attributes) already shows it.
     Port(PortEvent),
@@ -59,12 +59,36 @@ pub enum QpEvent {
 /// A MAD for an agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Received {
-    pub(super) incoming: Incoming,
-    pub(super) request: Option<(SendId, u64)>,
-    pub(super) loan: Option<Loan>,
+    pub(crate) incoming: Incoming,
+    pub(crate) request: Option<(SendId, u64)>,
+    pub(crate) message: Option<(u64, u32)>,
 }
 
 impl Received {
+    /// For an implementation of [`MadService`](crate::MadService): a request of one MAD.
+    pub const fn new(incoming: Incoming) -> Self {
+        Self { incoming, request: None, message: None }
+    }
+
+    /// Makes it the response to the send with this id and context.
+    #[must_use]
+    pub const fn answering(mut self, request: SendId, context: u64) -> Self {
+        self.request = Some((request, context));
+        self
+    }
+
+    /// Makes it the start of a long message of `len` bytes, which its service knows by `id`.
+    #[must_use]
+    pub const fn with_message(mut self, id: u64, len: u32) -> Self {
+        self.message = Some((id, len));
+        self
+    }
+
+    /// The id that [`with_message`](Self::with_message) gave.
+    pub fn message_id(&self) -> Option<u64> {
+        self.message.map(|(id, _)| id)
+    }
+
     /// The MAD; of a long message, its first segment.
     pub const fn mad(&self) -> &Mad {
         self.incoming.mad()
@@ -73,7 +97,7 @@ impl Received {
     /// The bytes that [`Port::read_message`](crate::Port::read_message) has: of a long message its
     /// headers once and all its data, and otherwise those of the MAD.
     pub fn message_len(&self) -> usize {
-        self.loan.map_or(Mad::LEN, |loan| loan.len as usize)
+        self.message.map_or(Mad::LEN, |(_, len)| len as usize)
     }
 
     /// Who sent it, which is also where a reply goes.
@@ -97,12 +121,12 @@ impl Received {
     }
 }
 
-/// An RMPP transfer for which there was no room.
+/// An RMPP transfer that could not be taken.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal(pub(super) Incoming);
+pub struct Refusal(pub(crate) Incoming);
 
 impl Refusal {
-    /// The segment at which room ran out. It has the message's headers.
+    /// The segment at which it was stopped. It has the message's headers.
     pub const fn segment(&self) -> &Mad {
         self.0.mad()
     }
@@ -116,14 +140,25 @@ impl Refusal {
 /// The end of a send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendDone {
-    pub(super) id: SendId,
-    pub(super) context: u64,
-    pub(super) tid: u64,
-    pub(super) retries: u32,
-    pub(super) result: Result<(), SendFailure>,
+    pub(crate) id: SendId,
+    pub(crate) context: u64,
+    pub(crate) tid: u64,
+    pub(crate) retries: u32,
+    pub(crate) result: Result<(), SendFailure>,
 }
 
 impl SendDone {
+    /// For an implementation of [`MadService`](crate::MadService).
+    pub const fn new(
+        id: SendId,
+        context: u64,
+        tid: u64,
+        retries: u32,
+        result: Result<(), SendFailure>,
+    ) -> Self {
+        Self { id, context, tid, retries, result }
+    }
+
     /// What [`Port::send`](crate::Port::send) returned.
     pub const fn id(&self) -> SendId {
         self.id
@@ -139,12 +174,13 @@ impl SendDone {
         self.tid
     }
 
-    /// The retries that it spent; for an RMPP transfer, since it last made progress.
+    /// The retries that it spent. Segments that were sent again do not count.
     pub const fn retries(&self) -> u32 {
         self.retries
     }
 
-    /// `Ok` if it was answered or, with nothing awaited, if it left.
+    /// `Ok` if it was answered or, with nothing awaited, if it left. A long message with the method
+    /// Send is `Ok` once it has been delivered, answered or not.
     ///
     /// # Errors
     ///
@@ -180,6 +216,8 @@ pub enum SendFailure {
     Aborted(RmppStatus),
     /// Its response was an RMPP transfer that did not fit, and the responder was told to stop.
     ResponseTooLong,
+    /// Its response was longer than one MAD, and its agent has no RMPP.
+    ResponseNeedsRmpp,
 }
 
 impl SendFailure {
@@ -191,7 +229,7 @@ impl SendFailure {
             Self::Hardware { status, .. } => *status,
             Self::Refused => CompletionStatus::LOCAL_QP_OPERATION_ERROR,
             Self::Aborted(_) => CompletionStatus::REMOTE_ABORT,
-            Self::ResponseTooLong => CompletionStatus::LOCAL_LENGTH_ERROR,
+            Self::ResponseTooLong | Self::ResponseNeedsRmpp => CompletionStatus::LOCAL_LENGTH_ERROR,
         }
     }
 
@@ -201,7 +239,7 @@ impl SendFailure {
             Self::TimedOut => Errno::ETIMEDOUT,
             Self::Cancelled => Errno::ECANCELED,
             Self::Hardware { .. } | Self::Refused | Self::Flushed | Self::Aborted(_) => Errno::EIO,
-            Self::ResponseTooLong => Errno::EMSGSIZE,
+            Self::ResponseTooLong | Self::ResponseNeedsRmpp => Errno::EMSGSIZE,
             Self::QpLost => Errno::ENETDOWN,
         }
     }
@@ -223,6 +261,9 @@ impl fmt::Display for SendFailure {
             Self::ResponseTooLong => f.write_str(
                 "there was no room for the response; raise Limits::long_bytes, Limits::transfers or \
                  the agent's reassembly limit",
+            ),
+            Self::ResponseNeedsRmpp => f.write_str(
+                "the response is longer than one MAD; register the agent with Registration::rmpp",
             ),
             Self::QpLost => f.write_str("the QP failed and could not be rebuilt"),
         }

@@ -3,10 +3,10 @@
 use core::fmt;
 
 use super::RegistrationError;
-use crate::Errno;
 use crate::directed::RouteError;
 use crate::driver::{DriverError, Interface};
 use crate::wire::Class;
+use crate::{Errno, LinkLayer};
 
 /// A refused call. Nothing has changed, and no event follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,8 @@ pub enum Error {
     RetriesWithoutTimeout,
     /// No port could receive a request at this address: it has LID 0, or the other interface's QP.
     BadAddress,
+    /// The address is not of the port's link layer, which is this one.
+    WrongLinkLayer(LinkLayer),
     /// The directed route cannot start here.
     Route(RouteError),
     /// The QP failed and has been given up.
@@ -73,19 +75,7 @@ impl Error {
             Self::Registration(error) => error.errno(),
             Self::TooManySends | Self::NoRoomForMessage { .. } => Errno::ENOBUFS,
             Self::QpLost(_) => Errno::ENETDOWN,
-            Self::CannotShrink
-            | Self::StaleAgent
-            | Self::SendEnded
-            | Self::WrongInterface(_)
-            | Self::DuplicateTid(_)
-            | Self::NoTimeout
-            | Self::RetriesWithoutTimeout
-            | Self::BadAddress
-            | Self::AgentHasNoRmpp
-            | Self::ClassHasNoRmpp(_)
-            | Self::MessageTooShort(_)
-            | Self::MessageGone
-            | Self::Route(_) => Errno::EINVAL,
+            _ => Errno::EINVAL,
         }
     }
 }
@@ -133,6 +123,10 @@ impl fmt::Display for Error {
                 "the address has LID 0, as before the subnet is up, or the wrong QP; SMPs go to \
                  Address::smi and other MADs to Address::gsi",
             ),
+            Self::WrongLinkLayer(LinkLayer::Ethernet) => {
+                f.write_str("the port is on Ethernet; use Route::ethernet")
+            }
+            Self::WrongLinkLayer(_) => f.write_str("the port is on InfiniBand; use Route::to"),
             Self::Route(error) => error.fmt(f),
             Self::AgentHasNoRmpp => {
                 f.write_str("a long message needs an agent registered with Registration::rmpp")

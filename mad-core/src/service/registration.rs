@@ -2,8 +2,6 @@
 
 use core::fmt;
 
-use super::records::RmppMode;
-use super::rmpp::{ENGINE, Engine};
 use crate::Errno;
 use crate::driver::Interface;
 use crate::wire::{Class, Mad, Method};
@@ -12,7 +10,21 @@ use crate::wire::{Class, Mad, Method};
 const CLASS_END: u8 = 0x50;
 const VERSION_END: u8 = 0x83;
 /// The most OUIs in one vendor class and version, as in Linux.
-pub(super) const MAX_OUIS: usize = 8;
+pub(crate) const MAX_OUIS: usize = 8;
+
+stored_enum! {
+    /// Who runs RMPP for an agent.
+    #[non_exhaustive]
+    pub enum RmppMode {
+        /// Nobody.
+        #[default]
+        None,
+        /// The MAD layer, as [`Registration::rmpp`] asks.
+        ByService,
+        /// The agent, as [`Registration::own_rmpp`] says.
+        ByAgent,
+    }
+}
 
 /// What an agent is to receive.
 ///
@@ -28,17 +40,16 @@ pub(super) const MAX_OUIS: usize = 8;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registration {
-    pub(super) interface: Interface,
-    pub(super) class: Option<(Class, u8)>,
-    pub(super) oui: u32,
-    pub(super) methods: MethodMask,
+    pub(crate) interface: Interface,
+    pub(crate) class: Option<(Class, u8)>,
+    oui: u32,
+    pub(crate) methods: MethodMask,
     response_method: Option<Method>,
-    pub(super) receive_quota: Option<u32>,
+    pub(crate) receive_quota: Option<u32>,
     open_limit: Option<u32>,
-    pub(super) rmpp: RmppMode,
-    pub(super) engine: Option<&'static Engine>,
+    pub(crate) rmpp: RmppMode,
     rmpp_version: u8,
-    pub(super) block_limit: u32,
+    pub(crate) reassembly_limit: usize,
 }
 
 impl Registration {
@@ -52,7 +63,7 @@ impl Registration {
         Self::on(Interface::Gsi)
     }
 
-    const fn on(interface: Interface) -> Self {
+    pub(crate) const fn on(interface: Interface) -> Self {
         Self {
             interface,
             class: None,
@@ -61,10 +72,9 @@ impl Registration {
             response_method: None,
             receive_quota: None,
             open_limit: None,
-            rmpp: RmppMode::NONE,
-            engine: None,
+            rmpp: RmppMode::None,
             rmpp_version: 0,
-            block_limit: u32::MAX,
+            reassembly_limit: usize::MAX,
         }
     }
 
@@ -75,7 +85,8 @@ impl Registration {
         self
     }
 
-    /// The vendor's OUI, which the classes 0x30 to 0x4f need and the others ignore.
+    /// The vendor's OUI, which the classes 0x30 to 0x4f need and the others ignore. It also goes
+    /// on the agent's sends that have none.
     #[must_use]
     pub const fn oui(mut self, oui: u32) -> Self {
         self.oui = oui;
@@ -120,12 +131,10 @@ impl Registration {
     /// for none. The agent can then [send](crate::Port::send_long) and
     /// [read](crate::Port::read_message) long messages, and sees no segments.
     ///
-    /// Without RMPP an agent gets each segment as a MAD, so of a long response only the first.
-    /// A program that never calls this does not link RMPP's code.
+    /// Without RMPP, a message of more than one segment is refused.
     #[must_use]
     pub const fn rmpp(mut self, version: u8) -> Self {
-        self.rmpp = if version == 0 { RmppMode::NONE } else { RmppMode::BY_PORT };
-        self.engine = Some(&ENGINE);
+        self.rmpp = if version == 0 { RmppMode::None } else { RmppMode::ByService };
         self.rmpp_version = version;
         self
     }
@@ -134,7 +143,7 @@ impl Registration {
     /// responses with its id in their TID that match no request, within its receive quota.
     #[must_use]
     pub const fn own_rmpp(mut self) -> Self {
-        self.rmpp = RmppMode::BY_AGENT;
+        self.rmpp = RmppMode::ByAgent;
         self
     }
 
@@ -144,19 +153,55 @@ impl Registration {
     /// The default is all of [`Limits::long_bytes`](crate::Limits::long_bytes).
     #[must_use]
     pub const fn reassembly_limit(mut self, bytes: usize) -> Self {
-        self.block_limit = super::config::blocks_for(bytes);
+        self.reassembly_limit = bytes;
         self
     }
 
-    pub(super) fn open_limit(&self, receive_depth: usize) -> u32 {
+    pub(crate) fn open_limit(&self, receive_depth: usize) -> u32 {
         self.open_limit.unwrap_or(at_least_one(match self.class {
             Some((Class::SUBNET_ADMINISTRATION, _)) => receive_depth / 32,
             _ if self.interface == Interface::Smi => receive_depth.min(512) / 4,
             _ => receive_depth / 4,
         }))
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), RegistrationError> {
+/// For an implementation of [`MadService`](crate::MadService).
+impl Registration {
+    /// The agent's QP.
+    pub const fn get_interface(&self) -> Interface {
+        self.interface
+    }
+
+    /// The [class](Self::class) and its version.
+    pub const fn get_class(&self) -> Option<(Class, u8)> {
+        self.class
+    }
+
+    /// The [OUI](Self::oui); 0 if the class has none.
+    pub const fn get_oui(&self) -> u32 {
+        match self.class {
+            Some((class, _)) if class.has_oui() => self.oui,
+            _ => 0,
+        }
+    }
+
+    /// The [methods](Self::methods), as a bit for each.
+    pub const fn get_methods(&self) -> u128 {
+        u128::from_le_bytes(self.methods.0)
+    }
+
+    /// Who runs RMPP.
+    pub const fn get_rmpp(&self) -> RmppMode {
+        self.rmpp
+    }
+
+    /// Makes the checks that need no port.
+    ///
+    /// # Errors
+    ///
+    /// It is malformed.
+    pub fn validate(&self) -> Result<(), RegistrationError> {
         if let Some(method) = self.response_method {
             return Err(RegistrationError::ResponseMethod(method));
         }
@@ -174,7 +219,7 @@ impl Registration {
             Err(RegistrationError::BadOui(self.oui))
         } else if Interface::of(class) != self.interface {
             Err(RegistrationError::WrongInterface(class))
-        } else if self.rmpp != RmppMode::NONE && class.rmpp_header_len().is_none() {
+        } else if self.rmpp != RmppMode::None && class.rmpp_header_len().is_none() {
             Err(RegistrationError::ClassHasNoRmpp(class))
         } else {
             Ok(())
@@ -186,24 +231,26 @@ fn at_least_one(count: usize) -> u32 {
     u32::try_from(count).unwrap_or(u32::MAX).max(1)
 }
 
-/// One bit for each of the 128 request methods.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct MethodMask(pub [u8; 16]);
+record! {
+    /// One bit for each of the 128 request methods.
+    #[derive(Debug, PartialEq, Eq)]
+    pub(crate) struct MethodMask([u8; 16]);
+}
 
 impl MethodMask {
     fn bit(method: Method) -> u8 {
         1u8.wrapping_shl(method.get().into())
     }
 
-    pub(super) fn is_empty(self) -> bool {
-        self.0 == [0; 16]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.iter().all(|&byte| byte == 0)
     }
 
-    pub(super) fn contains(self, method: Method) -> bool {
+    pub(crate) fn contains(&self, method: Method) -> bool {
         self.0.get(usize::from(method.get() / 8)).is_some_and(|byte| byte & Self::bit(method) != 0)
     }
 
-    pub(super) fn first_shared(self, other: Self) -> Option<Method> {
+    pub(crate) fn first_shared(&self, other: &Self) -> Option<Method> {
         (0..Method::RESPONSE_BIT).map(Method::new).find(|&m| self.contains(m) && other.contains(m))
     }
 }

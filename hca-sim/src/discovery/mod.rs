@@ -1,12 +1,15 @@
-//! A survey for its own sake, turned into a topology.
+//! Walks a subnet with directed-route SMPs. An [`Explorer`] runs on any [`MadService`], and needs no
+//! simulator; [`Fabric::discover`](crate::Fabric::discover) runs one on a simulated port.
 
-use mad_core::{Error, Instant, Port};
+mod error;
+pub(crate) mod requests;
+pub(crate) mod survey;
 
-use super::SubnetError;
-use super::requests::Requests;
-use super::survey::{Purpose, Survey};
-use crate::arena::Arena;
-use crate::task::Task;
+use mad_core::{Error, MadService};
+
+pub use self::error::SubnetError;
+use self::requests::Requests;
+use self::survey::{Purpose, Survey};
 use crate::topology::{Node, Topology, TopologyError};
 
 /// What a walk of the fabric found.
@@ -40,23 +43,63 @@ impl Discovery {
     }
 }
 
-pub(crate) struct Explorer {
+/// A walk that is under way. It sends only Gets, and needs no subnet manager.
+///
+/// ```
+/// use hca_sim::discovery::{Discovery, Explorer};
+/// use hca_sim::mad_core::MadService;
+///
+/// fn walk<P: MadService>(port: &mut P, wait: fn(&mut P)) -> Result<Discovery, Box<dyn std::error::Error>> {
+///     let mut explorer = Explorer::new(port)?;
+///     while !explorer.is_finished() {
+///         if explorer.poll(port) == 0 {
+///             wait(port);
+///         }
+///     }
+///     Ok(explorer.discovery()?)
+/// }
+/// ```
+pub struct Explorer {
     requests: Requests<Purpose>,
     survey: Survey,
+    is_leaving: bool,
 }
 
 impl Explorer {
-    pub(crate) fn new(port: &mut Port<Arena>) -> Result<Self, Error> {
+    /// Registers its agent.
+    ///
+    /// # Errors
+    ///
+    /// The port has no QP0, or no room for an agent.
+    pub fn new(port: &mut dyn MadService) -> Result<Self, Error> {
         let mut requests = Requests::new(port)?;
-        Ok(Self { survey: Survey::start(&mut requests), requests })
+        Ok(Self { survey: Survey::start(&mut requests), requests, is_leaving: false })
     }
 
-    /// Whether it has finished, and its agent is gone.
-    pub(crate) fn has_left(&self) -> bool {
+    /// Takes the answers that have come and sends more SMPs, and says how much it did.
+    pub fn poll(&mut self, port: &mut dyn MadService) -> usize {
+        let mut work = 0;
+        while let Some((purpose, answer)) = self.requests.next(port) {
+            self.survey.take(purpose, answer, &mut self.requests);
+            work += 1;
+        }
+        if self.requests.is_idle() && !std::mem::replace(&mut self.is_leaving, true) {
+            work += usize::from(port.unregister(self.requests.agent).is_ok());
+        }
+        work
+    }
+
+    /// Whether every SMP has ended, and its agent is gone.
+    pub fn is_finished(&self) -> bool {
         self.requests.is_closed()
     }
 
-    pub(crate) fn discovery(&self) -> Result<Discovery, SubnetError> {
+    /// What it has found so far.
+    ///
+    /// # Errors
+    ///
+    /// Not even its own node has answered, or the answers contradict each other.
+    pub fn discovery(&self) -> Result<Discovery, SubnetError> {
         let mut problems = self.survey.problems.clone();
         if self.survey.nodes.is_empty() {
             return Err(SubnetError::new(problems));
@@ -66,14 +109,9 @@ impl Explorer {
     }
 }
 
-impl Task for Explorer {
-    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
-        let mut work = 0;
-        while let Some((purpose, answer)) = self.requests.next(port) {
-            self.survey.take(purpose, answer, &mut self.requests);
-            work += 1;
-        }
-        work + usize::from(self.requests.is_idle() && port.unregister(self.requests.agent).is_ok())
+impl std::fmt::Debug for Explorer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Explorer").field("nodes", &self.survey.nodes.len()).finish_non_exhaustive()
     }
 }
 

@@ -9,7 +9,7 @@ pub struct SubnetError {
 }
 
 impl SubnetError {
-    pub(super) fn new(problems: Vec<String>) -> Self {
+    pub(crate) fn new(problems: Vec<String>) -> Self {
         Self { problems }
     }
 

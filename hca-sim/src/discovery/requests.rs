@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use mad_core::wire::{Attribute, DirectedPath, Mad, Method, Status};
 use mad_core::{
-    Address, AgentId, Error, Event, Port, Registration, SendFailure, SendId, SendOptions,
+    Address, AgentId, Error, Event, MadService, Registration, SendFailure, SendId, SendOptions,
 };
-
-use crate::arena::Arena;
 
 /// Enough to keep the first link busy (policy).
 const WINDOW: usize = 32;
@@ -17,33 +15,33 @@ const TIMEOUT: Duration = Duration::from_millis(50);
 const RETRIES: u16 = 15;
 
 /// What came of an SMP: the answer, or a sentence that says what went wrong where.
-pub(super) type Answer = Result<Mad, Failure>;
+pub(crate) type Answer = Result<Mad, Failure>;
 
-pub(super) struct Failure {
-    pub(super) text: String,
+pub(crate) struct Failure {
+    pub(crate) text: String,
     /// The node answered, but does not have the attribute.
-    pub(super) is_unsupported: bool,
+    pub(crate) is_unsupported: bool,
 }
 
 /// `T` is the caller's note of what each SMP is for.
-pub(super) struct Requests<T> {
-    pub(super) agent: AgentId,
+pub(crate) struct Requests<T> {
+    pub(crate) agent: AgentId,
     waiting: VecDeque<(Mad, T)>,
     open: BTreeMap<SendId, (Mad, T)>,
     is_closed: bool,
 }
 
 impl<T> Requests<T> {
-    pub(super) fn new(port: &mut Port<Arena>) -> Result<Self, Error> {
+    pub(crate) fn new(port: &mut dyn MadService) -> Result<Self, Error> {
         let agent = port.register(Registration::smi())?;
         Ok(Self { agent, waiting: VecDeque::new(), open: BTreeMap::new(), is_closed: false })
     }
 
-    pub(super) fn get<A: Attribute>(&mut self, path: &DirectedPath, modifier: u32, purpose: T) {
+    pub(crate) fn get<A: Attribute>(&mut self, path: &DirectedPath, modifier: u32, purpose: T) {
         self.waiting.push_back((Mad::directed_smp(Method::GET, A::ID, modifier, path), purpose));
     }
 
-    pub(super) fn set<A: Attribute>(
+    pub(crate) fn set<A: Attribute>(
         &mut self,
         path: &DirectedPath,
         modifier: u32,
@@ -54,21 +52,21 @@ impl<T> Requests<T> {
         self.waiting.push_back((*smp.set_attribute(value), purpose));
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.open.is_empty()
     }
 
-    pub(super) fn wants_more(&self) -> bool {
+    pub(crate) fn wants_more(&self) -> bool {
         self.waiting.len() < WINDOW
     }
 
     /// Whether the agent has been unregistered and has had its last event.
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.is_closed
     }
 
     /// Sends what the window allows, and gives the next SMP that has ended.
-    pub(super) fn next(&mut self, port: &mut Port<Arena>) -> Option<(T, Answer)> {
+    pub(crate) fn next(&mut self, port: &mut dyn MadService) -> Option<(T, Answer)> {
         while let Some(event) = port.next_event(self.agent) {
             let (id, result) = match event {
                 Event::Received(response) => (response.request(), Ok(*response.mad())),

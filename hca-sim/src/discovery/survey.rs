@@ -13,7 +13,7 @@ use crate::topology::{LinkRate, LinkSpeed, PortId};
 
 /// What an SMP of a sweep is for.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// Finds who is behind a port; with none, who we are.
     Probe(Option<PortId>),
     Description(usize),
@@ -24,60 +24,60 @@ pub(super) enum Purpose {
     Configure,
 }
 
-pub(super) struct FoundNode {
-    pub(super) info: NodeInfo,
-    pub(super) description: NodeDescription,
-    pub(super) switch: Option<SwitchInfo>,
+pub(crate) struct FoundNode {
+    pub(crate) info: NodeInfo,
+    pub(crate) description: NodeDescription,
+    pub(crate) switch: Option<SwitchInfo>,
     /// By number. An adapter's entry 0 is unused.
-    pub(super) ports: Vec<FoundPort>,
+    pub(crate) ports: Vec<FoundPort>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct FoundPort {
+pub(crate) struct FoundPort {
     /// For an end port that has been reached: how, and its GUID.
-    pub(super) reached: Option<Box<(DirectedPath, Guid)>>,
-    pub(super) info: Option<PortInfo>,
-    pub(super) peer: Option<PortId>,
+    pub(crate) reached: Option<Box<(DirectedPath, Guid)>>,
+    pub(crate) info: Option<PortInfo>,
+    pub(crate) peer: Option<PortId>,
     is_fdr10: bool,
 }
 
 impl FoundNode {
-    pub(super) fn is_switch(&self) -> bool {
+    pub(crate) fn is_switch(&self) -> bool {
         self.info.node_type() == NodeType::SWITCH
     }
 
     /// The port whose SMA answers for this one.
-    pub(super) fn end_port(&self, number: u8) -> &FoundPort {
+    pub(crate) fn end_port(&self, number: u8) -> &FoundPort {
         &self.ports[if self.is_switch() { 0 } else { number.into() }]
     }
 }
 
 #[derive(Default)]
-pub(super) struct Survey {
+pub(crate) struct Survey {
     /// In the order found, our own first.
-    pub(super) nodes: Vec<FoundNode>,
+    pub(crate) nodes: Vec<FoundNode>,
     by_guid: HashMap<Guid, usize>,
     /// The end port that we send from.
-    pub(super) origin: Option<PortId>,
-    pub(super) problems: Vec<String>,
+    pub(crate) origin: Option<PortId>,
+    pub(crate) problems: Vec<String>,
 }
 
 impl Survey {
-    pub(super) fn start(requests: &mut Requests<Purpose>) -> Self {
+    pub(crate) fn start(requests: &mut Requests<Purpose>) -> Self {
         requests.get::<NodeInfo>(&DirectedPath::local(), 0, Purpose::Probe(None));
         Self::default()
     }
 
-    pub(super) fn port(&self, id: PortId) -> &FoundPort {
+    pub(crate) fn port(&self, id: PortId) -> &FoundPort {
         &self.nodes[id.node()].ports[usize::from(id.number())]
     }
 
-    pub(super) fn port_mut(&mut self, id: PortId) -> &mut FoundPort {
+    pub(crate) fn port_mut(&mut self, id: PortId) -> &mut FoundPort {
         &mut self.nodes[id.node()].ports[usize::from(id.number())]
     }
 
     /// Every port, whether or not anything is known of it.
-    pub(super) fn ports(&self) -> impl Iterator<Item = (PortId, &FoundPort)> {
+    pub(crate) fn ports(&self) -> impl Iterator<Item = (PortId, &FoundPort)> {
         self.nodes.iter().enumerate().flat_map(|(index, node)| {
             (0..=u8::MAX)
                 .zip(&node.ports)
@@ -86,18 +86,18 @@ impl Survey {
     }
 
     /// The way to the SMA that answers for a port.
-    pub(super) fn path(&self, id: PortId) -> Option<&DirectedPath> {
+    pub(crate) fn path(&self, id: PortId) -> Option<&DirectedPath> {
         self.nodes[id.node()].end_port(id.number()).reached.as_deref().map(|(path, _)| path)
     }
 
-    pub(super) fn rate(&self, id: PortId) -> Option<LinkRate> {
+    pub(crate) fn rate(&self, id: PortId) -> Option<LinkRate> {
         let end_port = self.nodes[id.node()].end_port(id.number());
         let rate = active_rate(self.port(id).info.as_ref()?, end_port.info.as_ref()?)?;
         let is_fdr10 = self.port(id).is_fdr10 && rate.speed() == LinkSpeed::Qdr;
         Some(if is_fdr10 { LinkRate::new(rate.width(), LinkSpeed::Fdr10) } else { rate })
     }
 
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         purpose: Purpose,
         answer: Answer,

@@ -32,17 +32,16 @@ pub enum TidPolicy {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendOptions {
-    pub(super) address: Address,
-    pub(super) timeout: u64,
+    pub(crate) address: Address,
+    pub(crate) timeout: u64,
     pub(crate) context: u64,
-    pub(super) retries: u32,
-    pub(super) has_retries: bool,
-    pub(super) tid: TidPolicy,
-    pub(super) retry_on_send_error: bool,
+    pub(crate) retries: u32,
+    pub(crate) tid: TidPolicy,
+    pub(crate) retry_on_send_error: bool,
 }
 
 /// The retry count that is never used up.
-pub(super) const UNLIMITED_RETRIES: u32 = u32::MAX;
+pub(crate) const UNLIMITED_RETRIES: u32 = u32::MAX;
 
 impl SendOptions {
     /// One transmission to this address, with nothing awaited.
@@ -52,14 +51,14 @@ impl SendOptions {
             timeout: 0,
             context: 0,
             retries: 0,
-            has_retries: false,
             tid: TidPolicy::Assign,
             retry_on_send_error: false,
         }
     }
 
     /// Awaits a response for this long after each transmission has left the hardware, so time in
-    /// a queue does not count. Zero awaits nothing, and a response is then dropped.
+    /// a queue does not count. Zero awaits nothing, and a response is then dropped. A long
+    /// response need only begin in this time.
     ///
     /// A MAD that has no response, such as a CM message, is repeated in the same way until it is
     /// [cancelled](crate::Port::cancel) or its retries run out.
@@ -75,18 +74,18 @@ impl SendOptions {
         self
     }
 
-    /// Sends the same bytes again, up to this many times, when the timeout passes. By default a
-    /// MAD has no retries, and a [long message](crate::Port::send_long) has 3.
+    /// Sends the same bytes again, up to this many times, when the timeout passes. By default
+    /// there are none. The segments of a [long message](crate::Port::send_long) need none.
     #[must_use]
     pub const fn retries(mut self, retries: u16) -> Self {
-        (self.retries, self.has_retries) = (retries as u32, true);
+        self.retries = retries as u32;
         self
     }
 
     /// Sends again after every timeout, until it is answered or cancelled.
     #[must_use]
     pub const fn retry_until_cancelled(mut self) -> Self {
-        (self.retries, self.has_retries) = (UNLIMITED_RETRIES, true);
+        self.retries = UNLIMITED_RETRIES;
         self
     }
 
@@ -112,6 +111,39 @@ impl SendOptions {
     pub const fn context(mut self, context: u64) -> Self {
         self.context = context;
         self
+    }
+}
+
+/// For an implementation of [`MadService`](crate::MadService).
+impl SendOptions {
+    /// The destination.
+    pub const fn get_address(&self) -> Address {
+        self.address
+    }
+
+    /// The [timeout](Self::timeout).
+    pub const fn get_timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout)
+    }
+
+    /// The [retries](Self::retries); `u32::MAX` if they are unlimited.
+    pub const fn get_retries(&self) -> u32 {
+        self.retries
+    }
+
+    /// Whether it is to [retry on a send error](Self::retry_on_send_error).
+    pub const fn get_retry_on_send_error(&self) -> bool {
+        self.retry_on_send_error
+    }
+
+    /// [Who writes the TID](Self::tid).
+    pub const fn get_tid(&self) -> TidPolicy {
+        self.tid
+    }
+
+    /// The [context](Self::context).
+    pub const fn get_context(&self) -> u64 {
+        self.context
     }
 }
 

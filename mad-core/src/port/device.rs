@@ -1,0 +1,145 @@
+//! The port at the driver: whether it is open there, and its attributes.
+
+use super::io::Io;
+use super::{Counter, PortConfig};
+use crate::Instant;
+use crate::directed::Station;
+use crate::driver::{DriverError, OpenedPort, PortAttributes, PortEvent, PortEvents};
+use crate::retry::RetryTimer;
+use crate::wire::PortState;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Status {
+    Open,
+    /// Its completion queue has failed, and it is to be opened again.
+    Closed,
+    Lost,
+}
+
+pub(super) struct Device {
+    pub config: PortConfig,
+    pub opened: OpenedPort,
+    pub attributes: PortAttributes,
+    status: Status,
+    reopens: RetryTimer,
+    /// For `query_port`, while `attributes` is out of date.
+    query: RetryTimer,
+    is_stale: bool,
+    /// The agents hear of these once `attributes` shows them.
+    held_events: PortEvents,
+    /// The last poll left completions or events behind.
+    pub has_more: bool,
+}
+
+impl Device {
+    pub(super) fn new(config: PortConfig, opened: OpenedPort) -> Self {
+        Self {
+            config,
+            opened: opened.limited_to(config.depths()),
+            attributes: PortAttributes::new(PortState::DOWN).with_link_layer(opened.link_layer()),
+            status: Status::Open,
+            reopens: RetryTimer::IDLE,
+            query: RetryTimer::IDLE,
+            is_stale: true,
+            held_events: PortEvents::new(),
+            has_more: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn status(&self) -> Status {
+        self.status
+    }
+
+    #[inline]
+    pub(super) fn number(&self) -> u8 {
+        self.config.number()
+    }
+
+    pub(super) fn station(&self) -> Station {
+        self.opened.switch_ports().map_or(Station::adapter(self.number()), Station::switch)
+    }
+
+    /// Notes that it has done useful work.
+    #[inline]
+    pub(super) fn note_progress(&mut self) {
+        self.reopens.reset();
+    }
+
+    /// Closes it, because its completions can no longer be trusted.
+    pub(super) fn fail(&mut self, io: &mut Io<'_>, error: DriverError) {
+        io.driver.close_port(self.number());
+        self.reopens.forget_old(io.now);
+        self.plan_reopening(io, error);
+    }
+
+    fn plan_reopening(&mut self, io: &mut Io<'_>, error: DriverError) {
+        io.note(Counter::DriverErrors, error);
+        let may_try = self.reopens.back_off(io.now, self.config.rebuild_attempts());
+        self.status = if may_try { Status::Closed } else { Status::Lost };
+    }
+
+    /// Opens it again if that is due, and says whether it tried.
+    pub(super) fn reopen(&mut self, io: &mut Io<'_>) -> bool {
+        if self.status != Status::Closed || self.reopens.due() > io.now {
+            return false;
+        }
+        match io.driver.open_port(self.number(), self.config.depths()) {
+            Ok(opened) => {
+                self.opened = opened.limited_to(self.config.depths());
+                (self.status, self.is_stale, self.query) = (Status::Open, true, RetryTimer::IDLE);
+                io.counts.bump(Counter::PortReopens);
+            }
+            Err(error) => self.plan_reopening(io, error),
+        }
+        true
+    }
+
+    /// Makes one more attempt if it has been given up, with a fresh allowance after that.
+    pub(super) fn revive(&mut self) {
+        if self.status == Status::Lost {
+            (self.status, self.reopens) = (Status::Closed, RetryTimer::IDLE);
+        }
+    }
+
+    pub(super) fn hold(&mut self, event: PortEvent) {
+        self.held_events.raise(event);
+        self.is_stale = true;
+    }
+
+    #[inline]
+    pub(super) fn is_query_due(&self, now: Instant) -> bool {
+        self.is_stale && self.query.due() <= now
+    }
+
+    pub(super) fn query(&mut self, io: &mut Io<'_>) -> Result<(), DriverError> {
+        self.attributes =
+            io.driver.query_port(self.number())?.with_link_layer(self.opened.link_layer());
+        (self.is_stale, self.query) = (false, RetryTimer::IDLE);
+        Ok(())
+    }
+
+    /// Reads the attributes, and gives the events that may now be told.
+    pub(super) fn refresh(&mut self, io: &mut Io<'_>) -> PortEvents {
+        if let Err(error) = self.query(io) {
+            if error != DriverError::Again {
+                io.note(Counter::DriverErrors, error);
+            }
+            if self.query.again(io.now) {
+                return PortEvents::new();
+            }
+            // Stale attributes are better than agents that never hear.
+            (self.is_stale, self.query) = (false, RetryTimer::IDLE);
+        }
+        core::mem::take(&mut self.held_events)
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        match self.status {
+            _ if self.has_more => Some(Instant::ZERO),
+            Status::Open => self.is_stale.then_some(self.query.due()),
+            Status::Closed => Some(self.reopens.due()),
+            Status::Lost => None,
+        }
+    }
+}

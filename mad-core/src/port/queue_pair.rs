@@ -1,0 +1,397 @@
+//! Brings QP0 or QP1 to RTS, and back there after a failure.
+//!
+//! After a send error the QP is resumed from SQE, and the sends behind the failed one are posted
+//! again. No agent but the sender hears of it. A QP that cannot be resumed, or is in ERR, is rebuilt
+//! through RESET.
+
+use super::Counter;
+use super::agent::QpEvents;
+use super::counters::Counts;
+use super::io::Io;
+use super::receive_queue::ReceiveQueue;
+use super::send_queue::SendQueue;
+use super::slot::{Phase, Progress, Slots};
+use crate::driver::{Completion, CompletionStatus, DriverError, MadQp, QueueDepths};
+use crate::qp::{Psn, QpAttributes, QpState, ToReset, management};
+use crate::retry::RetryTimer;
+use crate::time::earliest;
+use crate::{Instant, QpEvent, SendFailure};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    /// In RTS.
+    Ready,
+    /// In SQE, on its way back to RTS.
+    Resuming,
+    /// The same, but a worse failure has come. The driver may be in the middle of the command, so
+    /// that is seen through before the rebuild.
+    ResumingToRebuild,
+    /// On its way through RESET to RTS; this is the next state to enter.
+    Building(QpState),
+    /// It went with the port, which is to be opened again.
+    Closed,
+    Lost,
+    /// The port has no such QP.
+    Absent,
+}
+
+/// What came of trying to post.
+pub(super) enum Posting {
+    /// The driver took this many.
+    Took(usize),
+    /// This send has left the queue, and will not reach the hardware.
+    Failed(u32, SendFailure),
+    /// The QP has failed.
+    Stuck,
+}
+
+pub(super) struct QueuePair {
+    pub sends: SendQueue,
+    receives: ReceiveQueue,
+    /// For `modify_qp` while it is not ready, and for `post_send` while it is.
+    command: RetryTimer,
+    rebuilds: RetryTimer,
+    name: MadQp,
+    rebuild_limit: u8,
+    status: Status,
+    /// If not, a poll has nothing to do for it.
+    pub needs_service: bool,
+    /// No completion will come for what is posted or flushed, or be believed.
+    is_written_off: bool,
+    /// Whether the agents have heard that it failed, and so are to hear when it works.
+    is_reported: bool,
+    pub events: QpEvents,
+}
+
+impl QueuePair {
+    pub(super) const fn closed(name: MadQp, rebuild_limit: u8) -> Self {
+        Self {
+            sends: SendQueue::EMPTY,
+            receives: ReceiveQueue::EMPTY,
+            command: RetryTimer::IDLE,
+            rebuilds: RetryTimer::IDLE,
+            name,
+            rebuild_limit,
+            status: Status::Closed,
+            needs_service: true,
+            is_written_off: false,
+            is_reported: false,
+            events: QpEvents::NONE,
+        }
+    }
+
+    fn enter(&mut self, status: Status) {
+        (self.status, self.command, self.needs_service) = (status, RetryTimer::IDLE, true);
+    }
+
+    /// Takes over the fresh QP that the driver has made, if it has.
+    pub(super) fn open(&mut self, depths: Option<QueueDepths>) {
+        let Some(depths) = depths else { return self.enter(Status::Absent) };
+        self.sends.set_depth(depths.send());
+        self.receives.set_depth(depths.receive());
+        self.enter(Status::Building(QpState::Init));
+    }
+
+    /// Takes a fresh QP as far as it goes without waiting.
+    pub(super) fn start(&mut self, io: &mut Io<'_>, slots: &mut Slots) -> Result<(), DriverError> {
+        self.issue_commands(io, slots)?;
+        match self.is_ready().then(|| self.receives.fill(io.driver, self.name)) {
+            Some(Err(error)) if error != DriverError::Again => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Notes that the driver's port has been closed.
+    pub(super) fn close(&mut self) {
+        if self.status != Status::Absent {
+            self.report_failure();
+            self.enter(Status::Closed);
+            self.write_off();
+        }
+    }
+
+    /// Notes that the driver's port will not be opened again.
+    pub(super) fn stay_closed(&mut self, counts: &mut Counts) {
+        if self.status == Status::Closed {
+            self.give_up(counts);
+        }
+    }
+
+    /// Makes one more attempt if it has been given up, with a fresh allowance after that.
+    pub(super) fn revive(&mut self, is_port_open: bool) {
+        if self.status == Status::Lost {
+            self.rebuilds.reset();
+            self.enter(if is_port_open {
+                Status::Building(QpState::Reset)
+            } else {
+                Status::Closed
+            });
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_ready(&self) -> bool {
+        self.status == Status::Ready
+    }
+
+    #[inline]
+    pub(super) fn is_lost(&self) -> bool {
+        matches!(self.status, Status::Lost | Status::Absent)
+    }
+
+    /// Notes that the QP is in ERR, or is of no more use.
+    pub(super) fn fail(&mut self, counts: &mut Counts, now: Instant) {
+        match self.status {
+            Status::Ready => self.begin_rebuild(counts, now),
+            Status::Resuming => self.status = Status::ResumingToRebuild,
+            _ => {}
+        }
+    }
+
+    fn report_failure(&mut self) {
+        if !core::mem::replace(&mut self.is_reported, true) {
+            self.events.raise(QpEvent::Failed);
+        }
+    }
+
+    fn begin_rebuild(&mut self, counts: &mut Counts, now: Instant) {
+        self.report_failure();
+        if !matches!(self.status, Status::Building(_)) {
+            self.rebuilds.forget_old(now);
+        }
+        if !self.rebuilds.back_off(now, self.rebuild_limit) {
+            return self.give_up(counts);
+        }
+        self.enter(Status::Building(QpState::Reset));
+        self.command = RetryTimer::due_at(self.rebuilds.due());
+    }
+
+    fn give_up(&mut self, counts: &mut Counts) {
+        self.enter(Status::Lost);
+        counts.bump(Counter::QpsLost);
+        self.write_off();
+        self.events.raise(QpEvent::Lost);
+    }
+
+    pub(super) fn write_off(&mut self) {
+        self.receives.reset();
+        self.is_written_off = true;
+    }
+
+    /// A send that the hardware has lost, taken out of the queue. Ask until there is none, after
+    /// anything that can fail the QP.
+    pub(super) fn take_lost(&mut self, slots: &mut Slots, counts: &mut Counts) -> Option<u32> {
+        let lost = self.sends.any_transmitted().filter(|_| self.is_written_off);
+        self.is_written_off = lost.is_some();
+        self.sends.remove(slots, lost?);
+        counts.bump(Counter::FlushedLost);
+        lost
+    }
+
+    /// Moves a QP that is not ready as far towards RTS as it can go now.
+    #[cold]
+    pub(super) fn recover(&mut self, io: &mut Io<'_>, slots: &mut Slots) {
+        while let Err(error) = self.issue_commands(io, slots) {
+            io.note(Counter::DriverErrors, error);
+            self.begin_rebuild(io.counts, io.now);
+        }
+    }
+
+    fn next_command(&self) -> Option<QpAttributes> {
+        let qkey = self.name.interface().qkey();
+        Some(match self.status {
+            Status::Resuming | Status::ResumingToRebuild => management::SqeToRts::new().into(),
+            Status::Building(QpState::Reset) => ToReset::new().into(),
+            Status::Building(QpState::Init) => management::ResetToInit::new(0, qkey).into(),
+            Status::Building(QpState::Rtr) => management::InitToRtr::new().into(),
+            Status::Building(_) => management::RtrToRts::new(Psn::new(0)).into(),
+            _ => return None,
+        })
+    }
+
+    /// Issues commands until the QP is ready or must wait, or one fails.
+    fn issue_commands(&mut self, io: &mut Io<'_>, slots: &mut Slots) -> Result<(), DriverError> {
+        while self.command.due() <= io.now
+            && let Some(attributes) = &self.next_command()
+        {
+            match io.driver.modify_qp(self.name, attributes) {
+                Ok(()) => self.advance(io, slots),
+                Err(DriverError::Again) if self.command.again(io.now) => {}
+                Err(DriverError::Again) => {
+                    return Err(DriverError::Device("modify_qp did not finish in ten seconds"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, io: &mut Io<'_>, slots: &mut Slots) {
+        let next = match self.status {
+            Status::ResumingToRebuild => return self.begin_rebuild(io.counts, io.now),
+            Status::Resuming => {
+                io.counts.bump(Counter::SqeRecoveries);
+                self.sends.expect_flushes(slots);
+                Status::Ready
+            }
+            Status::Building(QpState::Reset) => {
+                self.write_off();
+                Status::Building(QpState::Init)
+            }
+            Status::Building(QpState::Init) => Status::Building(QpState::Rtr),
+            Status::Building(QpState::Rtr) => Status::Building(QpState::Rts),
+            _ => {
+                if core::mem::take(&mut self.is_reported) {
+                    io.counts.bump(Counter::QpRebuilds);
+                    self.events.raise(QpEvent::Rebuilt);
+                }
+                Status::Ready
+            }
+        };
+        self.enter(next);
+    }
+
+    /// When receives are next to be posted, if too many are missing. Receiving goes on in SQE.
+    #[inline]
+    pub(super) fn replenish_due(&self) -> Option<Instant> {
+        (self.receives.is_short() && matches!(self.status, Status::Ready | Status::Resuming))
+            .then_some(self.receives.retry.due())
+    }
+
+    pub(super) fn replenish(&mut self, io: &mut Io<'_>) {
+        let Err(error) = self.receives.fill(io.driver, self.name) else { return };
+        if error != DriverError::Again {
+            io.note(Counter::PostsRefused, error);
+        }
+        if !self.receives.retry.again(io.now) {
+            self.fail(io.counts, io.now);
+        }
+    }
+
+    /// Notes the completion of a receive; `false` if it is a stray one.
+    #[inline]
+    pub(super) fn complete_receive(&mut self, epoch: u32, is_success: bool) -> bool {
+        let is_posted = self.receives.complete(epoch);
+        self.needs_service |= self.receives.is_short();
+        if is_posted && is_success {
+            self.rebuilds.reset();
+        }
+        is_posted
+    }
+
+    /// Takes a posted send out of the queue and gives its result, unless it is to be posted again.
+    #[inline]
+    pub(super) fn complete_send(
+        &mut self,
+        slots: &mut Slots,
+        counts: &mut Counts,
+        index: u32,
+        completion: &Completion,
+    ) -> Option<Result<(), SendFailure>> {
+        let progress = slots.get(index)?.progress;
+        self.sends.remove(slots, index);
+        match completion.status() {
+            CompletionStatus::SUCCESS => {
+                counts.bump(Counter::Transmitted);
+                self.rebuilds.reset();
+                Some(Ok(()))
+            }
+            CompletionStatus::FLUSHED if progress.contains(Progress::SETTLED) => Some(Ok(())),
+            // A flush is reposted if a recovery expects it, or is about to. It never starts one.
+            CompletionStatus::FLUSHED => {
+                let is_expected = progress.contains(Progress::REPOST) || completion.is_displaced();
+                if matches!(self.status, Status::Resuming | Status::ResumingToRebuild)
+                    || self.is_ready() && is_expected
+                {
+                    self.needs_service = true;
+                    self.sends.push(slots, index, Phase::Flushed);
+                    return None;
+                }
+                counts.bump(Counter::FlushedLost);
+                Some(Err(SendFailure::Flushed))
+            }
+            status => {
+                counts.bump(Counter::SendErrors);
+                if self.is_ready() {
+                    self.enter(Status::Resuming);
+                }
+                Some(Err(SendFailure::Hardware { status, vendor_code: completion.vendor_code() }))
+            }
+        }
+    }
+
+    /// Posts one batch of at most `most` sends.
+    #[inline]
+    pub(super) fn post(&mut self, io: &mut Io<'_>, slots: &mut Slots, most: usize) -> Posting {
+        let Some(first) = self.sends.next() else { return Posting::Took(0) };
+        if self.is_lost() {
+            return self.drop_send(io, slots, first, SendFailure::QpLost);
+        }
+        if !self.is_ready() || !self.sends.has_room() || self.command.due() > io.now {
+            return Posting::Took(0);
+        }
+        match self.sends.post(io, self.name, slots, most) {
+            Ok(0) | Err(DriverError::Again) if self.command.again(io.now) => Posting::Took(0),
+            Ok(0) | Err(DriverError::Again) => {
+                let error = DriverError::Device("the send queue takes no more work");
+                io.note(Counter::DriverErrors, error);
+                self.fail(io.counts, io.now);
+                Posting::Stuck
+            }
+            Ok(taken) => {
+                self.command.reset();
+                Posting::Took(taken)
+            }
+            Err(error) => {
+                self.command.reset();
+                io.note(Counter::PostsRefused, error);
+                self.drop_send(io, slots, first, SendFailure::Refused)
+            }
+        }
+    }
+
+    /// A flushed send that cannot be posted again is reported as flushed.
+    #[cold]
+    fn drop_send(
+        &mut self,
+        io: &mut Io<'_>,
+        slots: &mut Slots,
+        index: u32,
+        mut failure: SendFailure,
+    ) -> Posting {
+        if slots.get(index).is_some_and(|slot| slot.phase == Phase::Flushed) {
+            io.counts.bump(Counter::FlushedLost);
+            failure = SendFailure::Flushed;
+        }
+        self.sends.remove(slots, index);
+        Posting::Failed(index, failure)
+    }
+
+    /// Ends a poll's work on the QP.
+    #[inline]
+    pub(super) fn end_service(&mut self) {
+        let has_sends = self.sends.next().is_some();
+        if self.is_ready() && !has_sends {
+            // What the driver was too busy for may have been cancelled since.
+            self.command = RetryTimer::IDLE;
+            self.needs_service = self.receives.is_short();
+        } else {
+            self.needs_service = has_sends || !self.is_lost();
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        if !self.needs_service {
+            return None;
+        }
+        let has_sends = self.sends.next().is_some();
+        let has_command = match self.status {
+            // If the send that the driver was too busy for has gone, one more poll notes that.
+            Status::Ready => has_sends && self.sends.has_room() || self.command.has_failed(),
+            Status::Lost | Status::Absent => has_sends,
+            Status::Closed => false,
+            _ => true,
+        };
+        earliest(has_command.then_some(self.command.due()), self.replenish_due())
+    }
+}
