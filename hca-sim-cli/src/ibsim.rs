@@ -11,7 +11,7 @@ pub(crate) fn apply_do_lines(fabric: &mut Fabric) -> Result<()> {
         let shown = || {
             format!(
                 "{}: `do {}`",
-                command.place(),
+                command.location(),
                 command.text().escape_debug().to_string().replace("\\\"", "\"")
             )
         };

@@ -26,7 +26,7 @@ fn endless_input_is_refused_within_little_more_memory_than_the_limit() {
         "yes",
         "yes 'Hca 1 \"a\"'",
         "tr '\\0' a </dev/zero",
-        "yes | tr '\\n' '\\0'",
+        "printf '\\377\\376'; yes | tr '\\n' '\\0'",
         "echo '# noise'; cat /dev/urandom",
     ] {
         let line = format!("({source}) 2>/dev/null | {DISCOVER}");

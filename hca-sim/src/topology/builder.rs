@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use mad_core::wire::{Guid, Lid, NodeType};
 
-use super::error::{Place, Warnings};
+use super::error::{Location, Result, Warnings};
 use super::limits::{MAX_LMC, MAX_NODES, MAX_PORT_NUMBER, MAX_PORTS};
 use super::node::Cable;
 use super::port_table::PortTable;
@@ -38,6 +38,13 @@ pub struct Builder {
     stated: PortTable<bool>,
 }
 
+impl Topology {
+    /// Starts an empty topology.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+}
+
 impl Builder {
     /// Adds a node and returns its index. One cloned from a topology loses its ports' settings.
     ///
@@ -45,7 +52,7 @@ impl Builder {
     ///
     /// If its GUID is taken, its kind is unknown, it has no ports or more than 254, or the
     /// topology is full.
-    pub fn add(&mut self, mut node: Node) -> Result<usize, TopologyError> {
+    pub fn add(&mut self, mut node: Node) -> Result<usize> {
         let known = [NodeType::CHANNEL_ADAPTER, NodeType::SWITCH, NodeType::ROUTER];
         if !known.contains(&node.kind()) {
             return Err(TopologyError::new(format!(
@@ -88,13 +95,7 @@ impl Builder {
     ///
     /// If there is no such port, `lmc` is above 7, the port was given another GUID before, or the
     /// GUID belongs to another port or another node.
-    pub fn set_port(
-        &mut self,
-        port: PortId,
-        guid: Guid,
-        lid: Lid,
-        lmc: u8,
-    ) -> Result<(), TopologyError> {
+    pub fn set_port(&mut self, port: PortId, guid: Guid, lid: Lid, lmc: u8) -> Result<()> {
         if lmc > MAX_LMC {
             return Err(TopologyError::new(format!("LMC {lmc} is above the highest, {MAX_LMC}")));
         }
@@ -110,7 +111,7 @@ impl Builder {
     ///
     /// If either port does not exist, is a switch's port 0 or is linked elsewhere, or if both are
     /// the same port.
-    pub fn link(&mut self, a: PortId, b: PortId, mut rate: LinkRate) -> Result<(), TopologyError> {
+    pub fn link(&mut self, a: PortId, b: PortId, mut rate: LinkRate) -> Result<()> {
         self.check_free(a, b)?;
         self.check_free(b, a)?;
         if a == b {
@@ -134,7 +135,7 @@ impl Builder {
     /// # Errors
     ///
     /// If it has no nodes.
-    pub fn build(mut self) -> Result<Topology, TopologyError> {
+    pub fn build(mut self) -> Result<Topology> {
         if self.nodes.is_empty() {
             return Err(TopologyError::new("the topology has no nodes"));
         }
@@ -145,11 +146,11 @@ impl Builder {
             commands: Vec::new(),
             files: Vec::new(),
             warnings: self.warnings.finish(),
-            directory: OnceLock::new(),
+            index: OnceLock::new(),
         })
     }
 
-    pub(super) fn set_port_guid(&mut self, port: PortId, guid: Guid) -> Result<(), TopologyError> {
+    pub(super) fn set_port_guid(&mut self, port: PortId, guid: Guid) -> Result<()> {
         let current = self.port(port)?.guid;
         let node = &self.nodes[port.node()];
         let port = if node.is_switch() { PortId::new(port.node(), 0) } else { port };
@@ -191,15 +192,15 @@ impl Builder {
         &mut self,
         [(a, at_a), (b, at_b)]: [(PortId, LinkRate); 2],
         used: LinkRate,
-        place: Option<&Place>,
+        location: Option<&Location>,
     ) {
-        self.warnings.add(place, || {
+        self.warnings.add(location, || {
             let (a, b) = (port_label(&self.nodes, a), port_label(&self.nodes, b));
             format!("the ends of a link differ: {a} states {at_a}, {b} states {at_b}; using {used}")
         });
     }
 
-    pub(super) fn port(&self, port: PortId) -> Result<&NodePort, TopologyError> {
+    pub(super) fn port(&self, port: PortId) -> Result<&NodePort> {
         let node = self.nodes.get(port.node()).ok_or_else(|| {
             TopologyError::new(format!("there is no node with index {}", port.node()))
         })?;
@@ -218,7 +219,7 @@ impl Builder {
         port_label(&self.nodes, port)
     }
 
-    fn check_free(&self, near: PortId, far: PortId) -> Result<(), TopologyError> {
+    fn check_free(&self, near: PortId, far: PortId) -> Result<()> {
         let peer = self.port(near)?.peer();
         self.port(far)?;
         if near.number() == 0 {
@@ -275,6 +276,6 @@ fn port_label(nodes: &[Node], port: PortId) -> String {
     format!("port {} of {}", port.number(), nodes[port.node()].label())
 }
 
-fn duplicate(guid: Guid, claimant: &str, owner: &str) -> TopologyError {
-    TopologyError::new(format!("duplicate GUID {guid}: {claimant} has it, and so has {owner}"))
+fn duplicate(guid: Guid, second: &str, owner: &str) -> TopologyError {
+    TopologyError::new(format!("duplicate GUID {guid}: {second} has it, and so has {owner}"))
 }

@@ -1,24 +1,26 @@
-//! Errors and warnings, and the place in a file that they point at.
+//! Errors and warnings, and the location in a file that they point at.
 
 use std::fmt;
 use std::sync::Arc;
 
 use super::limits::MAX_WARNINGS;
 
+pub(super) type Result<T> = std::result::Result<T, TopologyError>;
+
 /// A file, and perhaps a line of it. The name is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
-    pub(crate) file: Arc<str>,
-    pub(crate) line: Option<usize>,
+pub(super) struct Location {
+    pub(super) file: Arc<str>,
+    pub(super) line: Option<usize>,
 }
 
-impl Place {
+impl Location {
     pub(super) fn error(&self, cause: impl Into<String>) -> TopologyError {
         TopologyError::new(cause).at(self)
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.file)?;
         self.line.map_or(Ok(()), |line| write!(f, ": line {line}"))
@@ -27,14 +29,14 @@ impl fmt::Display for Place {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Message {
-    place: Option<Place>,
+    location: Option<Location>,
     text: String,
 }
 
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(place) = &self.place {
-            write!(f, "{place}: ")?;
+        if let Some(location) = &self.location {
+            write!(f, "{location}: ")?;
         }
         f.write_str(&self.text)
     }
@@ -56,12 +58,12 @@ impl fmt::Debug for TopologyError {
 
 impl TopologyError {
     pub(super) fn new(cause: impl Into<String>) -> Self {
-        Self(Message { place: None, text: cause.into() })
+        Self(Message { location: None, text: cause.into() })
     }
 
-    /// Points the error at a place, unless it has one.
-    pub(super) fn at(mut self, place: &Place) -> Self {
-        self.0.place.get_or_insert_with(|| place.clone());
+    /// Points the error at a location, unless it has one.
+    pub(super) fn at(mut self, location: &Location) -> Self {
+        self.0.location.get_or_insert_with(|| location.clone());
         self
     }
 
@@ -72,12 +74,12 @@ impl TopologyError {
 
     /// The file at fault, which may be an included one.
     pub fn file(&self) -> Option<&str> {
-        self.0.place.as_ref().map(|place| &*place.file)
+        self.0.location.as_ref().map(|location| &*location.file)
     }
 
     /// The line at fault, counted from 1.
     pub fn line(&self) -> Option<usize> {
-        self.0.place.as_ref()?.line
+        self.0.location.as_ref()?.line
     }
 }
 
@@ -101,9 +103,9 @@ pub(super) struct Warnings {
 }
 
 impl Warnings {
-    pub(super) fn add(&mut self, place: Option<&Place>, text: impl FnOnce() -> String) {
+    pub(super) fn add(&mut self, location: Option<&Location>, text: impl FnOnce() -> String) {
         if self.kept.len() < MAX_WARNINGS {
-            self.kept.push(Warning(Message { place: place.cloned(), text: text() }));
+            self.kept.push(Warning(Message { location: location.cloned(), text: text() }));
         } else {
             self.dropped += 1;
         }
@@ -112,7 +114,7 @@ impl Warnings {
     pub(super) fn finish(mut self) -> Vec<Warning> {
         if self.dropped > 0 {
             let text = format!("{} more warnings are not shown", self.dropped);
-            self.kept.push(Warning(Message { place: None, text }));
+            self.kept.push(Warning(Message { location: None, text }));
         }
         self.kept
     }

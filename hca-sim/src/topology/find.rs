@@ -4,6 +4,7 @@ use std::fmt;
 
 use mad_core::wire::Guid;
 
+use super::index::Index;
 use super::node::parse_id;
 use super::text::{excerpt, hexadecimal};
 use super::{Node, Topology};
@@ -34,13 +35,15 @@ impl Topology {
     /// If no node fits, or several have that description.
     pub fn find(&self, name: &str) -> Result<usize, FindError> {
         let bytes = name.as_bytes();
+        let index = self.index.get_or_init(|| Index::new(&self.nodes, &self.names));
+        let owner_of = |guid| index.by_guid.get(&guid).copied();
         let with_id = parse_id(bytes).and_then(|(kind, guid)| {
             let is_it = |node: &Node| (node.kind(), node.guid()) == (kind, guid);
-            self.owner_of(guid).filter(|&index| is_it(&self.nodes[index]))
+            owner_of(guid).filter(|&index| is_it(&self.nodes[index]))
         });
-        let found = self.described_as(bytes);
-        let only = with_id.or_else(|| self.named(bytes)).or_else(|| match *found {
-            [] => self.owner_of(parse_guid(name)?),
+        let found = index.by_description.get(bytes).map_or(&[][..], Vec::as_slice);
+        let only = with_id.or_else(|| index.by_name.get(bytes).copied()).or_else(|| match *found {
+            [] => owner_of(parse_guid(name)?),
             [index] => Some(index),
             _ => None,
         });
@@ -64,12 +67,12 @@ impl Topology {
     fn nearest(&self, name: &str) -> Vec<usize> {
         let name = name.to_lowercase();
         let name = name.strip_prefix("0x").unwrap_or(&name).as_bytes();
-        let likeness = |node: &Node| {
+        let similarity = |node: &Node| {
             let label = node.label().to_lowercase().into_bytes();
             let shared = |at: usize| label[at..].iter().zip(name).take_while(|(a, b)| a == b);
             (0..label.len()).map(|at| shared(at).count()).max()
         };
-        let scores: Vec<_> = self.nodes.iter().map(likeness).collect();
+        let scores: Vec<_> = self.nodes.iter().map(similarity).collect();
         let best = scores.iter().max();
         (0..scores.len()).filter(|&index| Some(&scores[index]) == best).collect()
     }

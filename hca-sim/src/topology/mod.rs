@@ -21,10 +21,11 @@
 
 mod builder;
 mod compare;
-mod directory;
 mod error;
 mod fat_tree;
 mod find;
+mod graph;
+mod index;
 mod limits;
 mod node;
 mod port_table;
@@ -33,106 +34,10 @@ mod read;
 pub(crate) mod text;
 mod write;
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
-
 pub use builder::Builder;
 pub use error::{TopologyError, Warning};
 pub use find::FindError;
+pub use graph::{Command, Topology};
 pub use node::{Link, Node, NodePort, PortId};
 pub use rate::{LinkRate, LinkSpeed, LinkWidth};
 pub use write::Format;
-
-/// An ibsim console command from a `do` line.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Command {
-    text: String,
-    place: error::Place,
-}
-
-impl Command {
-    /// What follows the `do`, as it was written. It may hold terminal codes.
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
-    /// Its file and line, for a message.
-    pub fn place(&self) -> impl std::fmt::Display {
-        &self.place
-    }
-}
-
-/// Nodes and the links between them. No two nodes share a GUID, and every link has two ends.
-///
-/// Two topologies are equal when they have the same nodes in the same order, LIDs and links
-/// included. Warnings, ibsim's names and `do` lines do not count.
-/// See also [`Topology::differences`].
-///
-/// ```
-/// use hca_sim::topology::{Format, Topology};
-///
-/// let tree = Topology::fat_tree(40)?;
-/// let mut dump = Vec::new();
-/// tree.write(Format::Ibnetdiscover, &mut dump)?;
-/// assert_eq!(Topology::read(&dump[..], "the dump")?, tree);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct Topology {
-    nodes: Vec<Node>,
-    /// The names that an ibsim file gave, each with the index of its node.
-    names: Vec<(Vec<u8>, usize)>,
-    commands: Vec<Command>,
-    files: Vec<PathBuf>,
-    warnings: Vec<Warning>,
-    /// Made by the first search.
-    directory: OnceLock<directory::Directory>,
-}
-
-impl Topology {
-    /// Starts an empty topology.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
-    /// The nodes, in the order in which they were read or added.
-    pub fn nodes(&self) -> &[Node] {
-        &self.nodes
-    }
-
-    /// Every link once, ordered by its lower end.
-    pub fn links(&self) -> impl Iterator<Item = Link> {
-        self.nodes.iter().enumerate().flat_map(|(index, node)| {
-            node.cables().filter_map(move |(number, cable)| {
-                let near = PortId::new(index, number);
-                (near < cable.peer).then_some(Link { ends: [near, cable.peer], rate: cable.rate })
-            })
-        })
-    }
-
-    /// What was doubtful in the input, but did not stop it from loading.
-    pub fn warnings(&self) -> &[Warning] {
-        &self.warnings
-    }
-
-    /// The files that it was read from, includes too.
-    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
-    #[doc(hidden)]
-    pub fn files(&self) -> &[PathBuf] {
-        &self.files
-    }
-
-    /// The `do` lines, in the order in which they were read. The `hca-sim` program applies them; a
-    /// [`Fabric`](crate::Fabric) does not.
-    pub fn commands(&self) -> &[Command] {
-        &self.commands
-    }
-}
-
-impl PartialEq for Topology {
-    fn eq(&self, other: &Self) -> bool {
-        self.nodes == other.nodes
-    }
-}
-
-impl Eq for Topology {}

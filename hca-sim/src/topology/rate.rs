@@ -188,7 +188,7 @@ impl LinkRate {
         Some(Self::new(width, LinkSpeed::from_name(speed)?))
     }
 
-    pub(super) fn refusal(text: &[u8]) -> TopologyError {
+    pub(super) fn parse_error(text: &[u8]) -> TopologyError {
         TopologyError::new(format!(
             "`{}` is not a link rate: expected 1x, 2x, 4x, 8x or 12x, \
              then SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR or XDR",
@@ -207,6 +207,6 @@ impl FromStr for LinkRate {
     type Err = TopologyError;
 
     fn from_str(text: &str) -> Result<Self, TopologyError> {
-        Self::from_bytes(text.as_bytes()).ok_or_else(|| Self::refusal(text.as_bytes()))
+        Self::from_bytes(text.as_bytes()).ok_or_else(|| Self::parse_error(text.as_bytes()))
     }
 }

@@ -96,7 +96,7 @@ fn a_do_line_is_kept_with_its_place() {
     let net = read("Hca 1 \"a\"\ndo Unlink \"a\"\n");
     let [command] = net.commands() else { panic!("{:?}", net.commands()) };
     assert_eq!(command.text(), "Unlink \"a\"");
-    assert_eq!(command.place().to_string(), "test: line 2");
+    assert_eq!(command.location().to_string(), "test: line 2");
 }
 
 #[test]

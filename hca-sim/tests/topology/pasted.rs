@@ -26,13 +26,18 @@ fn line_ends_and_their_numbers() {
 #[test]
 fn encodings() {
     assert_harmless(|text| format!("\u{feff}{text}\u{1a}"));
-    for mark in ["\u{feff}", ""] {
-        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert_harmless(|text| {
-                format!("{mark}{text}").encode_utf16().flat_map(unit).collect::<Vec<u8>>()
-            });
-        }
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let utf16 = |text: &str| text.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+        assert_harmless(|text| utf16(&format!("\u{feff}{text}")));
+        let unmarked = Topology::read(&utf16(PLAIN)[..], "test").unwrap_err();
+        assert_holds(&unmarked, "UTF-16 with a byte-order mark");
     }
+}
+
+#[test]
+fn bytes_that_are_not_utf8_survive_a_mark_and_colour_codes() {
+    let host = read(b"\xef\xbb\xbf\x1b[1mHca 1 \x93a\x94 # \"caf\xe9 \xb5\"\x1b[m\n");
+    assert_eq!(node(&host, "a").description().text(), b"caf\xe9 \xb5");
 }
 
 #[test]

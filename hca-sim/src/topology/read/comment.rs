@@ -3,10 +3,9 @@
 
 use mad_core::wire::Lid;
 
-use super::Result;
 use super::cursor::Cursor;
 use super::port_rate::{Enabled, Mask, PortRate};
-use crate::topology::TopologyError;
+use crate::topology::error::{Result, TopologyError};
 use crate::topology::limits::MAX_LMC;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

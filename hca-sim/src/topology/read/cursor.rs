@@ -1,9 +1,10 @@
 //! Scans one line. It works on bytes, since a description need not be UTF-8.
 
-use super::Result;
-use crate::topology::TopologyError;
+use crate::topology::error::{Result, TopologyError};
 use crate::topology::limits::MAX_NAME_BYTES;
 use crate::topology::text::{excerpt, hexadecimal};
+
+pub(super) const PORT_NUMBER: &str = "a port number up to 254";
 
 #[derive(Clone, Copy)]
 pub(super) struct Cursor<'a> {
@@ -201,19 +202,4 @@ pub(super) fn quote_length(text: &[u8]) -> usize {
         [0xe2, 0x80, 0x9c..=0x9e | 0xb3, ..] => 3,
         _ => 0,
     }
-}
-
-pub(super) fn position(text: &[u8], wanted: &[u8]) -> Option<usize> {
-    text.windows(wanted.len()).position(|window| window == wanted)
-}
-
-pub(super) fn replace(mut text: &[u8], from: &[u8], to: u8) -> Vec<u8> {
-    let mut result = Vec::with_capacity(text.len());
-    while let Some(at) = position(text, from) {
-        result.extend(&text[..at]);
-        result.push(to);
-        text = &text[at + from.len()..];
-    }
-    result.extend(text);
-    result
 }

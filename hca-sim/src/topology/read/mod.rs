@@ -22,16 +22,14 @@ use std::str::FromStr;
 
 use self::records::Records;
 use self::report::Report;
-use self::source::Budget;
+use self::source::SizeLimit;
 use self::syntax::Line;
-use super::error::Place;
+use super::error::{Location, Result};
 use super::limits::{
     MAX_COMMAND_BYTES, MAX_COMMANDS, MAX_INCLUDE_DEPTH, MAX_INCLUDES, MAX_LINE_BYTES,
 };
 use super::text::{excerpt, printable};
 use super::{Builder, Command, Topology, TopologyError};
-
-type Result<T, E = TopologyError> = std::result::Result<T, E>;
 
 impl Topology {
     /// Loads ibnetdiscover's output or an ibsim file, whichever it is.
@@ -43,7 +41,7 @@ impl Topology {
         let path = path.as_ref();
         let mut reader = Reader::default();
         let file = whole_file(path.as_os_str().as_encoded_bytes());
-        let text = reader.budget.read_file(path).map_err(|error| error.at(&file))?;
+        let text = reader.size_limit.read_file(path).map_err(|error| error.at(&file))?;
         reader.files.push(path.into());
         reader.open_files.push(identity(path));
         reader.read_lines(&text, &file, path.parent())?;
@@ -59,7 +57,7 @@ impl Topology {
     pub fn read(input: impl io::Read, name: &str) -> Result<Self> {
         let mut reader = Reader::default();
         let file = whole_file(name.as_bytes());
-        let text = reader.budget.read(input).map_err(|error| error.at(&file))?;
+        let text = reader.size_limit.read(input).map_err(|error| error.at(&file))?;
         reader.read_lines(&text, &file, None)?;
         reader.finish(&file)
     }
@@ -79,7 +77,7 @@ struct Reader {
     records: Records,
     report: Report,
     commands: Vec<Command>,
-    budget: Budget,
+    size_limit: SizeLimit,
     files: Vec<PathBuf>,
     open_files: Vec<PathBuf>,
     include_depth: usize,
@@ -87,15 +85,15 @@ struct Reader {
 }
 
 impl Reader {
-    fn read_lines(&mut self, text: &[u8], file: &Place, directory: Option<&Path>) -> Result<()> {
-        let mut place = file.clone();
+    fn read_lines(&mut self, text: &[u8], file: &Location, directory: Option<&Path>) -> Result<()> {
+        let mut location = file.clone();
         // The start of a line that standard error broke into.
         let mut interrupted: Option<Vec<u8>> = None;
         for raw in source::lines(text) {
-            place.line = Some(raw.number);
+            location.line = Some(raw.number);
             if raw.text.len() > MAX_LINE_BYTES {
                 let cause = format!("the line is longer than the limit of {MAX_LINE_BYTES} bytes");
-                return Err(place.error(cause));
+                return Err(location.error(cause));
             }
             let joined = interrupted
                 .take_if(|_| noise::diagnostic_start(raw.text) != Some(0))
@@ -104,28 +102,29 @@ impl Reader {
             let text = noise::unquote(&cleaned);
 
             let line = syntax::parse(text);
-            if let (Err(_) | Ok(Line::Stray), None) = (&line, &joined)
+            if let (Err(_) | Ok(Line::Unrecognized), None) = (&line, &joined)
                 && let Some(at) = noise::diagnostic_start(text).filter(|&at| at > 0)
-                && !matches!(syntax::parse(&text[..at]), Ok(Line::Stray))
+                && !matches!(syntax::parse(&text[..at]), Ok(Line::Unrecognized))
             {
-                self.skip(&text[at..], &place);
+                self.skip(&text[at..], &location);
                 interrupted = Some(text[..at].to_vec());
                 continue;
             }
             let line = line.map_err(|error| {
-                let error = error.with_hint(&format!("the line is `{}`", excerpt(text))).at(&place);
+                let error =
+                    error.with_hint(&format!("the line is `{}`", excerpt(text))).at(&location);
                 if raw.ended { error } else { error.with_hint("the file seems cut off") }
             })?;
             match line {
-                Line::Stray => self.skip(text, &place),
+                Line::Unrecognized => self.skip(text, &location),
                 line => self
-                    .apply(line, &place, raw.ended, directory)
-                    .map_err(|error| error.at(&place))?,
+                    .apply(line, &location, raw.ended, directory)
+                    .map_err(|error| error.at(&location))?,
             }
         }
         match interrupted {
             Some(start) => {
-                Err(place.error(format!("the file is cut off at `{}`", excerpt(&start))))
+                Err(location.error(format!("the file is cut off at `{}`", excerpt(&start))))
             }
             None => Ok(()),
         }
@@ -134,23 +133,25 @@ impl Reader {
     fn apply(
         &mut self,
         line: Line<'_>,
-        place: &Place,
+        location: &Location,
         ended: bool,
         directory: Option<&Path>,
     ) -> Result<()> {
         match line {
-            Line::Nothing | Line::Stray => {}
-            Line::Signature => self.records.set_ours(),
+            Line::Nothing | Line::Unrecognized => {}
+            Line::Signature => self.records.set_generated(),
             Line::Origin(guid) => self.records.set_origin(guid),
-            Line::ExactDescription(exact) => self.records.refine(&mut self.builder, exact),
-            Line::Setting(setting) => self.records.set(setting, place)?,
-            Line::Node(node) => self.records.add_node(&mut self.builder, &node, place)?,
-            Line::Port(port) => self.records.add_port(&mut self.builder, port, place, ended)?,
+            Line::ExactDescription(exact) => {
+                self.records.set_exact_description(&mut self.builder, exact);
+            }
+            Line::Setting(setting) => self.records.set(setting, location)?,
+            Line::Node(node) => self.records.add_node(&mut self.builder, &node, location)?,
+            Line::Port(port) => self.records.add_port(&mut self.builder, port, location, ended)?,
             Line::Alias(alias) => self.records.add_alias(&self.builder, &alias)?,
-            Line::Row(row) => self.report.add_row(row, place)?,
-            Line::Visit(visit) => self.report.add_visit(visit, place)?,
+            Line::Row(row) => self.report.add_row(row, location)?,
+            Line::DrPath(dr_path) => self.report.add_dr_path(dr_path, location)?,
             Line::Include(name) => self.include(name, directory)?,
-            Line::Command(text) => self.keep_command(text, place)?,
+            Line::Command(text) => self.keep_command(text, location)?,
         }
         if self.report.has_rows() && !self.builder.nodes.is_empty() {
             return Err(TopologyError::new(
@@ -160,22 +161,22 @@ impl Reader {
         Ok(())
     }
 
-    fn skip(&mut self, text: &[u8], place: &Place) {
+    fn skip(&mut self, text: &[u8], location: &Location) {
         let message = || format!("skipped, as it is not topology: `{}`", excerpt(text));
-        self.builder.warnings.add(Some(place), message);
+        self.builder.warnings.add(Some(location), message);
     }
 
-    fn keep_command(&mut self, text: &[u8], place: &Place) -> Result<()> {
+    fn keep_command(&mut self, text: &[u8], location: &Location) -> Result<()> {
         if self.commands.len() == MAX_COMMANDS {
-            return Err(place.error(format!("more than the limit of {MAX_COMMANDS} `do` lines")));
+            return Err(location.error(format!("more than the limit of {MAX_COMMANDS} `do` lines")));
         }
         if text.len() > MAX_COMMAND_BYTES {
             let cause =
                 format!("the command is longer than the limit of {MAX_COMMAND_BYTES} bytes");
-            return Err(place.error(cause));
+            return Err(location.error(cause));
         }
         let text = String::from_utf8_lossy(text).into_owned();
-        self.commands.push(Command { text, place: place.clone() });
+        self.commands.push(Command { text, location: location.clone() });
         Ok(())
     }
 
@@ -203,7 +204,7 @@ impl Reader {
         if self.include_count == MAX_INCLUDES {
             return Err(refuse(&format!("more than the limit of {MAX_INCLUDES} includes")));
         }
-        let text = self.budget.read_file(path).map_err(|error| refuse(&error.to_string()))?;
+        let text = self.size_limit.read_file(path).map_err(|error| refuse(&error.to_string()))?;
 
         self.files.push(path.into());
         self.include_count += 1;
@@ -217,14 +218,14 @@ impl Reader {
         Ok(())
     }
 
-    fn finish(mut self, file: &Place) -> Result<Topology> {
+    fn finish(mut self, file: &Location) -> Result<Topology> {
         let names = if self.report.has_rows() {
             self.report.finish(&mut self.builder, file)?;
             Vec::new()
         } else if self.builder.nodes.is_empty() {
-            return Err(self.report.last_visit().or(self.records.unused_setting()).map_or_else(
+            return Err(self.report.last_dr_path().or(self.records.unused_setting()).map_or_else(
                 || file.error("no nodes: expected ibnetdiscover's output or an ibsim file"),
-                |place| place.error("the file is cut off before its first node"),
+                |location| location.error("the file is cut off before its first node"),
             ));
         } else {
             self.records.finish(&mut self.builder)?
@@ -233,8 +234,8 @@ impl Reader {
     }
 }
 
-fn whole_file(name: &[u8]) -> Place {
-    Place { file: printable(name).into(), line: None }
+fn whole_file(name: &[u8]) -> Location {
+    Location { file: printable(name).into(), line: None }
 }
 
 fn identity(path: &Path) -> PathBuf {

@@ -1,13 +1,15 @@
-//! Undoes what terminals, web pages and mail do to a line, and tells chatter from damaged topology.
+//! Undoes what terminals, web pages and mail do to a line, and spots damaged topology.
 
 use std::borrow::Cow;
 
-use super::cursor::{Cursor, position, quote_length, replace};
+use anstream::adapter::StripBytes;
+use bstr::ByteSlice;
+
+use super::cursor::{Cursor, quote_length};
 use crate::topology::LinkRate;
 use crate::topology::node::parse_id;
 
 const ESCAPE: u8 = 0x1b;
-const BELL: u8 = 0x07;
 
 /// Drops terminal codes and NULs, and restores spaces if all of them were made no-break.
 pub(super) fn clean(line: &[u8]) -> Cow<'_, [u8]> {
@@ -19,38 +21,22 @@ pub(super) fn clean(line: &[u8]) -> Cow<'_, [u8]> {
         let no_break: &[u8] = if str::from_utf8(&line).is_ok() { b"\xc2\xa0" } else { b"\xa0" };
         let opens = |at: &usize| line[*at] == b'\'' || quote_length(&line[*at..]) > 0;
         let before_quotes = &line[..(0..line.len()).find(opens).unwrap_or(line.len())];
-        // While an ordinary space survives, a no-break one in a description is the description's.
-        if position(before_quotes, no_break).is_some()
-            && !unquote(&line).trim_ascii().contains(&b' ')
-        {
-            line = replace(&line, no_break, b' ').into();
+        // If the line still has an ordinary space, its no-break ones were there from the start.
+        if before_quotes.contains_str(no_break) && !unquote(&line).trim_ascii().contains(&b' ') {
+            line = line.replace(no_break, " ").into();
         }
     }
     line
 }
 
-fn without_terminal_codes(mut rest: &[u8]) -> Vec<u8> {
-    fn after(text: &[u8], ends: impl Fn(&u8) -> bool) -> &[u8] {
-        text.iter().position(ends).map_or(&[], |at| &text[at + 1..])
+/// Bytes that are not UTF-8 go round the stripper, which would drop them.
+fn without_terminal_codes(line: &[u8]) -> Vec<u8> {
+    let (mut stripper, mut plain) = (StripBytes::new(), Vec::new());
+    for chunk in line.utf8_chunks() {
+        plain.extend(stripper.strip_next(chunk.valid().as_bytes()).flatten());
+        plain.extend(chunk.invalid());
     }
-    let mut line = Vec::with_capacity(rest.len());
-    loop {
-        rest = match rest {
-            [] => return line,
-            [ESCAPE, b'[', code @ ..] => after(code, |byte| (b'@'..=b'~').contains(byte)),
-            [ESCAPE, b']', title @ ..] => {
-                let rest = after(title, |&byte| byte == BELL || byte == ESCAPE);
-                rest.strip_prefix(b"\\").unwrap_or(rest)
-            }
-            [ESCAPE, b'(', _, rest @ ..] | [ESCAPE, b'=' | b'>', rest @ ..] | [0, rest @ ..] => {
-                rest
-            }
-            [byte, rest @ ..] => {
-                line.push(*byte);
-                rest
-            }
-        };
-    }
+    plain
 }
 
 /// Drops indentation and mail quoting.
@@ -64,16 +50,16 @@ pub(super) fn unquote(line: &[u8]) -> &[u8] {
 pub(super) fn diagnostic_start(line: &[u8]) -> Option<usize> {
     ["ibwarn: [", "src/query_smp.c:", "src/ibnetdisc.c:"]
         .into_iter()
-        .filter_map(|marker| position(line, marker.as_bytes()))
+        .filter_map(|marker| line.find(marker))
         .min()
 }
 
 /// Whether it is a code fence, or a shell prompt that runs a program to show a topology.
-pub(super) fn is_framing(line: &[u8]) -> bool {
+pub(super) fn is_prompt_or_fence(line: &[u8]) -> bool {
     if line.starts_with(b"```") || line.starts_with(b"~~~") {
         return true;
     }
-    // No topology has a quote before the end of a prompt.
+    // A quote that comes first means that the `#` starts a comment, and ends no prompt.
     let prompt_end = line.iter().position(|byte| b"$#%>\"".contains(byte));
     prompt_end.is_some_and(|at| {
         let (prompt, command) = (&line[..at], Cursor::new(&line[at + 1..]));

@@ -1,6 +1,6 @@
-//! What one end of a link says of its rate, and what two ends settle on.
+//! What one end of a link says of its rate, and what two ends negotiate.
 
-use super::Result;
+use crate::topology::error::Result;
 use crate::topology::{LinkRate, LinkSpeed, LinkWidth, TopologyError};
 
 // The bits of PortInfo's LinkWidthEnabled, LinkSpeedEnabled and LinkSpeedExtEnabled, best first.
@@ -123,7 +123,7 @@ impl PortRate {
         };
         match (speed, speed.and_then(LinkSpeed::from_name)) {
             (Some(b"???"), speed) | (_, speed @ Some(_)) => Ok(Self::Printed(width, speed)),
-            _ => Err(LinkRate::refusal(word)),
+            _ => Err(LinkRate::parse_error(word)),
         }
     }
 
@@ -143,7 +143,7 @@ impl PortRate {
     }
 
     /// The rate that this end states. What it leaves unsaid is taken from the other end.
-    pub(super) fn facing(self, other: Self) -> LinkRate {
+    pub(super) fn or_from(self, other: Self) -> LinkRate {
         let ((width, speed), (other_width, other_speed)) = (self.parts(), other.parts());
         LinkRate::new(
             width.or(other_width).unwrap_or(DEFAULT.width()),
@@ -151,11 +151,11 @@ impl PortRate {
         )
     }
 
-    pub(super) fn settle(self, other: Self) -> LinkRate {
+    pub(super) fn negotiate(self, other: Self) -> LinkRate {
         let trained = match (self, other) {
             (Self::Enabled(near), Self::Enabled(far)) => near.train(far),
             _ => None,
         };
-        trained.unwrap_or_else(|| self.facing(other).slower(other.facing(self)))
+        trained.unwrap_or_else(|| self.or_from(other).slower(other.or_from(self)))
     }
 }

@@ -4,12 +4,11 @@ use std::collections::HashMap;
 
 use mad_core::wire::{Guid, NodeDescription, NodeType};
 
-use super::Result;
 use super::name::Name;
 use super::port_rate::Enabled;
 use super::syntax::{AliasLine, NodeLine, PortLine, Setting};
 use super::wiring::{Declaration, Wiring};
-use crate::topology::error::Place;
+use crate::topology::error::{Location, Result};
 use crate::topology::node::parse_id;
 use crate::topology::text::excerpt;
 use crate::topology::write::dumped_description;
@@ -29,7 +28,7 @@ struct Preamble {
     system_guid: Option<Guid>,
     /// The kind, node GUID and port GUID of the latest `caguid=` or the like.
     guids: Option<(NodeType, Guid, Option<Guid>)>,
-    last_line: Option<Place>,
+    last_line: Option<Location>,
 }
 
 #[derive(Default)]
@@ -40,13 +39,13 @@ pub(super) struct Records {
     device_id: u16,
     enabled: Enabled,
     module: Vec<u8>,
-    /// The node that port lines belong to.
+    /// The node that the next port lines belong to.
     open: Option<usize>,
     origin: Option<Guid>,
-    /// Whether our writer made the file. Without hosts, it names its last node as the origin.
-    is_ours: bool,
+    /// Whether hca-sim wrote the file. With no hosts, it names its last node in "Initiated from".
+    is_generated: bool,
     /// The latest line of the latest record, if ibnetdiscover wrote that record.
-    end_of_dump: Option<Place>,
+    end_of_dump: Option<Location>,
     has_printed_rates: bool,
 }
 
@@ -55,23 +54,23 @@ impl Records {
         self.origin = Some(guid);
     }
 
-    pub(super) fn set_ours(&mut self) {
-        self.is_ours = true;
+    pub(super) fn set_generated(&mut self) {
+        self.is_generated = true;
     }
 
     pub(super) fn close(&mut self) {
         self.open = None;
     }
 
-    pub(super) fn unused_setting(&self) -> Option<&Place> {
+    pub(super) fn unused_setting(&self) -> Option<&Location> {
         self.preamble.last_line.as_ref()
     }
 
-    pub(super) fn set(&mut self, setting: Setting<'_>, place: &Place) -> Result<()> {
+    pub(super) fn set(&mut self, setting: Setting<'_>, location: &Location) -> Result<()> {
         self.close();
         match setting {
             Setting::VendorId(id @ 0x100_0000..) => {
-                return Err(place.error(format!("vendor id {id:#x} has more than 24 bits")));
+                return Err(location.error(format!("vendor id {id:#x} has more than 24 bits")));
             }
             Setting::VendorId(id) => self.preamble.vendor_id = id,
             Setting::DeviceId(id) => self.device_id = id,
@@ -91,7 +90,7 @@ impl Records {
                 return Ok(());
             }
         }
-        self.preamble.last_line = Some(place.clone());
+        self.preamble.last_line = Some(location.clone());
         Ok(())
     }
 
@@ -109,10 +108,10 @@ impl Records {
         &mut self,
         builder: &mut Builder,
         line: &NodeLine<'_>,
-        place: &Place,
+        location: &Location,
     ) -> Result<()> {
         if line.name.is_empty() || line.name.iter().any(|byte| b"#@".contains(byte)) {
-            return Err(place.error("a node's name cannot be empty, or hold `#` or `@`"));
+            return Err(location.error("a node's name cannot be empty, or hold `#` or `@`"));
         }
         let name = Name::new(&self.module, line.name);
         self.wiring.check_unused(&name)?;
@@ -125,7 +124,7 @@ impl Records {
         let system_guid = preamble.system_guid.unwrap_or(if dumped { Guid::new(0) } else { guid });
         let text = line.comment.description.or(name.text()).unwrap_or(line.name);
         let node = Node::new(line.kind, guid, line.port_count)
-            .with_description(fit_description(builder, text, place))
+            .with_description(fit_description(builder, text, location))
             .with_system_guid(system_guid)
             .with_vendor_id(preamble.vendor_id)
             .with_device_id(self.device_id)
@@ -137,10 +136,10 @@ impl Records {
             builder.set_port(port0, port_guid, address.lid, address.lmc)?;
         }
 
-        let declaration = Declaration { place: place.clone(), dumped, enabled: self.enabled };
+        let declaration = Declaration { location: location.clone(), dumped, enabled: self.enabled };
         self.wiring.declare(name, line.port_count, declaration);
         self.open = Some(index);
-        self.end_of_dump = dumped.then(|| place.clone());
+        self.end_of_dump = dumped.then(|| location.clone());
         Ok(())
     }
 
@@ -161,7 +160,7 @@ impl Records {
     }
 
     /// Takes the open node's exact description, unless someone has edited the visible one.
-    pub(super) fn refine(&self, builder: &mut Builder, exact: NodeDescription) {
+    pub(super) fn set_exact_description(&self, builder: &mut Builder, exact: NodeDescription) {
         if let Some(node) = self.open.map(|index| &mut builder.nodes[index])
             && dumped_description(&exact).as_bytes() == node.description().text()
         {
@@ -173,18 +172,18 @@ impl Records {
         &mut self,
         builder: &mut Builder,
         line: PortLine<'_>,
-        place: &Place,
+        location: &Location,
         ended: bool,
     ) -> Result<()> {
         let port = self.open_port(builder, line.number)?;
         let peer = Name::new(&self.module, line.peer);
         let printed = line.details.rate.is_printed();
         if !ended && !printed && self.has_printed_rates && peer.is_id() {
-            return Err(place.error("the file is cut off: its last line ends before the rate"));
+            return Err(location.error("the file is cut off: its last line ends before the rate"));
         }
         self.has_printed_rates |= printed;
         if let Some(end) = &mut self.end_of_dump {
-            end.line = place.line;
+            end.line = location.line;
         }
         if let Some(guid) = line.guid {
             builder.set_port_guid(port, guid)?;
@@ -192,7 +191,7 @@ impl Records {
         if let Some(address) = line.details.address.filter(|_| !is_on_switch(builder, port)) {
             builder.set_port_lid(port, address.lid, address.lmc);
         }
-        self.wiring.state(port, peer, &line, place)
+        self.wiring.add_port(port, peer, &line, location)
     }
 
     pub(super) fn add_alias(&mut self, builder: &Builder, line: &AliasLine<'_>) -> Result<()> {
@@ -218,11 +217,11 @@ impl Records {
         Ok(self.wiring.into_names())
     }
 
-    /// Finds the cuts that leave no link dangling. They fall in a dump's first record or among its
-    /// switches, which come before the hosts.
-    fn check_complete(&self, builder: &mut Builder, end: &Place) -> Result<()> {
-        if let Some(place) = self.unused_setting() {
-            return Err(place.error("the file is cut off: no node follows this line"));
+    /// Detects a truncated dump in which every link still has both ends. Such a dump ends in its
+    /// first record or among the switches, which ibnetdiscover prints before the hosts.
+    fn check_complete(&self, builder: &mut Builder, end: &Location) -> Result<()> {
+        if let Some(location) = self.unused_setting() {
+            return Err(location.error("the file is cut off: no node follows this line"));
         }
         let nodes = &builder.nodes;
         let is_linked = nodes.iter().any(|node| node.cables().next().is_some());
@@ -235,7 +234,7 @@ impl Records {
             None if !is_linked || nodes.iter().all(Node::is_switch) => {
                 Err(end.error("the file is cut off: it ends before any host is linked"))
             }
-            Some(_) if self.is_ours || !ends_in_switch => Ok(()),
+            Some(_) if self.is_generated || !ends_in_switch => Ok(()),
             Some(_) if !is_linked => {
                 Err(end.error("the file is cut off before the switch's links"))
             }
@@ -257,12 +256,12 @@ fn is_on_switch(builder: &Builder, port: PortId) -> bool {
 pub(super) fn fit_description(
     builder: &mut Builder,
     text: &[u8],
-    place: &Place,
+    location: &Location,
 ) -> NodeDescription {
     const LENGTH: usize = NodeDescription::LEN;
     NodeDescription::new(text).unwrap_or_else(|| {
         let message = || format!("the description \"{}\" is cut to {LENGTH} bytes", excerpt(text));
-        builder.warnings.add(Some(place), message);
+        builder.warnings.add(Some(location), message);
         let boundary = |text: &str| (0..=LENGTH).rfind(|&end| text.is_char_boundary(end));
         let end = str::from_utf8(text).ok().and_then(boundary).unwrap_or(LENGTH);
         NodeDescription::new(&text[..end]).unwrap_or_default()

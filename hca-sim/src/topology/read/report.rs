@@ -8,21 +8,20 @@ use std::collections::hash_map::Entry;
 
 use mad_core::wire::{Guid, NodeType};
 
-use super::Result;
 use super::records::fit_description;
-use super::report_syntax::{End, Row, Visit};
+use super::report_syntax::{DrPath, End, Row};
 use super::wiring::link;
-use crate::topology::error::Place;
+use crate::topology::error::{Location, Result};
 use crate::topology::limits::MAX_PORTS;
 use crate::topology::text::excerpt;
 use crate::topology::{Builder, Node, PortId};
 
 #[derive(Default)]
 pub(super) struct Report {
-    rows: Vec<(Row, Place)>,
+    rows: Vec<(Row, Location)>,
     /// By port GUID and port number.
     row_of: HashMap<(Guid, u8), usize>,
-    visits: Vec<(Visit, Place)>,
+    dr_paths: Vec<(DrPath, Location)>,
 }
 
 /// What makes rows those of one node.
@@ -30,7 +29,7 @@ pub(super) struct Report {
 enum Identity<'a> {
     NodeGuid(Guid),
     /// Port GUID less port number, and description: how the ports of one card usually look.
-    Likeness(u64, &'a [u8]),
+    BaseGuid(u64, &'a [u8]),
 }
 
 /// The rows of one node.
@@ -46,22 +45,22 @@ impl Report {
         !self.rows.is_empty()
     }
 
-    pub(super) fn last_visit(&self) -> Option<&Place> {
-        self.visits.last().map(|(_, place)| place)
+    pub(super) fn last_dr_path(&self) -> Option<&Location> {
+        self.dr_paths.last().map(|(_, location)| location)
     }
 
-    pub(super) fn add_row(&mut self, row: Row, place: &Place) -> Result<()> {
-        check_room(self.rows.len(), place)?;
+    pub(super) fn add_row(&mut self, row: Row, location: &Location) -> Result<()> {
+        check_room(self.rows.len(), location)?;
         match self.row_of.entry((row.near.guid, row.near.number)) {
             Entry::Vacant(entry) => {
                 entry.insert(self.rows.len());
-                self.rows.push((row, place.clone()));
+                self.rows.push((row, location.clone()));
             }
             Entry::Occupied(entry) => {
-                let (first, first_place) = &self.rows[*entry.get()];
+                let (first, first_location) = &self.rows[*entry.get()];
                 if *first != row {
-                    return Err(place.error(format!(
-                        "duplicate GUID: {} is listed differently at {first_place}",
+                    return Err(location.error(format!(
+                        "duplicate GUID: {} is listed differently at {first_location}",
                         label(row.near)
                     )));
                 }
@@ -70,13 +69,13 @@ impl Report {
         Ok(())
     }
 
-    pub(super) fn add_visit(&mut self, visit: Visit, place: &Place) -> Result<()> {
-        check_room(self.visits.len(), place)?;
-        self.visits.push((visit, place.clone()));
+    pub(super) fn add_dr_path(&mut self, dr_path: DrPath, location: &Location) -> Result<()> {
+        check_room(self.dr_paths.len(), location)?;
+        self.dr_paths.push((dr_path, location.clone()));
         Ok(())
     }
 
-    pub(super) fn finish(&self, builder: &mut Builder, file: &Place) -> Result<()> {
+    pub(super) fn finish(&self, builder: &mut Builder, file: &Location) -> Result<()> {
         let reverses = (0..self.rows.len()).map(|row| self.reverse(row));
         let reverses = reverses.collect::<Result<Vec<_>>>()?;
         self.check_last_switch()?;
@@ -84,19 +83,19 @@ impl Report {
         let (groups, node_of) = self.group(&reverses, &node_guids)?;
 
         for group in groups {
-            let (row, place) = &self.rows[group.first_row];
-            let description = fit_description(builder, group.description, place);
+            let (row, location) = &self.rows[group.first_row];
+            let description = fit_description(builder, group.description, location);
             let node = Node::new(row.near.kind, group.guid, group.port_count);
-            builder.add(node.with_description(description)).map_err(|error| error.at(place))?;
+            builder.add(node.with_description(description)).map_err(|error| error.at(location))?;
         }
         let port_of = |row: usize| PortId::new(node_of[row], self.rows[row].0.near.number);
-        for (index, (row, place)) in self.rows.iter().enumerate() {
+        for (index, (row, location)) in self.rows.iter().enumerate() {
             let port = port_of(index);
-            builder.set_port(port, row.near.guid, row.near.lid, 0).map_err(|e| e.at(place))?;
+            builder.set_port(port, row.near.guid, row.near.lid, 0).map_err(|e| e.at(location))?;
             if let Some(reverse) = reverses[index].filter(|&reverse| index <= reverse) {
                 let rates = [row.rate, self.rows[reverse].0.rate];
-                link(builder, [port, port_of(reverse)], rates, place)
-                    .map_err(|error| error.at(place))?;
+                link(builder, [port, port_of(reverse)], rates, location)
+                    .map_err(|error| error.at(location))?;
             }
         }
 
@@ -112,16 +111,17 @@ impl Report {
 
     /// The row of the link's other end.
     fn reverse(&self, index: usize) -> Result<Option<usize>> {
-        let (row, place) = &self.rows[index];
+        let (row, location) = &self.rows[index];
         let Some(far) = row.far else { return Ok(None) };
         let reverse = *self.row_of.get(&(far.guid, far.number)).ok_or_else(|| {
-            place
+            location
                 .error(format!("{} has no row; the file is cut off or has lost a line", label(far)))
         })?;
-        let (other, other_place) = &self.rows[reverse];
+        let (other, other_location) = &self.rows[reverse];
         if other.near != far || other.far != Some(row.near) {
-            let cause = format!("this link contradicts the row of {} at {other_place}", label(far));
-            return Err(place.error(cause));
+            let cause =
+                format!("this link contradicts the row of {} at {other_location}", label(far));
+            return Err(location.error(cause));
         }
         Ok(Some(reverse))
     }
@@ -129,10 +129,10 @@ impl Report {
     /// A switch's rows count down to port 1, whether its ports are linked or not.
     fn check_last_switch(&self) -> Result<()> {
         match self.rows.last() {
-            Some((Row { near, .. }, place))
+            Some((Row { near, .. }, location))
                 if near.kind == NodeType::SWITCH && !self.row_of.contains_key(&(near.guid, 1)) =>
             {
-                Err(place.error(format!("the file is cut off after {}", label(*near))))
+                Err(location.error(format!("the file is cut off after {}", label(*near))))
             }
             _ => Ok(()),
         }
@@ -141,7 +141,8 @@ impl Report {
     /// The node GUID for each port GUID that a route leads to.
     fn follow_routes(&self) -> Result<HashMap<Guid, Guid>> {
         let mut node_guids = HashMap::new();
-        let Some((origin, _)) = self.visits.iter().find(|(visit, _)| visit.path.is_empty()) else {
+        let Some((origin, _)) = self.dr_paths.iter().find(|(dr_path, _)| dr_path.path.is_empty())
+        else {
             return Ok(node_guids);
         };
         let kinds: HashMap<Guid, NodeType> =
@@ -156,31 +157,33 @@ impl Report {
         let likely_origin = find_origin(&node_guids).map(|end| end.guid);
 
         let mut reached: HashMap<&[u8], Guid> = HashMap::new();
-        for (visit, place) in &self.visits {
+        for (dr_path, location) in &self.dr_paths {
             // Nearly every switch has its node GUID as its port GUID.
-            let is_listed_switch = visit.kind == NodeType::SWITCH
-                && kinds.get(&visit.node_guid) == Some(&NodeType::SWITCH);
-            let port_guid = match visit.path.split_last() {
-                _ if is_listed_switch => Some(visit.node_guid),
+            let is_listed_switch = dr_path.kind == NodeType::SWITCH
+                && kinds.get(&dr_path.node_guid) == Some(&NodeType::SWITCH);
+            let port_guid = match dr_path.path.split_last() {
+                _ if is_listed_switch => Some(dr_path.node_guid),
                 None => likely_origin,
                 Some((&exit, before)) => reached
                     .get(before)
                     .and_then(|&guid| self.rows[*self.row_of.get(&(guid, exit))?].0.far)
-                    .filter(|far| far.kind == visit.kind)
-                    .filter(|far| far.kind == NodeType::SWITCH || far.number == visit.number)
+                    .filter(|far| far.kind == dr_path.kind)
+                    .filter(|far| far.kind == NodeType::SWITCH || far.number == dr_path.number)
                     .map(|far| far.guid),
             };
-            let guid = visit.node_guid;
+            let guid = dr_path.node_guid;
             let port_guid = port_guid.ok_or_else(|| {
-                place.error(format!(
+                location.error(format!(
                     "no row leads to node {guid} by this route; is the file cut off?"
                 ))
             })?;
-            reached.insert(&visit.path, port_guid);
-            if (is_listed_switch || !visit.path.is_empty())
+            reached.insert(&dr_path.path, port_guid);
+            if (is_listed_switch || !dr_path.path.is_empty())
                 && let Some(other) = node_guids.insert(port_guid, guid).filter(|&old| old != guid)
             {
-                return Err(place.error(format!("port {port_guid} is on both {other} and {guid}")));
+                return Err(
+                    location.error(format!("port {port_guid} is on both {other} and {guid}"))
+                );
             }
         }
         if let Some(end) = find_origin(&node_guids) {
@@ -198,18 +201,18 @@ impl Report {
         let mut groups: Vec<Group<'_>> = Vec::new();
         let mut group_of = HashMap::new();
         let mut node_of = Vec::with_capacity(self.rows.len());
-        for (index, (row, place)) in self.rows.iter().enumerate() {
+        for (index, (row, location)) in self.rows.iter().enumerate() {
             let description = match reverses[index].map(|reverse| &self.rows[reverse]) {
                 None => &row.descriptions,
                 Some((reverse, other)) => row.description(reverse).ok_or_else(|| {
-                    place.error(format!("the descriptions differ from those at {other}"))
+                    location.error(format!("the descriptions differ from those at {other}"))
                 })?,
             };
             let End { kind, guid, number, .. } = row.near;
             let known =
                 node_guids.get(&guid).copied().or((kind == NodeType::SWITCH).then_some(guid));
             let identity = known.map_or(
-                Identity::Likeness(guid.get().wrapping_sub(number.into()), description),
+                Identity::BaseGuid(guid.get().wrapping_sub(number.into()), description),
                 Identity::NodeGuid,
             );
             let guid = known.unwrap_or(guid);
@@ -220,7 +223,7 @@ impl Report {
 
             let group = &mut groups[node];
             if group.description != description {
-                return Err(place.error(format!(
+                return Err(location.error(format!(
                     "duplicate GUID {guid}: \"{}\" has it here, and \"{}\" at {}",
                     excerpt(description),
                     excerpt(group.description),
@@ -239,9 +242,9 @@ fn label(end: End) -> String {
     format!("port {} of {} {}", end.number, end.kind, end.guid)
 }
 
-fn check_room(count: usize, place: &Place) -> Result<()> {
+fn check_room(count: usize, location: &Location) -> Result<()> {
     if count == MAX_PORTS {
-        return Err(place.error(format!("more than the limit of {MAX_PORTS} ports")));
+        return Err(location.error(format!("more than the limit of {MAX_PORTS} ports")));
     }
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! Reads the rows of `ibnetdiscover -p` and the progress lines of `ibnetdiscover -s`.
 
+use bstr::ByteSlice;
 use mad_core::wire::{Guid, Lid, NodeType};
 
-use super::Result;
-use super::cursor::{Cursor, position, replace};
+use super::cursor::{Cursor, PORT_NUMBER};
 use super::port_rate::PortRate;
-use super::syntax::PORT_NUMBER;
-use crate::topology::TopologyError;
+use crate::topology::error::{Result, TopologyError};
 use crate::topology::limits::MAX_NAME_BYTES;
 
 /// What stands between the two descriptions in a row.
@@ -46,7 +45,7 @@ impl Row {
 }
 
 /// `DR path slid 0; dlid 0; 0,1,7 -> new Switch {guid} portnum 0 ...`
-pub(super) struct Visit {
+pub(super) struct DrPath {
     /// The ports by which the route leaves each node.
     pub(super) path: Vec<u8>,
     pub(super) kind: NodeType,
@@ -73,9 +72,9 @@ pub(super) fn row(mut cursor: Cursor<'_>) -> Result<Row> {
     let mut text = cursor.rest().to_vec();
     if !text.starts_with(b"'") {
         for (curly, plain) in [("\u{2018}", b'\''), ("\u{2019}", b'\''), ("\u{2032}", b'\'')] {
-            text = replace(&text, curly.as_bytes(), plain);
+            text = text.replace(curly, [plain]);
         }
-        text = replace(&text, "\u{2013}".as_bytes(), b'-');
+        text = text.replace("\u{2013}", "-");
     }
     let inside = text.strip_prefix(b"'").ok_or_else(|| cursor.expected("a quoted description"))?;
     let closing = inside.iter().rposition(|&byte| byte == b'\'');
@@ -93,8 +92,8 @@ pub(super) fn row(mut cursor: Cursor<'_>) -> Result<Row> {
         let cause = format!("a description is longer than the limit of {MAX_NAME_BYTES} bytes");
         return Err(TopologyError::new(cause));
     }
-    if is_linked && position(&descriptions, SEPARATOR).is_none() {
-        descriptions = replace(&descriptions, "\u{a0}".as_bytes(), b' ');
+    if is_linked && !descriptions.contains_str(SEPARATOR) {
+        descriptions = descriptions.replace("\u{a0}", " ");
     }
     Ok(Row { near, rate, far, descriptions })
 }
@@ -113,7 +112,7 @@ fn end(cursor: &mut Cursor<'_>) -> Result<End> {
 }
 
 /// The cursor is after `DR path`.
-pub(super) fn visit(mut cursor: Cursor<'_>) -> Result<Visit> {
+pub(super) fn dr_path(mut cursor: Cursor<'_>) -> Result<DrPath> {
     for label in ["slid", "dlid"] {
         if cursor.eat(label) {
             cursor.decimal::<u16>("a LID")?;
@@ -144,5 +143,5 @@ pub(super) fn visit(mut cursor: Cursor<'_>) -> Result<Visit> {
     cursor.expect("portnum")?;
     let number = cursor.decimal(PORT_NUMBER)?;
     cursor.expect("lid")?;
-    Ok(Visit { path, kind, node_guid, number })
+    Ok(DrPath { path, kind, node_guid, number })
 }

@@ -4,19 +4,18 @@ use std::collections::HashMap;
 
 use mad_core::wire::Guid;
 
-use super::Result;
 use super::comment::PortDetails;
 use super::name::Name;
 use super::port_rate::{Enabled, PortRate};
 use super::syntax::PortLine;
-use crate::topology::error::Place;
+use crate::topology::error::{Location, Result};
 use crate::topology::limits::MAX_PORTS;
 use crate::topology::port_table::PortTable;
 use crate::topology::{Builder, PortId, TopologyError};
 
 /// How a node was declared.
 pub(super) struct Declaration {
-    pub(super) place: Place,
+    pub(super) location: Location,
     /// Whether ibnetdiscover wrote it, and so listed all its links.
     pub(super) dumped: bool,
     pub(super) enabled: Enabled,
@@ -24,17 +23,17 @@ pub(super) struct Declaration {
 
 /// What a port's line says of its link.
 #[derive(PartialEq)]
-struct Claim {
+struct LinkEnd {
     peer: Name,
     peer_number: Option<u8>,
     peer_guid: Option<Guid>,
     details: PortDetails,
 }
 
-struct Statement {
+struct PortRecord {
     port: PortId,
-    claim: Claim,
-    place: Place,
+    end: LinkEnd,
+    location: Location,
 }
 
 #[derive(Default)]
@@ -43,20 +42,20 @@ pub(super) struct Wiring {
     declarations: Vec<Declaration>,
     names: HashMap<Name, usize>,
     aliases: HashMap<Name, (PortId, PortRate)>,
-    statements: Vec<Statement>,
-    statement_of: PortTable<Option<usize>>,
+    records: Vec<PortRecord>,
+    record_of: PortTable<Option<usize>>,
 }
 
 impl Wiring {
     pub(super) fn check_unused(&self, name: &Name) -> Result<()> {
         self.names.get(name).map_or(Ok(()), |&index| {
-            let first = &self.declarations[index].place;
+            let first = &self.declarations[index].location;
             Err(TopologyError::new(format!("duplicate node {name}, first declared at {first}")))
         })
     }
 
     pub(super) fn declare(&mut self, name: Name, port_count: u8, declaration: Declaration) {
-        self.statement_of.add_node(port_count);
+        self.record_of.add_node(port_count);
         self.names.insert(name, self.declarations.len());
         self.declarations.push(declaration);
     }
@@ -72,24 +71,24 @@ impl Wiring {
         Ok(())
     }
 
-    pub(super) fn state(
+    pub(super) fn add_port(
         &mut self,
         port: PortId,
         peer: Name,
         line: &PortLine<'_>,
-        place: &Place,
+        location: &Location,
     ) -> Result<()> {
         let PortLine { peer_number, peer_guid, details, .. } = *line;
-        let claim = Claim { peer, peer_number, peer_guid, details };
-        match self.statement_of[port].map(|index| &self.statements[index]) {
+        let end = LinkEnd { peer, peer_number, peer_guid, details };
+        match self.record_of[port].map(|index| &self.records[index]) {
             None => {
-                self.statement_of[port] = Some(self.statements.len());
-                self.statements.push(Statement { port, claim, place: place.clone() });
+                self.record_of[port] = Some(self.records.len());
+                self.records.push(PortRecord { port, end, location: location.clone() });
             }
-            Some(first) if first.claim != claim => {
-                let (number, first) = (port.number(), &first.place);
+            Some(first) if first.end != end => {
+                let (number, first) = (port.number(), &first.location);
                 let cause = format!("port {number} is listed twice, and differently at {first}");
-                return Err(place.error(cause));
+                return Err(location.error(cause));
             }
             Some(_) => {}
         }
@@ -97,18 +96,18 @@ impl Wiring {
     }
 
     pub(super) fn connect(&self, builder: &mut Builder) -> Result<()> {
-        self.statements.iter().try_for_each(|statement| {
-            self.connect_one(builder, statement).map_err(|error| error.at(&statement.place))
+        self.records.iter().try_for_each(|record| {
+            self.connect_one(builder, record).map_err(|error| error.at(&record.location))
         })
     }
 
-    fn connect_one(&self, builder: &mut Builder, near: &Statement) -> Result<()> {
-        let (peer, alias_rate) = self.resolve(&near.claim)?;
+    fn connect_one(&self, builder: &mut Builder, near: &PortRecord) -> Result<()> {
+        let (peer, alias_rate) = self.resolve(&near.end)?;
         let peer_lid = builder.port(peer)?.lid();
-        let far = self.statement_of[peer].map(|index| &self.statements[index]);
-        let details = near.claim.details;
+        let far = self.record_of[peer].map(|index| &self.records[index]);
+        let details = near.end.details;
 
-        let names_by_id = near.claim.peer.is_id();
+        let names_by_id = near.end.peer.is_id();
         let is_dump =
             self.declarations[peer.node()].dumped || (names_by_id && details.peer_lid.is_some());
         if far.is_none() && is_dump && peer.number() != 0 {
@@ -117,29 +116,29 @@ impl Wiring {
                 builder.label(peer)
             )));
         }
-        if let Some(guid) = near.claim.peer_guid {
+        if let Some(guid) = near.end.peer_guid {
             builder.set_port_guid(peer, guid)?;
         }
 
         if builder.port(near.port)?.peer() != Some(peer) {
-            let far_rate = far.map_or(alias_rate, |far| far.claim.details.rate);
+            let far_rate = far.map_or(alias_rate, |far| far.end.details.rate);
             let rates =
                 [self.with_defaults(near.port, details.rate), self.with_defaults(peer, far_rate)];
-            link(builder, [near.port, peer], rates, &near.place)?;
+            link(builder, [near.port, peer], rates, &near.location)?;
         }
 
         if let Some(lid) = details.peer_lid.filter(|&lid| lid != peer_lid && far.is_some()) {
             let label = builder.label(peer);
-            builder.warnings.add(Some(&near.place), || {
+            builder.warnings.add(Some(&near.location), || {
                 format!("{label} has LID {lid} here and {peer_lid} in its record; using {peer_lid}")
             });
         }
         Ok(())
     }
 
-    /// The port that a claim points at, and the rate on that port's alias line.
-    fn resolve(&self, claim: &Claim) -> Result<(PortId, PortRate)> {
-        let name = &claim.peer;
+    /// The port at the far end, and the rate on that port's alias line.
+    fn resolve(&self, end: &LinkEnd) -> Result<(PortId, PortRate)> {
+        let name = &end.peer;
         if let Some(&alias) = self.aliases.get(name) {
             return Ok(alias);
         }
@@ -151,7 +150,7 @@ impl Wiring {
             };
             TopologyError::new(format!("the peer {name} is not declared; {cause}"))
         })?;
-        Ok((PortId::new(*node, claim.peer_number.unwrap_or(1)), PortRate::default()))
+        Ok((PortId::new(*node, end.peer_number.unwrap_or(1)), PortRate::default()))
     }
 
     fn with_defaults(&self, port: PortId, rate: PortRate) -> PortRate {
@@ -163,31 +162,31 @@ impl Wiring {
         }
     }
 
-    /// The names that are more than a node's id.
+    /// The nodes' names, other than ids.
     pub(super) fn into_names(self) -> Vec<(Vec<u8>, usize)> {
-        let texts =
-            self.names.iter().filter_map(|(name, &index)| Some((name.text()?.into(), index)));
-        let mut names: Vec<_> = texts.collect();
-        names.sort_by_key(|&(_, index)| index);
-        names
+        self.names.iter().filter_map(|(name, &index)| Some((name.text()?.into(), index))).collect()
     }
 }
 
-/// Links two ports at the rate that they settle on.
+/// Links two ports at the rate that they negotiate.
 pub(super) fn link(
     builder: &mut Builder,
     [a, b]: [PortId; 2],
     [near, far]: [PortRate; 2],
-    place: &Place,
+    location: &Location,
 ) -> Result<()> {
-    let rate = near.settle(far);
+    let rate = near.negotiate(far);
     builder.link(a, b, rate)?;
 
-    if near.facing(far) != far.facing(near) {
-        builder.warn_of_rates([(a, near.facing(far)), (b, far.facing(near))], rate, Some(place));
+    if near.or_from(far) != far.or_from(near) {
+        builder.warn_of_rates(
+            [(a, near.or_from(far)), (b, far.or_from(near))],
+            rate,
+            Some(location),
+        );
     } else if near.is_unknown() || far.is_unknown() {
         let message = || format!("ibnetdiscover did not know this link's rate; using {rate}");
-        builder.warnings.add(Some(place), message);
+        builder.warnings.add(Some(location), message);
     }
     Ok(())
 }
