@@ -10,7 +10,7 @@ use hca_sim::topology::{Format, Topology};
 
 use crate::output::{print, report};
 use crate::signals::{Forwarder, Interrupted};
-use crate::{control, ctl, demo, discover, exec, guest, places, serve, simulation};
+use crate::{control, ctl, demo, discover, exec, guest, paths, serve, simulation};
 
 const EXIT_STATUS: &str =
     "The exit status is 0 for success, 1 for a failure and 2 for a wrong call.
@@ -62,26 +62,26 @@ enum Command {
         #[command(flatten)]
         fabric: serve::Options,
         #[command(flatten)]
-        socket: places::Socket,
+        socket: paths::Socket,
     },
     /// Become a command that is attached to a node of a served fabric
     Exec {
         #[command(flatten)]
-        socket: places::Socket,
+        socket: paths::Socket,
         #[command(flatten)]
         program: exec::Program,
     },
     /// Become a QEMU whose guest has a node of a served fabric as its Tavor PCI card
     Guest {
         #[command(flatten)]
-        socket: places::Socket,
+        socket: paths::Socket,
         #[command(flatten)]
         guest: guest::Options,
     },
     /// Change a served fabric, or read its statistics
     Ctl {
         #[command(flatten)]
-        socket: places::Socket,
+        socket: paths::Socket,
         #[command(subcommand)]
         control: control::Control,
     },

@@ -8,8 +8,8 @@ use hca_sim::{Aim, Fabric, Fault};
 use mad_core::driver::PortCounter;
 use mad_core::wire::NodeType;
 
-/// An ibsim file's `MODULE#NAME`.
-const LONGEST_NAME: usize = 511;
+/// The length of the longest `MODULE#NAME` of an ibsim file.
+const MAX_NAME_LEN: usize = 511;
 
 /// The server parses the words of a request with the same rules as the command line.
 #[derive(Parser)]
@@ -69,14 +69,14 @@ pub(crate) fn fraction(text: &str) -> Result<f64, String> {
     fraction.ok_or_else(|| "a rate is a fraction from 0 to 1, such as 0.05 for 5%".into())
 }
 
-/// The link takes an empty name for the first host, and an unset shell variable must not mean that.
+/// To the server an empty name is the first host, which an unset shell variable must not select.
 pub(crate) fn node_name(text: &str) -> Result<String> {
     ensure!(!text.is_empty(), "expected a node's description, id or GUID");
     node_name_or_none(text)
 }
 
 pub(crate) fn node_name_or_none(text: &str) -> Result<String> {
-    ensure!(text.len() <= LONGEST_NAME, "a node's name has at most {LONGEST_NAME} bytes");
+    ensure!(text.len() <= MAX_NAME_LEN, "a node's name has at most {MAX_NAME_LEN} bytes");
     Ok(text.into())
 }
 

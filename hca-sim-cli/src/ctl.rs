@@ -5,21 +5,22 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use crate::control::Control;
-use crate::link;
-use crate::places::Socket;
+use crate::ipc;
+use crate::output::print;
+use crate::paths::Socket;
 
 pub(crate) fn send(socket: &Socket, control: &Control) -> Result<()> {
     let words = words(control);
     let fields: Vec<&str> =
         std::iter::once("ctl").chain(words.iter().map(String::as_str)).collect();
-    let result = link::ask(&socket.path()?, &fields)?;
+    let result = ipc::request(&socket.path()?, &fields)?;
     if result.is_empty() {
         return Ok(());
     }
     let counts: BTreeMap<String, u64> =
         serde_json::from_str(&result).context("the server's answer cannot be read")?;
     let json = serde_json::to_string_pretty(&counts)?;
-    crate::output::print(|output| writeln!(output, "{json}"))
+    print(|output| writeln!(output, "{json}"))
 }
 
 fn words(control: &Control) -> Vec<String> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use hca_sim::topology::Format;
 
+use crate::output::{print, report, warning};
 use crate::signals;
 use crate::simulation::{Options, Simulation};
 
@@ -25,12 +26,12 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
         return finished.and(Err(interrupted.into()));
     }
     let discovery = discovery.context("the discovery could not start")?;
-    crate::output::print(|output| discovery.topology().write(format, output))?;
+    print(|output| discovery.topology().write(format, output))?;
     finished?;
 
     let (found, problems) = (discovery.topology().nodes(), discovery.problems());
     for problem in problems.iter().take(MAX_PROBLEMS_SHOWN) {
-        crate::output::report(format_args!("hca-sim: {problem}"));
+        report(format_args!("hca-sim: {problem}"));
     }
     ensure!(
         problems.is_empty(),
@@ -39,11 +40,11 @@ pub(crate) fn run(file: &Path, format: Format, options: &Options) -> Result<()> 
         problems.len()
     );
     if found.len() < nodes_in_file {
-        crate::output::report(format_args!(
-            "hca-sim: warning: no route from \"{}\" reaches {} of the file's {nodes_in_file} nodes",
+        warning!(
+            "no route from \"{}\" reaches {} of the file's {nodes_in_file} nodes",
             found[0].description(),
             nodes_in_file - found.len()
-        ));
+        );
     }
     Ok(())
 }

@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 
 use crate::control::node_name_or_none;
-use crate::link::{self, NODE_VARIABLE, SOCKET_VARIABLE};
-use crate::places::{self, Socket};
+use crate::ipc::{self, NODE_VARIABLE, SOCKET_VARIABLE};
+use crate::paths::{self, Socket};
 
 #[derive(Args)]
 pub(crate) struct Program {
@@ -32,11 +32,11 @@ impl Program {
 
     /// The command, attached to the node with this id. The stand-in is put below `files`.
     pub(crate) fn attached(&self, socket: &Path, node_id: &str, files: &Path) -> Result<Command> {
-        let directory = places::install_library(files)?;
+        let directory = paths::install_library(files)?;
         let mut command = Command::new(&self.command[0]);
         for (variable, mut list) in [
             // The loader looks in a program's DT_RPATH before it looks in LD_LIBRARY_PATH.
-            ("LD_PRELOAD", places::preload_entry(&directory)?),
+            ("LD_PRELOAD", paths::preload_entry(&directory)?),
             ("LD_LIBRARY_PATH", directory.into()),
             // AddressSanitizer refuses to follow a preloaded library. Ours replaces nothing of libc.
             ("ASAN_OPTIONS", "verify_asan_link_order=0".into()),
@@ -71,7 +71,7 @@ impl Program {
 /// Returns only if it fails.
 pub(crate) fn exec(socket: &Socket, program: &Program) -> Result<()> {
     let socket = socket.path()?;
-    let node_id = link::ask(&socket, &["node", program.node()])?;
-    let error = program.attached(&socket, &node_id, &places::user_directory()?)?.exec();
+    let node_id = ipc::request(&socket, &["node", program.node()])?;
+    let error = program.attached(&socket, &node_id, &paths::user_directory()?)?.exec();
     Err(program.cannot_start(&error))
 }

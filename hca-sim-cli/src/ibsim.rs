@@ -5,6 +5,7 @@ use hca_sim::Fabric;
 use mad_core::wire::Lid;
 
 use crate::control::{Control, Target, counter_named};
+use crate::output::warning;
 
 pub(crate) fn apply_do_lines(fabric: &mut Fabric) -> Result<()> {
     for command in fabric.topology().commands().to_vec() {
@@ -16,10 +17,7 @@ pub(crate) fn apply_do_lines(fabric: &mut Fabric) -> Result<()> {
             )
         };
         if !apply(fabric, command.text()).with_context(shown)? {
-            crate::output::report(format_args!(
-                "hca-sim: warning: {} has no counterpart here, and is not applied",
-                shown()
-            ));
+            warning!("{} has no counterpart here, and is not applied", shown());
         }
     }
     Ok(())

@@ -53,6 +53,14 @@ pub(crate) fn report(message: impl Display) {
     }
 }
 
+/// [`report`] for something that does not end the program.
+macro_rules! warning {
+    ($($text:tt)*) => {
+        $crate::output::report(format_args!("hca-sim: warning: {}", format_args!($($text)*)))
+    };
+}
+pub(crate) use warning;
+
 /// Writes results to standard output. A reader that has seen enough, as `head` has, is no failure.
 pub(crate) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let mut output = BufWriter::new(Interruptible(io::stdout()));

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{FlockOperation, OFlags};
 use rustix::io::Errno;
 
-use crate::output::{Interruptible, report};
+use crate::output::{Interruptible, warning};
 use crate::signals;
 
 /// The same for every name of a file.
@@ -144,10 +144,7 @@ impl Write for CaptureWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let file = self.0.take().ok_or(io::ErrorKind::BrokenPipe)?;
         file.write(bytes).inspect_err(|error| {
-            report(format_args!(
-                "hca-sim: warning: {}: {error}; the capture ends here",
-                file.cannot_write()
-            ));
+            warning!("{}: {error}; the capture ends here", file.cannot_write());
         })?;
         self.0 = Some(file);
         Ok(bytes.len())

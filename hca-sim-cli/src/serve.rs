@@ -12,8 +12,8 @@ use signal_hook::consts::SIGCHLD;
 
 use crate::control::find_node;
 use crate::exec::Program;
-use crate::output::{print, report};
-use crate::places::{self, Socket};
+use crate::output::{print, warning};
+use crate::paths::{self, Socket};
 use crate::server::{Listener, Server};
 use crate::signals::{self, Forwarder};
 use crate::simulation::{self, Simulation};
@@ -57,7 +57,7 @@ impl Options {
             let outcome = simulation.fabric.bring_up();
             simulation.hide_progress();
             if let (Err(error), None) = (outcome, signals::received()) {
-                report(format_args!("hca-sim: warning: the subnet is not wholly up: {error}"));
+                warning!("the subnet is not wholly up: {error}");
             }
         }
         let commit = simulation.committer();
@@ -78,7 +78,7 @@ impl Options {
 
 pub(crate) fn serve(options: &Options, socket: &Socket) -> Result<()> {
     let topology = options.simulation.load(&options.file)?;
-    let (socket, files) = (socket.path()?, places::scratch_directory()?);
+    let (socket, files) = (socket.path()?, paths::scratch_directory()?);
     let nodes = topology.nodes().len();
     let work = |server: &mut Server<'_>, ()| {
         print(|output| writeln!(output, "ready: {nodes} nodes at {}", socket.display()))?;
@@ -93,7 +93,7 @@ pub(crate) fn run(options: &Options, program: &Program) -> Result<ExitCode> {
         // Report a misspelt name before the bring-up, which is long on a large subnet.
         topology.find(program.node())?;
     }
-    let files = places::scratch_directory()?;
+    let files = paths::scratch_directory()?;
     let socket = files.path().join("socket");
     let start = |server: &mut Server<'_>| {
         let fabric: &Fabric = server.fabric();

@@ -14,6 +14,7 @@ use mad_core::Instant;
 use rustix::pipe::PIPE_BUF;
 
 use crate::control::fraction;
+use crate::output::{report, warning};
 use crate::output_file::{CaptureWriter, FileId, OutputFile};
 use crate::signals;
 
@@ -75,7 +76,7 @@ impl Options {
             );
         }
         for warning in topology.warnings() {
-            crate::output::report(format_args!("hca-sim: warning: {warning}"));
+            warning!("{warning}");
         }
         // Only now, so that a signal still ends a wait for the input.
         signals::defer()?;
@@ -129,7 +130,7 @@ impl<'a> Simulation<'a> {
         if options.verbose {
             fabric.on_packet(move |time, from, packet| {
                 if packet.mad().is_some() {
-                    crate::output::report(format_args!(
+                    report(format_args!(
                         "{}  {}[{}]  {packet}",
                         timestamp(time),
                         names[from.node()],

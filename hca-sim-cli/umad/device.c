@@ -22,7 +22,7 @@ static int read_device(const char *name, struct device_info *device)
 
 	if (name && strcmp(name, DEVICE_NAME))
 		return fail(ENODEV);
-	result = server_ask_about(-1, "device", 0, reply, NULL);
+	result = server_request_port(-1, "device", 0, reply, NULL);
 	if (result)
 		return result;
 	*device = (struct device_info){ .name = DEVICE_NAME, .hardware = "0" };
@@ -45,7 +45,7 @@ static int first_port(const struct device_info *device)
 static int read_port(int number, struct port_info *port)
 {
 	char reply[REPLY_LEN], *rest;
-	int length, result = server_ask_about(-1, "port", number, reply, NULL);
+	int length, result = server_request_port(-1, "port", number, reply, NULL);
 
 	if (result)
 		return result;
@@ -154,7 +154,7 @@ int umad_get_issm_path(const char *name, int number, char *path, int room)
 	int result;
 
 	number = choose_port(name, number);
-	result = number < 0 ? number : server_ask_about(-1, "issm", number, reply, NULL);
+	result = number < 0 ? number : server_request_port(-1, "issm", number, reply, NULL);
 	if (result)
 		return result;
 	return room > 0 && snprintf(path, room, "%s", reply) < room ? 0 : fail(ENAMETOOLONG);

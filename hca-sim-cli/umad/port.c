@@ -15,8 +15,8 @@
 enum {
 	MAD_LEN = 256,
 	/* As far as the end of the RMPP header, as Linux demands. */
-	SHORTEST_SEND = 36,
-	LONGEST_SEND = 256 << 20,
+	MIN_SEND_LEN = 36,
+	MAX_SEND_LEN = 256 << 20,
 	OPENIB_OUI = 0x001405,
 	/* Policy: enough for a program to notice that the server has gone, and to tidy up. */
 	PROMPT_FAILURES = 16,
@@ -24,17 +24,17 @@ enum {
 
 struct port {
 	struct port *next;
-	/* The table, and each call in progress. */
+	/* A reference count: one for the table, and one for each call in progress. */
 	_Atomic unsigned users;
 	int server;
 	/* The port's id. It holds one byte whenever `to_client` is not armed. */
-	int bell;
+	int doorbell;
 	struct rings *rings;
 	/* Also covers requests on `server`, and the two masks of agents. */
 	pthread_mutex_t sending;
 	pthread_mutex_t receiving;
 	uint32_t agents, rmpp_agents;
-	/* The program polls the bell itself, so it must not be left readable for nothing. */
+	/* The program polls the doorbell itself, so it must not be left readable for nothing. */
 	_Atomic bool is_polled;
 	_Atomic bool is_lost;
 	_Atomic unsigned failures;
@@ -44,12 +44,12 @@ struct port {
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct port *table;
 
-static struct port *hold(int id, bool remove)
+static struct port *get_port(int id, bool remove)
 {
 	struct port **place = &table, *port;
 
 	pthread_mutex_lock(&table_lock);
-	while ((port = *place) && port->bell != id)
+	while ((port = *place) && port->doorbell != id)
 		place = &port->next;
 	if (port && remove)
 		*place = port->next;
@@ -59,7 +59,7 @@ static struct port *hold(int id, bool remove)
 	return port;
 }
 
-static void release(void *held)
+static void put_port(void *held)
 {
 	struct port *port = held;
 	int error = errno;
@@ -69,7 +69,7 @@ static void release(void *held)
 	if (port->rings != MAP_FAILED)
 		munmap(port->rings, sizeof(*port->rings));
 	close(port->server);
-	close(port->bell);
+	close(port->doorbell);
 	free(port);
 	errno = error;
 }
@@ -105,15 +105,15 @@ int umad_open_port(const char *device, int number)
 	port->users = 1;
 	port->rings = MAP_FAILED;
 	port->server = server_connect();
-	result = port->server < 0 ? port->server : server_ask_about(port->server, "open", number, reply, fds);
-	port->bell = fds[1];
-	if (!result && port->bell < 0)
+	result = port->server < 0 ? port->server : server_request_port(port->server, "open", number, reply, fds);
+	port->doorbell = fds[1];
+	if (!result && port->doorbell < 0)
 		result = -EMFILE;
 	if (!result)
 		port->rings = mmap(NULL, sizeof(*port->rings), PROT_READ | PROT_WRITE, MAP_SHARED, fds[0], 0);
 	close(fds[0]);
 	if (port->rings == MAP_FAILED) {
-		release(port);
+		put_port(port);
 		return fail(result ? -result : ENOMEM);
 	}
 	pthread_mutex_init(&port->sending, NULL);
@@ -132,7 +132,7 @@ int umad_open_smi_port(const char *device, int number)
 
 int umad_close_port(int id)
 {
-	struct port *port = hold(id, true);
+	struct port *port = get_port(id, true);
 
 	if (!port)
 		return fail(EINVAL);
@@ -141,20 +141,20 @@ int umad_close_port(int id)
 		port->is_lost = true;
 		shutdown(port->server, SHUT_RDWR);
 	}
-	release(port);
+	put_port(port);
 	return 0;
 }
 
 static int add_agent(int id, const struct registration *wanted)
 {
-	struct port *port = hold(id, false);
+	struct port *port = get_port(id, false);
 	char reply[REPLY_LEN];
 	int cancel_state, result;
 
 	if (!port)
 		return fail(EINVAL);
 	cancel_state = lock(&port->sending);
-	result = server_ask(port->server, reply, NULL, "register\t%u\t%u\t%u\t%u\t%u\t%" PRIu64 "\t%" PRIu64,
+	result = server_request(port->server, reply, NULL, "register\t%u\t%u\t%u\t%u\t%u\t%" PRIu64 "\t%" PRIu64,
 			    wanted->class, wanted->class_version, wanted->oui, wanted->rmpp_version,
 			    wanted->flags, wanted->methods[0], wanted->methods[1]);
 	if (!result) {
@@ -164,7 +164,7 @@ static int add_agent(int id, const struct registration *wanted)
 			port->rmpp_agents |= 1u << result;
 	}
 	unlock(&port->sending, cancel_state);
-	release(port);
+	put_port(port);
 	return result;
 }
 
@@ -218,24 +218,24 @@ int umad_register2(int id, struct registration *wanted, uint32_t *agent)
 
 int umad_unregister(int id, int agent)
 {
-	struct port *port = hold(id, false);
+	struct port *port = get_port(id, false);
 	char reply[REPLY_LEN];
 	int cancel_state, result;
 
 	if (!port)
 		return fail(EINVAL);
 	cancel_state = lock(&port->sending);
-	result = server_ask(port->server, reply, NULL, "unregister\t%u", agent);
+	result = server_request(port->server, reply, NULL, "unregister\t%u", agent);
 	if (!result) {
 		port->agents &= ~(1u << agent);
 		port->rmpp_agents &= ~(1u << agent);
 	}
 	unlock(&port->sending, cancel_state);
-	release(port);
+	put_port(port);
 	return result ? -1 : 0;
 }
 
-static int lose(struct port *port)
+static int mark_lost(struct port *port)
 {
 	return atomic_exchange(&port->is_lost, true) ? fail(EIO) : server_lost();
 }
@@ -251,16 +251,16 @@ static int throttle(struct port *port, int result)
 	return result;
 }
 
-static int ring_bell(struct port *port)
+static int ring_doorbell(struct port *port)
 {
-	/* A bell that is too full to take the byte is ringing already. */
-	if (send(port->bell, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN)
-		return lose(port);
+	/* A doorbell that is too full to take the byte is ringing already. */
+	if (send(port->doorbell, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN)
+		return mark_lost(port);
 	return 0;
 }
 
 /* Writes all of it, and has the server empty the ring whenever that is full. */
-static int put(struct port *port, uint64_t *position, const void *from, size_t length)
+static int write_all(struct port *port, uint64_t *position, const void *from, size_t length)
 {
 	struct ring *ring = &port->rings->to_server;
 	char reply[REPLY_LEN];
@@ -268,8 +268,8 @@ static int put(struct port *port, uint64_t *position, const void *from, size_t l
 
 	while ((done += ring_write(ring, position, (const char *)from + done, length - done)) < length) {
 		ring_publish(ring, *position);
-		if (server_ask(port->server, reply, NULL, "flush"))
-			return lose(port);
+		if (server_request(port->server, reply, NULL, "flush"))
+			return mark_lost(port);
 	}
 	return 0;
 }
@@ -282,17 +282,17 @@ static int send_locked(struct port *port, struct header *buffer, int length)
 
 	if (port->is_lost || header.agent >= MAX_AGENTS || !(port->agents >> header.agent & 1))
 		return fail(EIO);
-	if (length < SHORTEST_SEND || length > (port->rmpp_agents >> header.agent & 1 ? LONGEST_SEND : MAD_LEN))
+	if (length < MIN_SEND_LEN || length > (port->rmpp_agents >> header.agent & 1 ? MAX_SEND_LEN : MAD_LEN))
 		return fail(EINVAL);
 	header.length = sizeof(header) + length;
-	if (put(port, &position, &header, sizeof(header)) || put(port, &position, buffer + 1, length))
+	if (write_all(port, &position, &header, sizeof(header)) || write_all(port, &position, buffer + 1, length))
 		return -errno;
-	return ring_publish(ring, position) ? ring_bell(port) : 0;
+	return ring_publish(ring, position) ? ring_doorbell(port) : 0;
 }
 
 int umad_send(int id, int agent, struct header *buffer, int length, int timeout_ms, int retries)
 {
-	struct port *port = hold(id, false);
+	struct port *port = get_port(id, false);
 	int cancel_state, result;
 
 	errno = port ? 0 : EBADF;
@@ -307,32 +307,32 @@ int umad_send(int id, int agent, struct header *buffer, int length, int timeout_
 	result = send_locked(port, buffer, length);
 	pthread_mutex_unlock(&port->sending);
 	throttle(port, result);
-	release(port);
+	put_port(port);
 	pthread_setcancelstate(cancel_state, NULL);
 	return result ? -EIO : 0;
 }
 
-/* If the ring is empty, asks for the bell and takes the byte of its last ringing. Needs `receiving`. */
+/* If the ring is empty, asks for the doorbell and takes the byte of its last ringing. Needs `receiving`. */
 static void arm(struct port *port)
 {
-	struct pollfd bell = { .fd = port->bell, .events = POLLIN };
+	struct pollfd doorbell = { .fd = port->doorbell, .events = POLLIN };
 	char byte;
 
 	if (ring_arm(&port->rings->to_client))
-		while (recv(port->bell, &byte, 1, MSG_DONTWAIT) < 0 && (errno == EAGAIN || errno == EINTR))
-			poll(&bell, 1, -1);
+		while (recv(port->doorbell, &byte, 1, MSG_DONTWAIT) < 0 && (errno == EAGAIN || errno == EINTR))
+			poll(&doorbell, 1, -1);
 }
 
-static int sleep_on_bell(struct port *port, int timeout_ms)
+static int wait_for_doorbell(struct port *port, int timeout_ms)
 {
-	struct pollfd bell = { .fd = port->bell, .events = POLLIN };
-	int ready = poll(&bell, 1, timeout_ms);
+	struct pollfd doorbell = { .fd = port->doorbell, .events = POLLIN };
+	int ready = poll(&doorbell, 1, timeout_ms);
 
 	if (ring_unread(&port->rings->to_client))
 		return 0;
 	if (ready <= 0)
 		return ready ? -EIO : fail(ETIMEDOUT);
-	return bell.revents & ~POLLIN ? lose(port) : 0;
+	return doorbell.revents & ~POLLIN ? mark_lost(port) : 0;
 }
 
 /* Waits until the ring has something. `*end` is 0 at first, and keeps the deadline between calls. */
@@ -356,7 +356,7 @@ static int await_message(struct port *port, int timeout_ms, int64_t *end)
 		cancel_state = lock(&port->receiving);
 		arm(port);
 		unlock(&port->receiving, cancel_state);
-		result = sleep_on_bell(port, left);
+		result = wait_for_doorbell(port, left);
 	}
 	return result;
 }
@@ -383,7 +383,7 @@ static int receive_locked(struct port *port, struct header *buffer, int *length)
 
 		if (!piece) {
 			arm(port);
-			if (sleep_on_bell(port, -1) && errno != EINTR)
+			if (wait_for_doorbell(port, -1) && errno != EINTR)
 				return -EIO;
 			continue;
 		}
@@ -391,7 +391,7 @@ static int receive_locked(struct port *port, struct header *buffer, int *length)
 		ring_peek(ring, (char *)buffer + done, piece);
 		done += piece;
 		if (ring_skip(ring, piece))
-			ring_bell(port);
+			ring_doorbell(port);
 	}
 	if (port->is_polled)
 		arm(port);
@@ -420,12 +420,12 @@ static int receive(struct port *port, struct header *buffer, int *length, int ti
 
 static int receive_by_id(int id, struct header *buffer, int *length, int timeout_ms)
 {
-	struct port *port = hold(id, false);
+	struct port *port = get_port(id, false);
 	int result;
 
 	if (!port)
 		return fail(EINVAL);
-	pthread_cleanup_push(release, port);
+	pthread_cleanup_push(put_port, port);
 	result = throttle(port, receive(port, buffer, length, timeout_ms));
 	pthread_cleanup_pop(true);
 	return result;
@@ -448,7 +448,7 @@ int umad_poll(int id, int timeout_ms)
 
 int umad_get_fd(int id)
 {
-	struct port *port = hold(id, false);
+	struct port *port = get_port(id, false);
 	int cancel_state;
 
 	if (!port)
@@ -457,6 +457,6 @@ int umad_get_fd(int id)
 	port->is_polled = true;
 	arm(port);
 	unlock(&port->receiving, cancel_state);
-	release(port);
+	put_port(port);
 	return id;
 }

@@ -14,16 +14,16 @@
 #define PROTOCOL "hca-sim/1\t"
 
 /* Programs retry, and one explanation is enough. */
-static bool is_first_complaint(void)
+static bool is_first_error(void)
 {
-	static atomic_flag has_complained = ATOMIC_FLAG_INIT;
+	static atomic_flag has_reported = ATOMIC_FLAG_INIT;
 
-	return !atomic_flag_test_and_set(&has_complained);
+	return !atomic_flag_test_and_set(&has_reported);
 }
 
 int server_lost(void)
 {
-	if (is_first_complaint())
+	if (is_first_error())
 		fputs("hca-sim: the server has ended or dropped this client; see its messages\n", stderr);
 	return fail(EIO);
 }
@@ -35,7 +35,7 @@ int server_connect(void)
 	int server, result;
 
 	if (!path || strlen(path) >= sizeof(address.sun_path)) {
-		if (is_first_complaint())
+		if (is_first_error())
 			fputs("hca-sim: HCA_SIM_SOCKET names no socket; start this program with "
 			      "`hca-sim exec` or `hca-sim run`\n", stderr);
 		return fail(ENODEV);
@@ -49,7 +49,7 @@ int server_connect(void)
 	while (result && errno == EINTR);
 	if (!result)
 		return server;
-	if (is_first_complaint())
+	if (is_first_error())
 		fprintf(stderr, "hca-sim: no server at %s (%m); start one with `hca-sim serve`\n", path);
 	close(server);
 	return fail(ENODEV);
@@ -99,7 +99,7 @@ static bool receive_line(int server, char line[REPLY_LEN], int *fds)
 	return true;
 }
 
-int server_ask(int server, char reply[REPLY_LEN], int *fds, const char *format, ...)
+int server_request(int server, char reply[REPLY_LEN], int *fds, const char *format, ...)
 {
 	char line[REPLY_LEN] = PROTOCOL, *rest;
 	size_t length = strlen(line);
@@ -119,12 +119,12 @@ int server_ask(int server, char reply[REPLY_LEN], int *fds, const char *format, 
 	strcpy(reply, rest + (*rest == '\t'));
 	if (!error)
 		return 0;
-	if (*reply && is_first_complaint())
+	if (*reply && is_first_error())
 		fprintf(stderr, "hca-sim: %s\n", reply);
 	return fail(error);
 }
 
-int server_ask_about(int server, const char *verb, int port, char reply[REPLY_LEN], int *fds)
+int server_request_port(int server, const char *verb, int port, char reply[REPLY_LEN], int *fds)
 {
 	const char *node = getenv("SIM_HOST");
 	int cancel_state, result, used;
@@ -132,7 +132,7 @@ int server_ask_about(int server, const char *verb, int port, char reply[REPLY_LE
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	result = used = server < 0 ? server_connect() : server;
 	if (used >= 0)
-		result = server_ask(used, reply, fds, "%s\t%d\t%s", verb, port, node ? node : "");
+		result = server_request(used, reply, fds, "%s\t%d\t%s", verb, port, node ? node : "");
 	if (used >= 0 && used != server)
 		close(used);
 	pthread_setcancelstate(cancel_state, NULL);

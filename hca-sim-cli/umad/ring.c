@@ -6,9 +6,9 @@
 #include "internal.h"
 
 /* Policy: long enough for a sleeping server to wake and answer. */
-enum { SPIN_NANOS = 50000, LONGEST_PAUSE = 255 };
+enum { SPIN_NANOS = 50000, MAX_PAUSE = 255 };
 
-_Static_assert(sizeof(struct ring) == 384 + RING_LEN, "src/link/rings.rs has the same layout");
+_Static_assert(sizeof(struct ring) == 384 + RING_LEN, "src/ipc/rings.rs has the same layout");
 
 static size_t smaller(size_t a, size_t b)
 {
@@ -87,7 +87,7 @@ bool ring_spin(struct ring *ring, struct spinner *spinner)
 		}
 	}
 	/* The server is slow or needs this CPU, so try half as often. */
-	spinner->pause = smaller(spinner->pause * 2 + 1, LONGEST_PAUSE);
+	spinner->pause = smaller(spinner->pause * 2 + 1, MAX_PAUSE);
 	spinner->skips_left = spinner->pause;
 	return false;
 }

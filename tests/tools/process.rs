@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 /// Far more than anything here takes, even on a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
 /// Where a tool is. Debian keeps most of them in `/usr/sbin`, which a plain user's PATH lacks.
 pub(crate) fn tool(name: &str) -> PathBuf {
@@ -41,7 +41,7 @@ pub(crate) fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T
         if let Some(found) = probe() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         sleep((start.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(200)));
     }
 }

@@ -10,7 +10,7 @@ use hca_sim::topology::PortId;
 use mad_core::wire::{AttributeId, Mad, Method, NodeDescription, Notice, PortInfo, PortState};
 use mad_core::{Address, Event, Instant, Registration, SendOptions};
 
-use super::Timeline;
+use crate::demo::timeline::Timeline;
 
 /// Every MAD sent since it was last emptied.
 type Log = Rc<RefCell<Vec<(Instant, PortId, Mad)>>>;

@@ -1,20 +1,19 @@
-//! `hca-sim demo`: short stories, told from what the packets and the counters show.
+//! `hca-sim demo`: scenarios whose timelines are read from the packets and the counters.
 
 mod bring_up;
 mod failover;
 mod sqe_recovery;
-
-use std::fmt::Display;
-use std::io::Write;
+mod timeline;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use hca_sim::Fabric;
 use hca_sim::topology::Topology;
-use mad_core::Instant;
 
+use self::timeline::Timeline;
+use crate::output::print;
 use crate::signals;
-use crate::simulation::{Options, Simulation, timestamp};
+use crate::simulation::{Options, Simulation};
 
 /// Two spines and two leaves, with two-port hosts on both leaves.
 const FABRIC: &str = r#"
@@ -55,31 +54,6 @@ pub(crate) enum Scenario {
     Failover,
 }
 
-/// What happened, and when.
-#[derive(Default)]
-struct Timeline {
-    lines: Vec<(Instant, String)>,
-    /// What the scenario adds to the statistics.
-    counts: Vec<(&'static str, u64)>,
-}
-
-impl Timeline {
-    fn note(&mut self, time: Instant, what: impl Display) {
-        self.lines.push((time, what.to_string()));
-    }
-
-    fn count(&mut self, name: &'static str, value: u64) {
-        self.counts.push((name, value));
-    }
-
-    fn write(mut self, output: &mut dyn Write) -> std::io::Result<()> {
-        self.lines.sort_by_key(|(time, _)| *time);
-        self.lines
-            .iter()
-            .try_for_each(|(time, what)| writeln!(output, "{}  {what}", timestamp(*time)))
-    }
-}
-
 impl Scenario {
     fn play(self, fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
         match self {
@@ -101,7 +75,7 @@ pub(crate) fn run(scenario: Option<Scenario>, options: &Options) -> Result<()> {
         simulation.counts.append(&mut timeline.counts);
         signals::check()?;
         let value = scenario.to_possible_value().unwrap_or_default();
-        crate::output::print(|output| {
+        print(|output| {
             let gap = if index == 0 { "" } else { "\n" };
             writeln!(
                 output,

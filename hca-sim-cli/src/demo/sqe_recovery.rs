@@ -7,7 +7,7 @@ use hca_sim::{Aim, Fabric, Fault};
 use mad_core::wire::{AttributeId, Class, Mad, Method};
 use mad_core::{Address, Counter, Event, Registration, SendOptions};
 
-use super::Timeline;
+use crate::demo::timeline::Timeline;
 
 const NAMES: [&str; 4] = ["A", "B", "C", "D"];
 /// The send that is made to fail.

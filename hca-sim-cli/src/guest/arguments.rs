@@ -48,7 +48,7 @@ fn tsc_khz() -> Option<u32> {
     Some((bogomips.trim().parse::<f64>().ok()? * 500.0) as u32)
 }
 
-/// Left alone, Linux restarts a microvm by a jump that resets no device, so the card's DMA goes on.
+/// By default Linux restarts a microvm by a jump that resets no device, so the card's DMA goes on.
 /// And on a loaded host it can hang as it measures its clock, or later give that clock up.
 fn microvm_linux_options() -> String {
     tsc_khz().map_or("reboot=t".into(), |khz| format!("reboot=t tsc=reliable tsc_early_khz={khz}"))

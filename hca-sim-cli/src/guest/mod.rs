@@ -14,8 +14,8 @@ use rustix::io::FdFlags;
 
 use self::arguments::Machine;
 use crate::control::node_name;
-use crate::link;
-use crate::places::Socket;
+use crate::ipc;
+use crate::paths::Socket;
 
 #[derive(Args)]
 #[group(skip)]
@@ -38,14 +38,14 @@ pub(crate) fn start(socket: &Socket, options: &Options) -> Result<()> {
     let cannot_find = || {
         anyhow!("cannot find {}; Debian has QEMU in the package qemu-system-x86", program.display())
     };
-    // Before the node is given up.
+    // Checked first, since the request turns the node into a card for good.
     if !is_installed(program) {
         return Err(cannot_find());
     }
     let (controller, pin) = machine.intx();
     let has_bar4 = if options.hide_ddr { "0" } else { "1" };
     let request = ["guest", has_bar4, controller, &pin.to_string(), &options.node];
-    let (_, passed) = link::ask_for_descriptors(&socket.path()?, &request)?;
+    let (_, passed) = ipc::request_with_fds(&socket.path()?, &request)?;
     let [proxy, qtest] = &passed[..] else { bail!("the server sent no sockets for QEMU") };
     for socket in [proxy, qtest] {
         rustix::io::fcntl_setfd(socket, FdFlags::empty())?;

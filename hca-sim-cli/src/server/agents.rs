@@ -11,20 +11,22 @@ use mad_core::{
     TidPolicy,
 };
 use rustix::io::Errno;
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::channel::Channel;
-use super::clock::SLICE;
-use crate::link::{Header, LONGEST_MESSAGE};
+use super::clock::EVENT_BUDGET;
+use crate::ipc::{Header, MAX_MESSAGE_LEN};
+use crate::output::warning;
 
 /// As in Linux.
 const MAX_AGENTS: usize = 32;
 /// Policy, so that no client takes all of a port's sends.
 const MAX_OPEN_SENDS: usize = 65_536;
-/// Room for all that can arrive between two of a client's turns.
-const RECEIVE_QUOTA: usize = SLICE;
+/// Room for every MAD that can arrive between two deliveries to a client.
+const RECEIVE_QUOTA: usize = EVENT_BUDGET;
 
 /// The arguments of `umad_register2`.
-pub(super) struct Wanted {
+pub(super) struct RegRequest {
     pub(super) class: Class,
     pub(super) class_version: u8,
     pub(super) oui: u32,
@@ -33,7 +35,7 @@ pub(super) struct Wanted {
     pub(super) methods: u128,
 }
 
-impl Wanted {
+impl RegRequest {
     fn registration(&self) -> Registration {
         let mut registration = match Interface::of(self.class) {
             Interface::Smi => Registration::smi(),
@@ -62,7 +64,7 @@ struct Agent {
     id: AgentId,
     interface: Interface,
     has_rmpp: bool,
-    takes_smps: bool,
+    receives_smps: bool,
 }
 
 /// What goes back to the client if a send fails.
@@ -73,7 +75,7 @@ struct OpenSend {
 }
 
 impl OpenSend {
-    fn hand_back(&self, channel: &mut Channel, status: Errno) {
+    fn return_failed(&self, channel: &mut Channel, status: Errno) {
         channel.push(&self.header.failed(status, Mad::HEADER_LEN), &self.mad_header);
     }
 }
@@ -84,24 +86,24 @@ pub(super) struct Agents {
     open: Vec<Option<Agent>>,
     /// Unregistered, with events still to come.
     closing: Vec<AgentId>,
-    /// By the send's context.
-    sends: Vec<OpenSend>,
-    free_sends: Vec<usize>,
+    /// A send's context is its key.
+    sends: SlotMap<DefaultKey, OpenSend>,
     /// The node's activity when events were last taken.
     seen_activity: Option<u64>,
     has_warned: bool,
 }
 
-fn warn_of_memory(fabric: &Fabric, at: PortId, bytes: usize) {
-    let node = fabric.topology().nodes()[at.node()].description();
-    crate::output::report(format_args!(
-        "hca-sim: warning: the server has no memory for {} MiB on \"{node}\"",
-        bytes.div_ceil(1 << 20)
-    ));
+fn key_of(done: &SendDone) -> DefaultKey {
+    KeyData::from_ffi(done.context()).into()
 }
 
-/// Makes a call, growing the port for as long as that is what it lacks.
-fn with_room<T>(
+fn warn_of_memory(fabric: &Fabric, at: PortId, bytes: usize) {
+    let node = fabric.topology().nodes()[at.node()].description();
+    warning!("the server has no memory for {} MiB on \"{node}\"", bytes.div_ceil(1 << 20));
+}
+
+/// Makes a call, and repeats it with a larger port while it fails on one of the port's limits.
+fn grow_and_retry<T>(
     fabric: &mut Fabric,
     at: PortId,
     mut call: impl FnMut(&mut Port<Arena>) -> Result<T, Error>,
@@ -135,8 +137,7 @@ impl Agents {
             port,
             open: Vec::new(),
             closing: Vec::new(),
-            sends: Vec::new(),
-            free_sends: Vec::new(),
+            sends: SlotMap::new(),
             seen_activity: None,
             has_warned: false,
         }
@@ -147,33 +148,29 @@ impl Agents {
     }
 
     /// Whether the client looks like a subnet manager.
-    pub(super) fn takes_smps(&self) -> bool {
-        self.open.iter().flatten().any(|agent| agent.takes_smps)
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.closing.is_empty() && self.open.iter().all(Option::is_none)
+    pub(super) fn receives_smps(&self) -> bool {
+        self.open.iter().flatten().any(|agent| agent.receives_smps)
     }
 
     /// Gives the agent's number.
     pub(super) fn register(
         &mut self,
         fabric: &mut Fabric,
-        wanted: &Wanted,
+        request: &RegRequest,
     ) -> Result<usize, Error> {
         let number = self.open.iter().position(Option::is_none).unwrap_or(self.open.len());
         if number == MAX_AGENTS {
             return Err(RegistrationError::TooManyAgents.into());
         }
-        let has_rmpp = wanted.rmpp_version != 0 && !wanted.runs_own_rmpp;
+        let has_rmpp = request.rmpp_version != 0 && !request.runs_own_rmpp;
         if has_rmpp {
-            fabric.reserve_long_bytes(self.port, 0, LONGEST_MESSAGE);
+            fabric.reserve_long_bytes(self.port, 0, MAX_MESSAGE_LEN);
         }
-        let id = with_room(fabric, self.port, |port| port.register(wanted.registration()))?;
-        let interface = Interface::of(wanted.class);
-        let takes_smps = interface == Interface::Smi && wanted.methods != 0;
+        let id = grow_and_retry(fabric, self.port, |port| port.register(request.registration()))?;
+        let interface = Interface::of(request.class);
+        let receives_smps = interface == Interface::Smi && request.methods != 0;
         self.open.resize(self.open.len().max(number + 1), None);
-        self.open[number] = Some(Agent { id, interface, has_rmpp, takes_smps });
+        self.open[number] = Some(Agent { id, interface, has_rmpp, receives_smps });
         Ok(number)
     }
 
@@ -191,7 +188,7 @@ impl Agents {
         }
     }
 
-    /// Fails only for what the stand-in would never have sent.
+    /// Fails only on a protocol error. A send that the port refuses goes back to the client.
     pub(super) fn send(
         &mut self,
         fabric: &mut Fabric,
@@ -209,22 +206,17 @@ impl Agents {
             header: *header,
             mad_header: *message.first_chunk().context("it sent less than a MAD's header")?,
         };
-        let context = self.free_sends.pop().unwrap_or(self.sends.len());
-        self.sends.resize(self.sends.len().max(context + 1), send);
-        self.sends[context] = send;
-
-        let Err((status, reason)) = self.post(fabric, agent, context, message) else {
+        let key = self.sends.insert(send);
+        let Err((status, reason)) = self.post(fabric, agent, key, message) else {
             return Ok(());
         };
-        self.free_sends.push(context);
+        self.sends.remove(key);
         // `umad_send` has returned, so only a caller that waits for the end can be told.
         if !header.timeout().is_zero() {
-            send.hand_back(channel, status);
+            send.return_failed(channel, status);
         } else if !std::mem::replace(&mut self.has_warned, true) {
             let node = fabric.topology().nodes()[self.port.node()].description();
-            crate::output::report(format_args!(
-                "hca-sim: warning: a MAD from \"{node}\" was not sent: {reason}"
-            ));
+            warning!("a MAD from \"{node}\" was not sent: {reason}");
         }
         Ok(())
     }
@@ -233,13 +225,13 @@ impl Agents {
         &self,
         fabric: &mut Fabric,
         agent: Agent,
-        context: usize,
+        key: DefaultKey,
         message: &[u8],
     ) -> Result<(), (Errno, String)> {
-        if context >= MAX_OPEN_SENDS {
+        if self.sends.len() > MAX_OPEN_SENDS {
             return Err((Errno::NOBUFS, format!("its sender has {MAX_OPEN_SENDS} sends open")));
         }
-        let header = &self.sends[context].header;
+        let header = &self.sends[key].header;
         let address =
             header.destination(agent.interface.qkey(), |index| fabric.gid(self.port, index));
         let address =
@@ -249,7 +241,7 @@ impl Agents {
             .retries(header.retries())
             .retry_on_send_error()
             .tid(TidPolicy::KeepLowHalf)
-            .context(context as u64);
+            .context(key.data().as_ffi());
 
         let mut mad = Mad::default();
         let length = message.len().min(Mad::LEN);
@@ -261,10 +253,10 @@ impl Agents {
                 "it is longer than 256 bytes, and not an RMPP transfer".into(),
             ));
         }
-        if is_transfer && !fabric.reserve_long_bytes(self.port, message.len(), LONGEST_MESSAGE) {
+        if is_transfer && !fabric.reserve_long_bytes(self.port, message.len(), MAX_MESSAGE_LEN) {
             warn_of_memory(fabric, self.port, message.len());
         }
-        let sent = with_room(fabric, self.port, |port| match is_transfer {
+        let sent = grow_and_retry(fabric, self.port, |port| match is_transfer {
             true => port.send_long(agent.id, message, options),
             false => port.send(agent.id, &mad, options),
         });
@@ -274,7 +266,7 @@ impl Agents {
 
     /// Passes on what has happened to the open agents.
     pub(super) fn deliver(&mut self, fabric: &mut Fabric, channel: &mut Channel) -> Result<()> {
-        if !self.has_news(fabric) {
+        if !self.has_activity(fabric) {
             return Ok(());
         }
         for number in 0..self.open.len() {
@@ -282,7 +274,7 @@ impl Agents {
             while let Some(event) = fabric.port(self.port).next_event(agent.id) {
                 match event {
                     Event::Received(received) => {
-                        self.pass_on(fabric, channel, number, &received)?
+                        self.deliver_received(fabric, channel, number, &received)?;
                     }
                     Event::SendDone(done) => self.end_send(channel, &done),
                     _ => {}
@@ -293,14 +285,15 @@ impl Agents {
         Ok(())
     }
 
-    /// Frees the places of the agents of a client that has gone.
-    pub(super) fn wind_down(&mut self, fabric: &mut Fabric) {
-        if self.has_news(fabric) {
+    /// Takes the last events of a client that has gone, and says whether more are to come.
+    pub(super) fn reap(&mut self, fabric: &mut Fabric) -> bool {
+        if self.has_activity(fabric) {
             self.drain_closing(fabric);
         }
+        !self.closing.is_empty()
     }
 
-    fn has_news(&mut self, fabric: &Fabric) -> bool {
+    fn has_activity(&mut self, fabric: &Fabric) -> bool {
         let activity = fabric.activity(self.port);
         self.seen_activity.replace(activity) != Some(activity)
     }
@@ -309,7 +302,7 @@ impl Agents {
         self.closing.retain(|&agent| {
             while let Some(event) = fabric.port(self.port).next_event(agent) {
                 match event {
-                    Event::SendDone(done) => self.free_sends.push(done.context() as usize),
+                    Event::SendDone(done) => _ = self.sends.remove(key_of(&done)),
                     Event::Closed => return false,
                     _ => {}
                 }
@@ -318,7 +311,7 @@ impl Agents {
         });
     }
 
-    fn pass_on(
+    fn deliver_received(
         &self,
         fabric: &mut Fabric,
         channel: &mut Channel,
@@ -341,13 +334,11 @@ impl Agents {
     }
 
     fn end_send(&mut self, channel: &mut Channel, done: &SendDone) {
-        let context = done.context() as usize;
-        self.free_sends.push(context);
-        let send = &mut self.sends[context];
-        // libibumad knows no failure but a timeout, and a caller that heard nothing would hang.
+        let Some(mut send) = self.sends.remove(key_of(done)) else { return };
+        // umad reports every failed send as ETIMEDOUT. Without it the caller would wait for ever.
         if done.result().is_err() && !send.header.timeout().is_zero() {
             send.mad_header[8..16].copy_from_slice(&done.tid().to_be_bytes());
-            send.hand_back(channel, Errno::TIMEDOUT);
+            send.return_failed(channel, Errno::TIMEDOUT);
         }
     }
 }

@@ -10,20 +10,20 @@ use mad_core::wire::Mad;
 use rustix::net::SendFlags;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::link::{Header, LONGEST_MESSAGE, NO_MEMORY, Rings};
+use crate::ipc::{Header, MAX_MESSAGE_LEN, NO_MEMORY, Rings};
 
 /// What may wait for a client before it counts as having stopped reading (policy). It is more than
 /// the answers to all the sends that it can have open.
-const MOST_UNREAD_MESSAGES: usize = 100_000;
-const MOST_UNREAD_BYTES: usize = 2 * LONGEST_MESSAGE;
+const MAX_UNREAD_MESSAGES: usize = 100_000;
+const MAX_UNREAD_BYTES: usize = 2 * MAX_MESSAGE_LEN;
 /// A client must be able to look at a message's header and first MAD before it takes any of it.
 const FIRST_PIECE: usize = Header::LEN + Mad::LEN;
-/// The memory that one long message leaves behind.
+/// The inbox's capacity that is kept after a long message.
 const KEPT_CAPACITY: usize = 256 * 1024;
 
 pub(super) struct Channel {
     rings: Rings,
-    bell: UnixStream,
+    doorbell: UnixStream,
     /// Out of the ring, and not yet handled. It may end with part of a message.
     inbox: Vec<u8>,
     /// What has not fitted into the ring, and how much of the first has.
@@ -33,34 +33,34 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    /// Also gives what the client needs: the rings, and its end of the bell.
+    /// Also gives what the client needs: the rings, and its end of the doorbell.
     pub(super) fn new() -> io::Result<(Self, [OwnedFd; 2])> {
         let (rings, file) = Rings::new()?;
-        let (bell, far_bell) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (doorbell, client_doorbell) = UnixStream::pair()?;
+        doorbell.set_nonblocking(true)?;
         let channel = Self {
             rings,
-            bell,
+            doorbell,
             inbox: Vec::new(),
             backlog: VecDeque::new(),
             backlog_written: 0,
             backlog_bytes: 0,
         };
-        Ok((channel, [file, far_bell.into()]))
+        Ok((channel, [file, client_doorbell.into()]))
     }
 
     pub(super) fn has_input(&self) -> bool {
         self.rings.has_input()
     }
 
-    /// Has the bell rung at the next input. False if there is some already.
+    /// Has the doorbell rung at the next input. False if there is some already.
     pub(super) fn arm(&self) -> bool {
         self.rings.arm()
     }
 
-    /// Silences the bell, and says whether the client still holds its end.
-    pub(super) fn answer_bell(&mut self) -> bool {
-        match self.bell.read(&mut [0; 256]) {
+    /// Drains the doorbell, and says whether the client still holds its end.
+    pub(super) fn drain_doorbell(&mut self) -> bool {
+        match self.doorbell.read(&mut [0; 256]) {
             Ok(count) => count > 0,
             Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
         }
@@ -80,7 +80,7 @@ impl Channel {
         while let Ok((header, body)) = Header::ref_from_prefix(rest) {
             let length = header
                 .message_len()
-                .filter(|length| (Mad::HEADER_LEN..=LONGEST_MESSAGE).contains(length));
+                .filter(|length| (Mad::HEADER_LEN..=MAX_MESSAGE_LEN).contains(length));
             let length = length.context("it sent a message of an impossible length")?;
             let Some((message, after)) = body.split_at_checked(length) else { break };
             handle(self, header, message)?;
@@ -124,16 +124,16 @@ impl Channel {
     /// Lets the client have what has been pushed, as far as it has room.
     pub(super) fn flush(&mut self) -> Result<()> {
         if !self.backlog.is_empty() {
-            // Before the look at the room, or the client could make some unnoticed.
+            // Set the flag first, or the client could free space in between and never ring.
             self.rings.await_room();
             self.write_backlog();
         }
         if self.rings.publish() {
             // A client that has gone is noticed by its hang-up.
-            let _ = rustix::net::send(&self.bell, &[0], SendFlags::NOSIGNAL);
+            let _ = rustix::net::send(&self.doorbell, &[0], SendFlags::NOSIGNAL);
         }
         ensure!(
-            self.backlog.len() <= MOST_UNREAD_MESSAGES && self.backlog_bytes <= MOST_UNREAD_BYTES,
+            self.backlog.len() <= MAX_UNREAD_MESSAGES && self.backlog_bytes <= MAX_UNREAD_BYTES,
             "it has stopped reading, and {} messages wait for it",
             self.backlog.len()
         );
@@ -162,6 +162,6 @@ impl Channel {
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.doorbell.as_fd()
     }
 }

@@ -9,16 +9,21 @@ use anyhow::{Context, Result, ensure};
 use hca_sim::Fabric;
 use mad_core::wire::Capabilities;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use slotmap::{DenseSlotMap, new_key_type};
 
 use super::agents::Agents;
 use super::channel::Channel;
 use super::issm::IsSmFiles;
 
-const LONGEST_REQUEST: usize = 4096;
+const MAX_REQUEST_LEN: usize = 4096;
+
+new_key_type! { pub(super) struct ClientId; }
+
+pub(super) type Clients = DenseSlotMap<ClientId, Client>;
 
 pub(super) struct Client {
     socket: UnixStream,
-    /// What has come of the next requests.
+    /// Bytes of requests that have not been handled.
     unread: Vec<u8>,
     pub(super) port: Option<OpenPort>,
 }
@@ -32,8 +37,8 @@ impl OpenPort {
     /// Gives the MAD layer what the client has sent.
     pub(super) fn take_sends(&mut self, fabric: &mut Fabric, issm: &IsSmFiles) -> Result<()> {
         self.channel.fetch()?;
-        // A manager opens its file and at once reads its own port, which must show it by then.
-        if self.agents.takes_smps()
+        // An SM opens its issm file and at once reads its PortInfo, which must have IsSM by then.
+        if self.agents.receives_smps()
             && !fabric.port_info(self.agents.port()).capabilities().contains(Capabilities::IS_SM)
         {
             issm.update(fabric);
@@ -56,7 +61,7 @@ impl Client {
 
     /// Reads from the socket, and says whether the client is still there.
     pub(super) fn read(&mut self) -> bool {
-        let mut buffer = [0; LONGEST_REQUEST];
+        let mut buffer = [0; MAX_REQUEST_LEN];
         match self.socket.read(&mut buffer) {
             Ok(count) => {
                 self.unread.extend(&buffer[..count]);
@@ -68,7 +73,7 @@ impl Client {
 
     pub(super) fn next_request(&mut self) -> Result<Option<String>> {
         let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') else {
-            ensure!(self.unread.len() < LONGEST_REQUEST, "its request has no end");
+            ensure!(self.unread.len() < MAX_REQUEST_LEN, "its request has no end");
             return Ok(None);
         };
         let line = String::from_utf8_lossy(&self.unread[..end]).into_owned();
@@ -76,7 +81,7 @@ impl Client {
         Ok(Some(line))
     }
 
-    /// A client has one request open, so an answer that does not fit is to one that never reads.
+    /// A client waits for each answer, so a full socket means that it has stopped reading.
     pub(super) fn answer(&self, error: i32, text: &str, passed: &[OwnedFd]) -> Result<()> {
         let line = format!("{error}\t{}\n", text.replace('\n', " "));
         let passed: Vec<_> = passed.iter().map(AsFd::as_fd).collect();

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use hca_sim::Fabric;
 
-/// What is due this soon is a packet in flight and not a timer, so nobody should wait for it.
+/// An event due this soon is a packet in flight and not a timer, so it is run without sleeping.
 const IN_FLIGHT: Duration = Duration::from_micros(20);
-/// The things that may happen in the fabric before the clients get a turn (policy).
-pub(super) const SLICE: usize = 1024;
+/// The most events that the fabric runs before the clients are served again (policy).
+pub(super) const EVENT_BUDGET: usize = 1024;
 
 pub(super) struct Clock {
     /// A moment on both clocks.
@@ -23,10 +23,10 @@ impl Clock {
         self.origin.1 + self.origin.0.elapsed()
     }
 
-    /// Brings the fabric up to the present, or as near as one slice of work takes it.
+    /// Brings the fabric up to the present, or as near as [`EVENT_BUDGET`] events take it.
     pub(super) fn advance(&mut self, fabric: &mut Fabric) {
         let present = self.now();
-        let mut steps = 0..SLICE;
+        let mut steps = 0..EVENT_BUDGET;
         let is_caught_up = |fabric: &Fabric| {
             fabric.next_deadline().is_none_or(|next| next > present.max(fabric.now() + IN_FLIGHT))
         };
@@ -34,8 +34,8 @@ impl Clock {
         if is_caught_up(fabric) {
             return fabric.run_for(present.since(fabric.now()));
         }
-        // Time that the simulation could not keep up with does not count. Making it up later
-        // would run out the timeouts of requests that their receivers had only just been shown.
+        // The simulation has fallen behind. Catching up in a jump would time out requests that
+        // their receivers have only just got, so the lost time is dropped.
         *self = Self::start(fabric);
     }
 

@@ -1,72 +1,69 @@
-//! The coming and going of guests.
+//! The QEMU guests that are attached.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use hca_sim::card::{CardConfig, Ddr};
+use anyhow::{Result, ensure};
+use hca_sim::Fabric;
+use hca_sim::card::CardConfig;
 use hca_sim::topology::PortId;
 
-use super::poller::Source;
+use super::poller::{Poller, Source};
 use super::qemu::Guest;
-use super::{Server, open_ports};
-use crate::control::find_node;
+use crate::output::report;
 
-impl Server<'_> {
+/// By the node that is the card of each.
+#[derive(Default)]
+pub(super) struct Guests(BTreeMap<usize, Guest>);
+
+impl Guests {
     /// Gives QEMU's ends of the two sockets. `intx` is the qtest name of the card's interrupt line.
-    pub(super) fn admit_guest(
+    pub(super) fn attach(
         &mut self,
-        name: &str,
-        ddr: Ddr,
+        fabric: &mut Fabric,
+        poller: &Poller,
+        node: usize,
+        config: CardConfig,
         intx: String,
     ) -> Result<[OwnedFd; 2]> {
-        let node = find_node(self.fabric, name)?;
-        let refused = || format!("\"{name}\" cannot be a guest's card");
-        // The last one may have ended a moment ago.
-        self.hear_guest(node);
-        ensure!(!self.guests.contains_key(&node), "{}: another guest has it", refused());
-        let is_in_use =
-            open_ports(&mut self.clients).any(|(_, at)| at.agents.port().node() == node);
-        ensure!(!is_in_use, "{}: a program is attached to it", refused());
-
+        // The node's last guest may have ended a moment ago.
+        self.read_input(fabric, node);
+        ensure!(!self.0.contains_key(&node), "another guest has it");
         let (guest, bus, descriptors) = Guest::new(PortId::new(node, 1), intx)?;
         for socket in guest.sockets() {
-            self.poller.watch(socket, Source::Guest(node))?;
+            poller.watch(socket, Source::Guest(node))?;
         }
-        self.clock.advance(self.fabric);
-        self.fabric
-            .plug_card(PortId::new(node, 1), CardConfig::new().with_ddr(ddr), bus)
-            .with_context(refused)?;
-        self.orphans.retain(|agents| agents.port().node() != node);
-        self.guests.insert(node, guest);
+        fabric.plug_card(PortId::new(node, 1), config, bus)?;
+        self.0.insert(node, guest);
         Ok(descriptors)
     }
 
-    pub(super) fn hear_guest(&mut self, node: usize) {
-        self.clock.advance(self.fabric);
-        let Some(guest) = self.guests.get_mut(&node) else { return };
-        match guest.listen(self.fabric) {
-            Ok(true) => {}
-            outcome => self.dismiss_guest(node, outcome.err()),
+    pub(super) fn reply_timeout(&self) -> Option<Duration> {
+        self.0.values().filter_map(Guest::reply_timeout).min()
+    }
+
+    pub(super) fn read_input(&mut self, fabric: &mut Fabric, node: usize) {
+        match self.0.get_mut(&node).map(|guest| guest.read_input(fabric)) {
+            None | Some(Ok(true)) => {}
+            Some(outcome) => self.detach(fabric, node, outcome.err()),
         }
     }
 
-    pub(super) fn answer_guests(&mut self) {
-        let answer =
-            |(&node, guest): (_, &mut Guest)| Some((node, guest.answer(self.fabric).err()?));
-        for (node, offence) in self.guests.iter_mut().filter_map(answer).collect::<Vec<_>>() {
-            self.dismiss_guest(node, Some(offence));
+    pub(super) fn answer(&mut self, fabric: &mut Fabric) {
+        let answer = |(&node, guest): (_, &mut Guest)| Some((node, guest.answer(fabric).err()?));
+        for (node, error) in self.0.iter_mut().filter_map(answer).collect::<Vec<_>>() {
+            self.detach(fabric, node, Some(error));
         }
     }
 
-    fn dismiss_guest(&mut self, node: usize, offence: Option<anyhow::Error>) {
-        if let Some(offence) = offence {
-            let name = self.fabric.topology().nodes()[node].description();
-            crate::output::report(format_args!(
-                "hca-sim: dropped the guest on \"{name}\": {offence:#}"
-            ));
+    fn detach(&mut self, fabric: &mut Fabric, node: usize, error: Option<anyhow::Error>) {
+        if let Some(error) = error {
+            let name = fabric.topology().nodes()[node].description();
+            report(format_args!("hca-sim: dropped the guest on \"{name}\": {error:#}"));
         }
-        if let Some(guest) = self.guests.remove(&node) {
-            guest.unplug(self.fabric);
+        if let Some(guest) = self.0.remove(&node) {
+            guest.unplug(fabric);
         }
     }
 }

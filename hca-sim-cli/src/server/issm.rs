@@ -12,6 +12,8 @@ use hca_sim::topology::PortId;
 use mad_core::wire::Capabilities;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+use crate::output::warning;
+
 pub(super) struct IsSmFiles {
     inotify: OwnedFd,
     directory: PathBuf,
@@ -52,8 +54,8 @@ impl IsSmFiles {
             }
             let is_open = event.events().contains(ReadFlags::OPEN);
             if is_open && self.has_builtin_manager {
-                crate::output::report(
-                    "hca-sim: warning: a subnet manager has started beside the built-in one, which \
+                warning!(
+                    "a subnet manager has started beside the built-in one, which \
                      does not yield; serve the fabric with --sm none",
                 );
             }
@@ -62,9 +64,7 @@ impl IsSmFiles {
                 false => (Capabilities::NONE, Capabilities::IS_SM),
             };
             if let Err(error) = fabric.modify_capabilities(port, set, clear) {
-                crate::output::report(format_args!(
-                    "hca-sim: warning: cannot change IsSM: {error}"
-                ));
+                warning!("cannot change IsSM: {error}");
             }
         }
     }

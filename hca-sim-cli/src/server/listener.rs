@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::Mode;
 
-use crate::link;
+use crate::ipc;
 
 /// A socket that only this user can reach, and that is removed when this is dropped.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl Listener {
     /// The next client of our own user that waits, if there is a descriptor for it.
     pub(super) fn accept(&self) -> Option<UnixStream> {
         let mut clients = self.socket.incoming().map_while(Result::ok);
-        clients.find(|client| link::is_own_user(client) && client.set_nonblocking(true).is_ok())
+        clients.find(|client| ipc::is_own_user(client) && client.set_nonblocking(true).is_ok())
     }
 }
 

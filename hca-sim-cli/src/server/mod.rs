@@ -1,6 +1,7 @@
 //! Serves a fabric to outside programs, on one thread that never waits for any of them.
 
 mod agents;
+mod busy_poll;
 mod channel;
 mod client;
 mod clock;
@@ -10,9 +11,7 @@ mod listener;
 mod poller;
 mod qemu;
 mod requests;
-mod spinner;
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fmt;
 use std::os::unix::net::UnixStream;
@@ -27,17 +26,18 @@ use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use self::agents::Agents;
+use self::busy_poll::BusyPoll;
 use self::channel::Channel;
-use self::client::{Client, OpenPort};
+use self::client::{Client, ClientId, Clients, OpenPort};
 use self::clock::Clock;
+use self::guests::Guests;
 use self::issm::IsSmFiles;
 pub use self::listener::Listener;
 use self::poller::{Poller, Source};
-use self::qemu::Guest;
-use self::requests::Refusal;
-use self::spinner::Spinner;
+use self::requests::{Context, ErrorReply};
+use crate::output::report;
 
-/// How long busy rings may keep the server from its sockets (policy).
+/// How long the server polls busy rings before it looks at its sockets (policy).
 const SOCKET_INTERVAL: Duration = Duration::from_micros(250);
 
 /// The server of one fabric.
@@ -48,15 +48,13 @@ pub struct Server<'a> {
     clock: Clock,
     listener: Listener,
     poller: Poller,
-    spinner: Spinner,
+    busy_poll: BusyPoll,
     signals: SignalDelivery<UnixStream, SignalOnly>,
     issm: IsSmFiles,
-    clients: BTreeMap<u64, Client>,
-    last_client: u64,
-    /// The agents of clients that have gone, until the hardware has let go of their sends.
-    orphans: Vec<Agents>,
-    /// By the node that is the card of each.
-    guests: BTreeMap<usize, Guest>,
+    clients: Clients,
+    /// The agents of clients that have gone, until their posted sends have completed.
+    closing: Vec<Agents>,
+    guests: Guests,
 }
 
 impl fmt::Debug for Server<'_> {
@@ -85,13 +83,12 @@ impl<'a> Server<'a> {
             fabric,
             listener,
             poller,
-            spinner: Spinner::default(),
+            busy_poll: BusyPoll::default(),
             signals,
             issm,
-            clients: BTreeMap::new(),
-            last_client: 0,
-            orphans: Vec::new(),
-            guests: BTreeMap::new(),
+            clients: Clients::default(),
+            closing: Vec::new(),
+            guests: Guests::default(),
         })
     }
 
@@ -126,9 +123,9 @@ impl<'a> Server<'a> {
         self.fabric.flush_capture();
         let may_sleep = channels(&self.clients).all(Channel::arm);
         let idle = if may_sleep { self.clock.idle_time(self.fabric) } else { Some(Duration::ZERO) };
-        let patience = self.guests.values().filter_map(Guest::patience);
+        let timeout = [self.guests.reply_timeout(), idle, longest].into_iter().flatten().min();
         let mut signals = Vec::new();
-        for source in self.poller.wait(patience.chain(idle).chain(longest).min())? {
+        for source in self.poller.wait(timeout)? {
             match source {
                 Source::Listener => self.accept(),
                 Source::Signals => signals.extend(self.signals.pending()),
@@ -136,20 +133,23 @@ impl<'a> Server<'a> {
                     self.clock.advance(self.fabric);
                     self.issm.update(self.fabric);
                 }
-                Source::Socket(client) => self.hear(client),
-                Source::Bell(client) => {
-                    if self.open_port(client).is_some_and(|port| !port.channel.answer_bell()) {
+                Source::Socket(client) => self.read_socket(client),
+                Source::Doorbell(client) => {
+                    if self.open_port(client).is_some_and(|port| !port.channel.drain_doorbell()) {
                         self.hang_up(client);
                     }
                 }
-                Source::Guest(node) => self.hear_guest(node),
+                Source::Guest(node) => {
+                    self.clock.advance(self.fabric);
+                    self.guests.read_input(self.fabric, node);
+                }
             }
         }
         Ok(signals)
     }
 
-    fn open_port(&mut self, client: u64) -> Option<&mut OpenPort> {
-        self.clients.get_mut(&client)?.port.as_mut()
+    fn open_port(&mut self, client: ClientId) -> Option<&mut OpenPort> {
+        self.clients.get_mut(client)?.port.as_mut()
     }
 
     fn exchange_while_busy(&mut self) {
@@ -160,7 +160,7 @@ impl<'a> Server<'a> {
             let has_input = || channels(&self.clients).any(Channel::has_input);
             let is_busy = self.clock.idle_time(self.fabric) == Some(Duration::ZERO)
                 || has_input()
-                || (std::mem::take(&mut expects_input) && self.spinner.wait(has_input));
+                || (std::mem::take(&mut expects_input) && self.busy_poll.wait(has_input));
             if !is_busy || start.elapsed() > SOCKET_INTERVAL {
                 return;
             }
@@ -169,107 +169,108 @@ impl<'a> Server<'a> {
 
     /// Takes the clients' sends, runs the fabric and delivers. Says whether there were any sends.
     fn exchange(&mut self) -> bool {
-        let mut offenders = Vec::new();
+        let mut failed = Vec::new();
         let mut had_input = false;
-        // First, so that a send's timeout counts from now.
+        // Before the sends are taken, so that their timeouts count from now.
         self.clock.advance(self.fabric);
         for (id, port) in open_ports(&mut self.clients).filter(|(_, port)| port.channel.has_input())
         {
             had_input = true;
-            offenders
-                .extend(port.take_sends(self.fabric, &self.issm).err().map(|error| (id, error)));
+            failed.extend(port.take_sends(self.fabric, &self.issm).err().map(|error| (id, error)));
         }
         if had_input {
             self.clock.advance(self.fabric);
         }
         for (id, port) in open_ports(&mut self.clients) {
-            offenders.extend(port.deliver(self.fabric).err().map(|error| (id, error)));
+            failed.extend(port.deliver(self.fabric).err().map(|error| (id, error)));
         }
-        for (id, offence) in offenders {
-            self.expel(id, &offence);
+        for (id, error) in failed {
+            self.drop_client(id, &error);
         }
-        self.answer_guests();
-        self.orphans.retain_mut(|agents| {
-            agents.wind_down(self.fabric);
-            !agents.is_empty()
+        self.guests.answer(self.fabric);
+        self.closing.retain_mut(|agents| {
+            // A node that has become a guest's card has no MAD layer left.
+            self.fabric.card(agents.port()).is_none() && agents.reap(self.fabric)
         });
         had_input
     }
 
     fn accept(&mut self) {
         while let Some(socket) = self.listener.accept() {
-            self.last_client += 1;
-            if self.poller.watch(&socket, Source::Socket(self.last_client)).is_ok() {
-                self.clients.insert(self.last_client, Client::new(socket));
+            let id = self.clients.insert(Client::new(socket));
+            if self.poller.watch(&self.clients[id], Source::Socket(id)).is_err() {
+                self.clients.remove(id);
             }
         }
     }
 
-    fn hear(&mut self, id: u64) {
-        match self.clients.get_mut(&id).map(Client::read) {
+    fn read_socket(&mut self, id: ClientId) {
+        match self.clients.get_mut(id).map(Client::read) {
             Some(true) => {
-                self.answer_requests(id).unwrap_or_else(|offence| self.expel(id, &offence));
+                self.answer_requests(id).unwrap_or_else(|error| self.drop_client(id, &error));
             }
             Some(false) => self.hang_up(id),
             None => {}
         }
     }
 
-    fn answer_requests(&mut self, id: u64) -> Result<()> {
-        while let Some(client) = self.clients.get_mut(&id)
+    fn answer_requests(&mut self, id: ClientId) -> Result<()> {
+        while let Some(client) = self.clients.get_mut(id)
             && let Some(request) = client.next_request()?
         {
-            self.catch_up_with(id)?;
+            self.flush_sends(id)?;
             let mut passed = Vec::new();
-            let (error, text) = match self.carry_out(id, &request, &mut passed) {
+            let Self { fabric, manager, poller, issm, clients, guests, .. } = self;
+            let mut context = Context { fabric, manager: *manager, poller, issm, clients, guests };
+            let (error, text) = match context.handle(id, &request, &mut passed) {
                 Ok(result) => (0, result),
-                Err(Refusal(errno, message)) => (errno.raw_os_error(), message),
+                Err(ErrorReply(errno, message)) => (errno.raw_os_error(), message),
             };
-            self.clients[&id].answer(error, &text, &passed)?;
+            self.clients[id].answer(error, &text, &passed)?;
         }
         Ok(())
     }
 
-    /// Lets a client's sends leave ahead of what it did next, which may cancel them.
-    fn catch_up_with(&mut self, id: u64) -> Result<()> {
+    /// Posts what a client sent before its request or its hang-up, since either may cancel sends.
+    fn flush_sends(&mut self, id: ClientId) -> Result<()> {
         self.clock.advance(self.fabric);
-        if let Some(port) = self.clients.get_mut(&id).and_then(|client| client.port.as_mut()) {
+        if let Some(port) = self.clients.get_mut(id).and_then(|client| client.port.as_mut()) {
             port.take_sends(self.fabric, &self.issm)?;
             self.clock.advance(self.fabric);
         }
         Ok(())
     }
 
-    fn hang_up(&mut self, id: u64) {
-        match self.catch_up_with(id) {
+    fn hang_up(&mut self, id: ClientId) {
+        match self.flush_sends(id) {
             Ok(()) => self.remove(id),
-            Err(offence) => self.expel(id, &offence),
+            Err(error) => self.drop_client(id, &error),
         }
     }
 
-    fn expel(&mut self, id: u64, offence: &anyhow::Error) {
-        if let Some(client) = self.clients.get(&id) {
-            crate::output::report(format_args!("hca-sim: dropped {}: {offence}", client.name()));
+    fn drop_client(&mut self, id: ClientId, error: &anyhow::Error) {
+        if let Some(client) = self.clients.get(id) {
+            report(format_args!("hca-sim: dropped {}: {error}", client.name()));
             self.remove(id);
         }
     }
 
-    fn remove(&mut self, id: u64) {
+    fn remove(&mut self, id: ClientId) {
         if let Some(OpenPort { mut agents, .. }) =
-            self.clients.remove(&id).and_then(|client| client.port)
+            self.clients.remove(id).and_then(|client| client.port)
         {
             agents.unregister_all(self.fabric);
-            self.orphans.push(agents);
+            self.closing.push(agents);
         }
-        // Somebody may have been waiting for a descriptor.
+        // A connection may be waiting for the descriptor that this has freed.
         self.accept();
     }
 }
 
-fn channels(clients: &BTreeMap<u64, Client>) -> impl Iterator<Item = &Channel> {
+fn channels(clients: &Clients) -> impl Iterator<Item = &Channel> {
     clients.values().filter_map(|client| Some(&client.port.as_ref()?.channel))
 }
 
-fn open_ports(clients: &mut BTreeMap<u64, Client>) -> impl Iterator<Item = (u64, &mut OpenPort)> {
-    clients.iter_mut().filter_map(|(&id, client)| Some((id, client.port.as_mut()?)))
+fn open_ports(clients: &mut Clients) -> impl Iterator<Item = (ClientId, &mut OpenPort)> {
+    clients.iter_mut().filter_map(|(id, client)| Some((id, client.port.as_mut()?)))
 }

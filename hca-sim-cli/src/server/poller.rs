@@ -8,42 +8,48 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io::Errno;
+use slotmap::{Key, KeyData};
+
+use super::client::ClientId;
 
 const BATCH: usize = 256;
 /// Older kernels take no longer timeout than 24 days.
-const LONGEST_SLEEP: Duration = Duration::from_secs(24 * 3600);
+const MAX_SLEEP: Duration = Duration::from_secs(24 * 3600);
 
-/// What a descriptor is for. The numbers are clients'.
+/// What a descriptor is for.
 #[derive(Clone, Copy)]
 pub(super) enum Source {
     Listener,
     Signals,
     IsSm,
-    Socket(u64),
-    Bell(u64),
+    Socket(ClientId),
+    Doorbell(ClientId),
     /// Either socket of the guest on this node.
     Guest(usize),
 }
 
 impl Source {
+    /// The variant takes three bits. A key is rotated so that it loses only high bits of its index.
     fn encode(self) -> u64 {
+        let key = |client: ClientId| client.data().as_ffi().rotate_left(32) << 3;
         match self {
             Self::Listener => 0,
             Self::Signals => 1,
             Self::IsSm => 2,
-            Self::Socket(client) => client << 3 | 3,
-            Self::Bell(client) => client << 3 | 4,
+            Self::Socket(client) => key(client) | 3,
+            Self::Doorbell(client) => key(client) | 4,
             Self::Guest(node) => (node as u64) << 3 | 5,
         }
     }
 
     fn decode(data: u64) -> Self {
+        let client = KeyData::from_ffi((data >> 3).rotate_right(32)).into();
         match data & 7 {
             0 => Self::Listener,
             1 => Self::Signals,
             2 => Self::IsSm,
-            3 => Self::Socket(data >> 3),
-            4 => Self::Bell(data >> 3),
+            3 => Self::Socket(client),
+            4 => Self::Doorbell(client),
             _ => Self::Guest((data >> 3) as usize),
         }
     }
@@ -62,7 +68,7 @@ impl Poller {
     /// Watches a descriptor until it is closed.
     pub(super) fn watch(&self, descriptor: impl AsFd, source: Source) -> io::Result<()> {
         let flags = match source {
-            // A client for which there is no descriptor must not keep the server awake.
+            // Edge-triggered, or the server would spin while `accept` fails for lack of descriptors.
             Source::Listener => EventFlags::IN | EventFlags::ET,
             _ => EventFlags::IN,
         };
@@ -71,7 +77,7 @@ impl Poller {
 
     /// What is ready, hang-ups first: a program may claim the methods of one that has just ended.
     pub(super) fn wait(&mut self, limit: Option<Duration>) -> io::Result<Vec<Source>> {
-        let limit = limit.and_then(|limit| Timespec::try_from(limit.min(LONGEST_SLEEP)).ok());
+        let limit = limit.and_then(|limit| Timespec::try_from(limit.min(MAX_SLEEP)).ok());
         self.events.clear();
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events), limit.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}

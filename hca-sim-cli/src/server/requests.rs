@@ -1,57 +1,60 @@
-//! Answers the requests that [`crate::link`] lists.
+//! Answers the requests that [`crate::ipc`] lists.
 
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
+use anyhow::{Context as _, anyhow};
 use clap::Parser;
 use hca_sim::Fabric;
-use hca_sim::card::Ddr;
+use hca_sim::card::{CardConfig, Ddr};
 use hca_sim::topology::PortId;
 use mad_core::wire::{Class, NodeType};
 use mad_core::{Error, RegistrationError};
 use rustix::io::Errno;
 
-use super::Server;
-use super::agents::{Agents, Wanted};
+use super::agents::{Agents, RegRequest};
 use super::channel::Channel;
-use super::client::OpenPort;
+use super::client::{ClientId, Clients, OpenPort};
+use super::guests::Guests;
+use super::issm::IsSmFiles;
+use super::poller::{Poller, Source};
 use crate::control::{Control, Target, find_node};
-use crate::link::PROTOCOL;
+use crate::ipc::PROTOCOL;
 
 const OWN_RMPP_FLAG: u32 = 1;
 
 /// The stand-in prints the message, so it is empty where the error number says enough.
-pub(super) struct Refusal(pub(super) Errno, pub(super) String);
+pub(super) struct ErrorReply(pub(super) Errno, pub(super) String);
 
-fn refusal<E: Display>(errno: Errno) -> impl Fn(E) -> Refusal {
-    move |cause| Refusal(errno, format!("{cause:#}"))
+fn error_reply<E: Display>(errno: Errno) -> impl Fn(E) -> ErrorReply {
+    move |cause| ErrorReply(errno, format!("{cause:#}"))
 }
 
-fn malformed() -> Refusal {
-    Refusal(Errno::PROTO, "the server does not understand the request".into())
+fn malformed() -> ErrorReply {
+    ErrorReply(Errno::PROTO, "the server does not understand the request".into())
 }
 
-fn number<T: FromStr>(field: &str) -> Result<T, Refusal> {
+fn number<T: FromStr>(field: &str) -> Result<T, ErrorReply> {
     field.parse().map_err(|_| malformed())
 }
 
-/// A node that has our MAD layer.
-fn own_node(fabric: &Fabric, name: &str) -> Result<usize, Refusal> {
-    let node = find_node(fabric, name).map_err(refusal(Errno::NODEV))?;
+/// A node that is not a guest's card, and so runs our MAD layer.
+fn simulated_node(fabric: &Fabric, name: &str) -> Result<usize, ErrorReply> {
+    let node = find_node(fabric, name).map_err(error_reply(Errno::NODEV))?;
     if fabric.card(PortId::new(node, 1)).is_some() {
         let name = fabric.topology().nodes()[node].description();
         let message = format!("\"{name}\" is a guest's card; run the program on another node");
-        return Err(Refusal(Errno::NODEV, message));
+        return Err(ErrorReply(Errno::NODEV, message));
     }
     Ok(node)
 }
 
-fn end_port(fabric: &Fabric, node: &str, port: &str) -> Result<PortId, Refusal> {
-    own_node(fabric, node)?;
+fn end_port(fabric: &Fabric, node: &str, port: &str) -> Result<PortId, ErrorReply> {
+    simulated_node(fabric, node)?;
     Target { node: node.into(), port: number(port)? }
         .end_port(fabric)
-        .map_err(refusal(Errno::NODEV))
+        .map_err(error_reply(Errno::NODEV))
 }
 
 fn describe_device(fabric: &Fabric, node: usize) -> String {
@@ -81,17 +84,28 @@ fn describe_port(fabric: &Fabric, port: PortId) -> String {
     values.iter().chain(&pkeys).map(u64::to_string).collect::<Vec<_>>().join(" ")
 }
 
-impl Server<'_> {
+/// The parts of the server that a request can reach.
+pub(super) struct Context<'a> {
+    pub(super) fabric: &'a mut Fabric,
+    /// Where the built-in subnet manager runs.
+    pub(super) manager: Option<PortId>,
+    pub(super) poller: &'a Poller,
+    pub(super) issm: &'a mut IsSmFiles,
+    pub(super) clients: &'a mut Clients,
+    pub(super) guests: &'a mut Guests,
+}
+
+impl Context<'_> {
     /// Descriptors that go with the answer are added to `passed`.
-    pub(super) fn carry_out(
+    pub(super) fn handle(
         &mut self,
-        client: u64,
+        client: ClientId,
         request: &str,
         passed: &mut Vec<OwnedFd>,
-    ) -> Result<String, Refusal> {
+    ) -> Result<String, ErrorReply> {
         let fields: Vec<&str> = request.split('\t').collect();
         let [PROTOCOL, fields @ ..] = &fields[..] else {
-            return Err(Refusal(
+            return Err(ErrorReply(
                 Errno::PROTO,
                 format!(
                     "the server speaks {PROTOCOL}; use the same hca-sim for it and its clients"
@@ -101,12 +115,20 @@ impl Server<'_> {
         if let ["guest", ddr, controller, pin, name] = fields {
             let ddr = if number::<u8>(ddr)? == 0 { Ddr::Hidden } else { Ddr::Visible };
             let intx = format!("{controller} unnamed-gpio-in {}", number::<u8>(pin)?);
-            passed.extend(self.admit_guest(name, ddr, intx).map_err(refusal(Errno::NODEV))?);
+            let node = find_node(self.fabric, name).map_err(error_reply(Errno::NODEV))?;
+            let mut ports = self.clients.values().filter_map(|client| client.port.as_ref());
+            let config = CardConfig::new().with_ddr(ddr);
+            let attached = match ports.any(|port| port.agents.port().node() == node) {
+                true => Err(anyhow!("a program is attached to it")),
+                false => self.guests.attach(self.fabric, self.poller, node, config, intx),
+            };
+            let attached = attached.with_context(|| format!("\"{name}\" cannot be a guest's card"));
+            passed.extend(attached.map_err(error_reply(Errno::NODEV))?);
             return Ok(String::new());
         }
         let fabric = &mut *self.fabric;
-        let slot = &mut self.clients.get_mut(&client).ok_or_else(malformed)?.port;
-        let node = |name| own_node(fabric, name);
+        let slot = &mut self.clients.get_mut(client).ok_or_else(malformed)?.port;
+        let node = |name| simulated_node(fabric, name);
         Ok(match (fields, slot.as_mut()) {
             (["node", name], _) => fabric.topology().nodes()[node(name)?].id(),
             (["device", _, name], _) => describe_device(fabric, node(name)?),
@@ -116,25 +138,28 @@ impl Server<'_> {
             }
             (["issm", port, name], _) => {
                 let path = self.issm.path(end_port(fabric, name, port)?);
-                path.map_err(refusal(Errno::IO))?.display().to_string()
+                path.map_err(error_reply(Errno::IO))?.display().to_string()
             }
             (["ctl", words @ ..], _) => {
                 let control = Control::try_parse_from(words).map_err(|_| malformed())?;
-                control.apply(fabric).map_err(refusal(Errno::INVAL))?
+                control.apply(fabric).map_err(error_reply(Errno::INVAL))?
             }
             (["open", port, name], None) => {
                 let agents = Agents::new(end_port(fabric, name, port)?);
                 let no_room = |error| {
-                    Refusal(Errno::NFILE, format!("the server cannot open another port: {error}"))
+                    ErrorReply(
+                        Errno::NFILE,
+                        format!("the server cannot open another port: {error}"),
+                    )
                 };
                 let (channel, descriptors) = Channel::new().map_err(no_room)?;
-                self.poller.watch(&channel, super::Source::Bell(client)).map_err(no_room)?;
+                self.poller.watch(&channel, Source::Doorbell(client)).map_err(no_room)?;
                 *slot = Some(OpenPort { channel, agents });
                 passed.extend(descriptors);
                 String::new()
             }
             (["register", class, version, oui, rmpp, flags, low, high], Some(port)) => {
-                let wanted = Wanted {
+                let request = RegRequest {
                     class: Class::new(number(class)?),
                     class_version: number(version)?,
                     oui: number(oui)?,
@@ -143,15 +168,15 @@ impl Server<'_> {
                     methods: u128::from(number::<u64>(high)?) << 64
                         | u128::from(number::<u64>(low)?),
                 };
-                let meets_manager =
-                    self.manager == Some(port.agents.port()) && wanted.class.is_subnet_management();
-                let registered = port.agents.register(fabric, &wanted);
-                registered.map_err(|error| registration_refusal(error, meets_manager))?.to_string()
+                let is_sm_port = self.manager == Some(port.agents.port())
+                    && request.class.is_subnet_management();
+                let registered = port.agents.register(fabric, &request);
+                registered.map_err(|error| registration_error(error, is_sm_port))?.to_string()
             }
             (["unregister", agent], Some(port)) => {
                 match port.agents.unregister(fabric, number(agent)?) {
                     true => String::new(),
-                    false => return Err(Refusal(Errno::INVAL, String::new())),
+                    false => return Err(ErrorReply(Errno::INVAL, String::new())),
                 }
             }
             (["flush"], Some(_)) => String::new(),
@@ -160,11 +185,11 @@ impl Server<'_> {
     }
 }
 
-fn registration_refusal(error: Error, meets_manager: bool) -> Refusal {
+fn registration_error(error: Error, is_sm_port: bool) -> ErrorReply {
     let is_taken = matches!(error, Error::Registration(RegistrationError::MethodTaken(_)));
-    let message = match is_taken && meets_manager {
+    let message = match is_taken && is_sm_port {
         true => "the built-in subnet manager runs on this port; serve the fabric with --sm none",
         false => "",
     };
-    Refusal(Errno::from_raw_os_error(error.errno().get()), message.into())
+    ErrorReply(Errno::from_raw_os_error(error.errno().get()), message.into())
 }

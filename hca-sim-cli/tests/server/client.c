@@ -18,7 +18,7 @@
 #define CHECK(condition) \
 	((condition) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #condition), exit(1)))
 
-enum { MAD_LEN = 256, BUFFER_LEN = 64 + MAD_LEN, PATIENCE_MS = 20000 };
+enum { MAD_LEN = 256, BUFFER_LEN = 64 + MAD_LEN, TIMEOUT_MS = 20000 };
 enum { DIRECTED = 0x81, VENDOR = 0x40, GET = 1, GET_RESPONSE = 0x81, NODE_INFO = 0x11, PORT_INFO = 0x15 };
 enum { SMP_DATA = 64, VENDOR_DATA = 40, OUI = 0x001405 };
 
@@ -84,7 +84,7 @@ static uint8_t *take_answer(struct endpoint at, void *buffer)
 	uint8_t *mad = umad_get_mad(buffer);
 	int length = MAD_LEN;
 
-	CHECK(umad_recv(at.port, buffer, &length, PATIENCE_MS) == at.agent);
+	CHECK(umad_recv(at.port, buffer, &length, TIMEOUT_MS) == at.agent);
 	CHECK(umad_status(buffer) == 0 && length == MAD_LEN && mad[3] == GET_RESPONSE);
 	return mad;
 }
@@ -128,7 +128,7 @@ static void time_out(void)
 	umad_set_addr(buffer, 4000, 1, 0, 0x80010000);
 	CHECK(umad_send(vendor.port, vendor.agent, buffer, MAD_LEN, 100, 2) == 0);
 	memset(buffer, 0, sizeof(buffer));
-	CHECK(umad_recv(vendor.port, buffer, &length, PATIENCE_MS) == vendor.agent);
+	CHECK(umad_recv(vendor.port, buffer, &length, TIMEOUT_MS) == vendor.agent);
 	CHECK(umad_status(buffer) == ETIMEDOUT && length == 24 && tid_of(buffer) == 77);
 	CHECK(seconds() - start > 0.3);
 }
@@ -145,7 +145,7 @@ static void make_mistakes(void)
 	CHECK(umad_send(smi.port, smi.agent, buffer, 8, 0, 0) == -EIO && errno == EINVAL);
 	route[hops++] = 9;
 	CHECK(send_smp(smi, NODE_INFO, 5) == 0);
-	CHECK(umad_recv(smi.port, buffer, &length, PATIENCE_MS) == smi.agent);
+	CHECK(umad_recv(smi.port, buffer, &length, TIMEOUT_MS) == smi.agent);
 	CHECK(umad_status(buffer) == EINVAL && tid_of(buffer) == 5);
 	for (int agent = 1; agent < 32; agent++)
 		CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) == agent);
@@ -213,7 +213,7 @@ static void poll_the_descriptor(void)
 		for (int tid = 0; tid < 3; tid++)
 			CHECK(send_smp(smi, NODE_INFO, tid) == 0);
 		for (int tid = 0; tid < 3; tid++) {
-			CHECK(poll(&watch, 1, PATIENCE_MS) == 1 && umad_poll(smi.port, 0) == 0);
+			CHECK(poll(&watch, 1, TIMEOUT_MS) == 1 && umad_poll(smi.port, 0) == 0);
 			take_answer(smi, buffer);
 		}
 	}
@@ -240,8 +240,8 @@ static void transfer(int size)
 
 	memcpy(mad + 37, (uint8_t[]){ OUI >> 16, OUI >> 8, OUI & 0xff }, 3);
 	umad_set_addr(sent, lid_of(2), 1, 0, 0x80010000);
-	CHECK(umad_send(asker.port, asker.agent, sent, MAD_LEN, PATIENCE_MS, 0) == 0);
-	CHECK(umad_recv(server.port, sent, &length, PATIENCE_MS) == server.agent);
+	CHECK(umad_send(asker.port, asker.agent, sent, MAD_LEN, TIMEOUT_MS, 0) == 0);
+	CHECK(umad_recv(server.port, sent, &length, TIMEOUT_MS) == server.agent);
 
 	mad[3] = GET_RESPONSE;
 	memcpy(mad + 24, (uint8_t[]){ 1, 1, 1 }, 3);
@@ -249,8 +249,8 @@ static void transfer(int size)
 		mad[VENDOR_DATA + i] = rand();
 	CHECK(umad_send(server.port, server.agent, sent, total, 0, 3) == 0);
 	if (total > MAD_LEN)
-		CHECK(umad_recv(asker.port, received, &length, PATIENCE_MS) == -ENOSPC && errno == ENOSPC);
-	CHECK(umad_recv(asker.port, received, &length, PATIENCE_MS) == asker.agent);
+		CHECK(umad_recv(asker.port, received, &length, TIMEOUT_MS) == -ENOSPC && errno == ENOSPC);
+	CHECK(umad_recv(asker.port, received, &length, TIMEOUT_MS) == asker.agent);
 	CHECK(umad_status(received) == 0 && length == total);
 	CHECK(!memcmp((uint8_t *)umad_get_mad(received) + VENDOR_DATA, mad + VENDOR_DATA, size));
 }

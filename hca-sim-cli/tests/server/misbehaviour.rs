@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::process::Signal;
 
-use crate::rig::{PATIENCE, Rig};
+use crate::rig::{Rig, TIMEOUT};
 
 /// Checks that the server gives `reason`, and that another client of the same port is unharmed.
 fn costs_only_the_offender(reason: &str, offend: impl FnOnce(&Rig)) {
@@ -40,7 +40,7 @@ fn a_client_that_writes_nonsense_to_its_ring_is_dropped() {
 fn an_endless_request_is_cut_off() {
     costs_only_the_offender("its request has no end", |rig| {
         let mut server = UnixStream::connect(rig.socket()).unwrap();
-        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        server.set_read_timeout(Some(TIMEOUT)).unwrap();
         server.write_all(&[0xff; 4096]).unwrap();
         assert_eq!(server.read(&mut [0]).unwrap(), 0);
     });

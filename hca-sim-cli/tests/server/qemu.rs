@@ -12,7 +12,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-use crate::rig::{PATIENCE, Rig};
+use crate::rig::{Rig, TIMEOUT};
 
 /// The guest's memory is the middle third of its file.
 pub(crate) const RAM: u64 = 0x10_0000;
@@ -29,6 +29,13 @@ pub(crate) struct Qemu {
     pub(crate) file: File,
 }
 
+impl Drop for Qemu {
+    /// Closing is not enough: another test's child may hold the socket between fork and exec.
+    fn drop(&mut self) {
+        let _ = self.proxy.shutdown(std::net::Shutdown::Both);
+    }
+}
+
 impl Qemu {
     /// Takes a node, shares memory and assigns the BARs.
     pub(crate) fn attach(rig: &Rig, node: &str) -> Self {
@@ -42,7 +49,7 @@ impl Qemu {
             panic!("{}", String::from_utf8_lossy(&answer));
         };
         let [proxy, qtest] = [(); 2].map(|()| UnixStream::from(passed.next().unwrap()));
-        [&proxy, &qtest].iter().for_each(|socket| socket.set_read_timeout(Some(PATIENCE)).unwrap());
+        [&proxy, &qtest].iter().for_each(|socket| socket.set_read_timeout(Some(TIMEOUT)).unwrap());
         let file = tempfile::tempfile().unwrap();
         file.set_len(3 * RAM_LEN).unwrap();
 

@@ -25,7 +25,7 @@ Hca 1 "bravo"
 Switch 8 "edge"
 "#;
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `client.c`, linked against the stand-in.
 pub(crate) static CLIENT: LazyLock<String> = LazyLock::new(|| {
@@ -49,7 +49,7 @@ pub(crate) fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T
         if let Some(found) = probe() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         sleep(Duration::from_millis(5));
     }
 }
@@ -203,7 +203,7 @@ impl Rig {
     /// One request of the link's protocol, and its answer.
     pub(crate) fn ask(&self, request: &str) -> String {
         let mut server = UnixStream::connect(self.socket()).unwrap();
-        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        server.set_read_timeout(Some(TIMEOUT)).unwrap();
         server.write_all(format!("hca-sim/1\t{request}\n").as_bytes()).unwrap();
         BufReader::new(server).lines().next().unwrap().unwrap()
     }

@@ -17,21 +17,21 @@ use mad_core::wire::{PathRecord, PortState, ServiceId};
 
 use self::stream::{End, Stream};
 use self::wire::Observer;
-use super::Timeline;
+use crate::demo::timeline::Timeline;
 
 const SERVICE: ServiceId = ServiceId::new(0xfa11);
 const NAMES: [&str; 2] = ["bravo", "alpha"];
-/// The first that each side expects. The stream's wraps during the run.
+/// The first PSN that each side expects. That of the data stream wraps during the run.
 const PSNS: [u32; 2] = [0x1234, 0xff_ffc0];
-/// One message is sent in each.
+/// The time between two messages.
 const TICK: Duration = Duration::from_millis(1);
-const PATIENCE: Duration = Duration::from_secs(120);
-/// The messages between one act and the next.
-const INTERLUDE: u64 = 50;
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// The messages sent before and after each cable is pulled.
+const MESSAGES_PER_STEP: u64 = 50;
 
 type Packets = Rc<RefCell<Vec<(Instant, PortId, Packet)>>>;
 
-struct Story<'a> {
+struct Failover<'a> {
     fabric: &'a mut Fabric,
     timeline: &'a mut Timeline,
     /// The active end, then the passive.
@@ -40,9 +40,9 @@ struct Story<'a> {
     is_streaming: bool,
     packets: Packets,
     observer: Observer,
-    /// Each QP's state of migration and port, as last told.
+    /// Each QP's migration state and port, as last printed.
     states: [Option<(MigrationState, u8)>; 2],
-    heard: [Vec<CmEventKind>; 2],
+    events: [Vec<CmEventKind>; 2],
 }
 
 pub(super) fn play(fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
@@ -60,7 +60,7 @@ pub(super) fn play(fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
             packets.borrow_mut().push((time, from, packet.clone()));
         }
     });
-    let mut story = Story {
+    let mut demo = Failover {
         fabric,
         timeline,
         ends: [active, passive],
@@ -69,16 +69,15 @@ pub(super) fn play(fabric: &mut Fabric, timeline: &mut Timeline) -> Result<()> {
         packets,
         observer: Observer::new(passive.qp.number()),
         states: [None; 2],
-        heard: Default::default(),
+        events: Default::default(),
     };
-    let told = story.tell();
-    let Stream { sent, received, .. } = story.stream;
-    timeline.count("messages_sent", sent);
-    timeline.count("messages_received", received);
-    told
+    let result = demo.run();
+    let Stream { sent, received, .. } = demo.stream;
+    timeline.counts.extend([("messages_sent", sent), ("messages_received", received)]);
+    result
 }
 
-impl Story<'_> {
+impl Failover<'_> {
     fn port(&self, side: usize, number: u8) -> PortId {
         PortId::new(self.ends[side].host.node(), number)
     }
@@ -92,7 +91,7 @@ impl Story<'_> {
         self.fabric.path(from, to).context("the SA gave no path")
     }
 
-    fn tell(&mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let [active, passive] = self.ends;
         // The subnet manager is on alpha's port 1, so that is the one cable that stays in.
         let (primary, spare) = (self.path(2)?, self.path(1)?);
@@ -107,7 +106,7 @@ impl Story<'_> {
             .parameters(Parameters::new().receive_psn(Psn::new(PSNS[0])));
         let (cm, driver) = self.fabric.cm_and_driver(active.host);
         let connection = cm.connect(driver, active.qp, &request)?;
-        self.until("the connection", |story| story.both_heard(CmEventKind::Established))?;
+        self.until("the connection", |demo| demo.both_got(CmEventKind::Established))?;
         self.note("bravo starts to stream numbered messages of 5,000 bytes");
         self.is_streaming = true;
 
@@ -115,14 +114,14 @@ impl Story<'_> {
         self.fail(far, "the cable of alpha's port 2 is pulled; bravo sees only silence")?;
         self.fabric.link_up(far);
         self.note("the cable is put back; bravo keeps asking the SA until there is a path again");
-        self.until("the port", |story| story.fabric.port_info(far).state() == PortState::ACTIVE)?;
+        self.until("the port", |demo| demo.fabric.port_info(far).state() == PortState::ACTIVE)?;
         let near = self.port(0, 1);
         self.fail(near, "the cable of bravo's port 1 is pulled; bravo sees its port go down")?;
 
         self.is_streaming = false;
-        self.until("the last message", |story| story.stream.is_drained())?;
+        self.until("the last message", |demo| demo.stream.is_drained())?;
         self.fabric.cm(active.host).disconnect(connection)?;
-        self.until("the end", |story| story.both_heard(CmEventKind::TimewaitEnded))?;
+        self.until("the end", |demo| demo.both_got(CmEventKind::TimewaitEnded))?;
         self.fabric.cm(passive.host).destroy(listener)?;
         self.fabric.link_up(near);
         let sent = self.stream.sent;
@@ -133,7 +132,7 @@ impl Story<'_> {
     /// Waits until both QPs are armed, pulls a cable of their path, and streams on by the other.
     fn fail(&mut self, port: PortId, words: &str) -> Result<()> {
         let is_armed = |state| matches!(state, Some((MigrationState::Armed, _)));
-        self.until("both QPs to be armed", |story| story.states.into_iter().all(is_armed))?;
+        self.until("both QPs to be armed", |demo| demo.states.into_iter().all(is_armed))?;
         self.stream_for_a_while()?;
         self.fabric.link_down(port);
         let received = self.stream.received;
@@ -142,18 +141,18 @@ impl Story<'_> {
     }
 
     fn stream_for_a_while(&mut self) -> Result<()> {
-        let goal = self.stream.sent + INTERLUDE;
-        self.until("more messages", |story| story.stream.received >= goal)
+        let goal = self.stream.sent + MESSAGES_PER_STEP;
+        self.until("more messages", |demo| demo.stream.received >= goal)
     }
 
-    fn both_heard(&self, kind: CmEventKind) -> bool {
-        self.heard.iter().all(|heard| heard.contains(&kind))
+    fn both_got(&self, kind: CmEventKind) -> bool {
+        self.events.iter().all(|events| events.contains(&kind))
     }
 
     fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Result<()> {
         let start = self.fabric.now();
         while !is_done(self) {
-            ensure!(self.fabric.now().since(start) < PATIENCE, "gave up waiting for {what}");
+            ensure!(self.fabric.now().since(start) < TIMEOUT, "gave up waiting for {what}");
             self.tick()?;
         }
         Ok(())
@@ -164,13 +163,13 @@ impl Story<'_> {
         if self.is_streaming {
             self.stream.send(self.fabric, &from, &to)?;
         }
-        // Looking after everything that happens gives each line its own time.
+        // One event at a time, so that each line of the timeline has its exact time.
         let end = self.fabric.now() + TICK;
         while self.fabric.now() < end {
             let next = self.fabric.next_deadline().map_or(end, |next| next.min(end));
             self.fabric.run_for(next.since(self.fabric.now()));
             self.read_packets();
-            (0..2).try_for_each(|side| self.look_at(side))?;
+            (0..2).try_for_each(|side| self.poll_side(side))?;
             self.fabric.run_for(Duration::ZERO);
         }
         self.stream.collect(self.fabric, &from, &to)
@@ -187,8 +186,8 @@ impl Story<'_> {
         }
     }
 
-    /// Plays one side's user, and tells what has become of its QP.
-    fn look_at(&mut self, side: usize) -> Result<()> {
+    /// Handles one side's CM events, and notes a change of its QP's migration state.
+    fn poll_side(&mut self, side: usize) -> Result<()> {
         let (End { host, qp, .. }, name) = (self.ends[side], NAMES[side]);
         while let Some(event) = self.fabric.cm(host).next_event() {
             match event.kind() {
@@ -207,10 +206,10 @@ impl Story<'_> {
                 kind @ (CmEventKind::TimedOut | CmEventKind::AlternateTimedOut) => {
                     self.note(format_args!("{name}: {kind}"));
                 }
-                kind => self.heard[side].push(kind),
+                kind => self.events[side].push(kind),
             }
         }
-        if self.heard[side].contains(&CmEventKind::Established) {
+        if self.events[side].contains(&CmEventKind::Established) {
             let status = self.fabric.verbs(host).query_qp(qp)?;
             let (state, port) = (status.migration_state(), status.port());
             if self.states[side].replace((state, port)) != Some((state, port)) {

@@ -21,7 +21,7 @@ impl Observer {
         Self { receiver, port: None, seen: BTreeSet::new(), stuck: None }
     }
 
-    /// What to say of the packet's sender, if it is news.
+    /// What to say of the packet's sender, if anything has changed.
     pub(super) fn describe(&mut self, from: PortId, packet: &Packet) -> Option<String> {
         let port = from.number();
         let Some(mad) = packet.mad() else { return self.describe_data(port, packet) };

@@ -7,13 +7,13 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, ensure};
 
-use super::count_read;
+use super::socket::count_read;
 
 /// Where an x86 takes a write for an interrupt.
 const MESSAGE_ADDRESSES: Range<u64> = 0xfee0_0000..0xfef0_0000;
 /// Twice the card's vectors. Only a driver that aims its DMA here can have more waiting.
-const MOST_MESSAGES: usize = 64;
-const LONGEST_ANSWER: usize = 256;
+const MAX_MESSAGES: usize = 64;
+const MAX_ANSWER_LEN: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Interrupts {
@@ -29,13 +29,13 @@ pub(super) struct Interrupts {
 impl Interrupts {
     /// Says whether the write is an interrupt.
     pub(super) fn take_message(&mut self, address: u64, data: &[u8]) -> bool {
-        let has_room = MESSAGE_ADDRESSES.contains(&address) && self.messages.len() < MOST_MESSAGES;
+        let has_room = MESSAGE_ADDRESSES.contains(&address) && self.messages.len() < MAX_MESSAGES;
         let data = data.try_into().ok().filter(|_| has_room && address.is_multiple_of(4));
         data.map(|data| self.messages.insert((address, u32::from_le_bytes(data)))).is_some()
     }
 
     /// Whether the guest has all that the card has raised.
-    pub(super) fn are_taken(&self) -> bool {
+    pub(super) fn are_delivered(&self) -> bool {
         self.unanswered == 0 && self.messages.is_empty() && self.intx == self.intx_sent
     }
 
@@ -52,10 +52,10 @@ impl Interrupts {
     }
 
     pub(super) fn read_answers(&mut self, mut qtest: &UnixStream) -> Result<()> {
-        let mut buffer = [0; LONGEST_ANSWER];
+        let mut buffer = [0; MAX_ANSWER_LEN];
         let count = count_read(qtest.read(&mut buffer))?;
         for &byte in &buffer[..count] {
-            if byte != b'\n' && self.answer.len() < LONGEST_ANSWER {
+            if byte != b'\n' && self.answer.len() < MAX_ANSWER_LEN {
                 self.answer.push(byte);
                 continue;
             }

@@ -1,4 +1,4 @@
-//! The link to one QEMU.
+//! The connection to one QEMU.
 //!
 //! Its `x-pci-proxy-dev` passes on the guest's accesses and shares the guest's memory. That
 //! device's own interrupts need KVM, so they go through a qtest socket instead.
@@ -6,27 +6,29 @@
 mod interrupts;
 mod memory;
 mod proxy;
+mod socket;
 
 use std::cell::RefCell;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use hca_sim::Fabric;
 use hca_sim::card::{Bus, PciCard};
 use hca_sim::topology::PortId;
-use rustix::net::SendFlags;
 
 use self::interrupts::Interrupts;
 use self::memory::Memory;
 use self::proxy::{Proxy, Request};
+use self::socket::{is_hang_up, send};
+use crate::output::report;
 
 /// How long a reply waits for QEMU to take the interrupts before it (policy). QEMU takes none
 /// while it stops or resets the machine, and it does those only once the access has ended.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
+const MAX_HOLD: Duration = Duration::from_secs(1);
 /// The requests that are taken before others get a turn (policy).
 const BATCH: usize = 64;
 
@@ -91,7 +93,7 @@ impl Guest {
     }
 
     /// How long until [`answer`](Self::answer) must be called, if a reply waits.
-    pub(super) fn patience(&self) -> Option<Duration> {
+    pub(super) fn reply_timeout(&self) -> Option<Duration> {
         self.reply.map(|(_, limit)| limit.saturating_duration_since(Instant::now()))
     }
 
@@ -100,7 +102,7 @@ impl Guest {
     }
 
     /// Carries out what QEMU has sent, and says whether it is still there.
-    pub(super) fn listen(&mut self, fabric: &mut Fabric) -> Result<bool> {
+    pub(super) fn read_input(&mut self, fabric: &mut Fabric) -> Result<bool> {
         match self.take_input(fabric) {
             Err(error) if error.downcast_ref().is_some_and(is_hang_up) => Ok(false),
             outcome => outcome.map(|()| true),
@@ -112,9 +114,8 @@ impl Guest {
         for _ in 0..BATCH {
             let Some(request) = self.proxy.next_request()? else { break };
             // A reset comes from the thread that would have to take the interrupts.
-            let hold =
-                if matches!(request, Request::Reset) { Duration::ZERO } else { LONGEST_HOLD };
-            if let Some(value) = self.carry_out(fabric, request)? {
+            let hold = if matches!(request, Request::Reset) { Duration::ZERO } else { MAX_HOLD };
+            if let Some(value) = self.handle(fabric, request)? {
                 ensure!(self.reply.is_none(), "it does not wait for its replies");
                 self.reply = Some((value, Instant::now() + hold));
             }
@@ -123,7 +124,7 @@ impl Guest {
     }
 
     /// Gives the reply, if the request has one.
-    fn carry_out(&mut self, fabric: &mut Fabric, request: Request) -> Result<Option<u64>> {
+    fn handle(&mut self, fabric: &mut Fabric, request: Request) -> Result<Option<u64>> {
         let mut bytes = [0; 8];
         match request {
             Request::Memory(regions) => {
@@ -155,7 +156,7 @@ impl Guest {
         self.report_breaches(fabric);
         let interrupts = &mut self.machine.borrow_mut().interrupts;
         send(&self.qtest, interrupts.next_commands(&self.intx_line).as_bytes())?;
-        let is_due = |(_, limit): &mut _| interrupts.are_taken() || *limit <= Instant::now();
+        let is_due = |(_, limit): &mut _| interrupts.are_delivered() || *limit <= Instant::now();
         match self.reply.take_if(is_due) {
             Some((value, _)) => send(&self.proxy.socket, &proxy::reply(value)),
             None => Ok(()),
@@ -166,7 +167,7 @@ impl Guest {
         let breaches = fabric.card(self.port).map_or(&[][..], PciCard::breaches);
         for breach in &breaches[self.breaches_reported..] {
             let name = fabric.topology().nodes()[self.port.node()].description();
-            crate::output::report(format_args!("hca-sim: the driver of \"{name}\": {breach}"));
+            report(format_args!("hca-sim: the driver of \"{name}\": {breach}"));
         }
         self.breaches_reported = breaches.len();
     }
@@ -186,32 +187,5 @@ fn hidden_bits(offset: u16) -> u32 {
         0 if BARS.contains(&offset) => BAR_IS_64_BIT,
         4.. if BARS.contains(&offset) => u32::MAX,
         _ => 0,
-    }
-}
-
-fn is_hang_up(error: &io::Error) -> bool {
-    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
-}
-
-/// The bytes that a read gave, which are none if it would have had to wait.
-fn count_read(outcome: io::Result<usize>) -> io::Result<usize> {
-    match outcome {
-        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
-        other => other,
-    }
-}
-
-/// Little is ever outstanding, so a full socket is one that is not read.
-fn send(socket: &UnixStream, bytes: &[u8]) -> Result<()> {
-    if bytes.is_empty() {
-        return Ok(());
-    }
-    match rustix::net::send(socket, bytes, SendFlags::NOSIGNAL).map_err(io::Error::from) {
-        Ok(count) if count == bytes.len() => Ok(()),
-        // The next read will show it.
-        Err(error) if is_hang_up(&error) => Ok(()),
-        _ => bail!("it does not read what it is sent"),
     }
 }

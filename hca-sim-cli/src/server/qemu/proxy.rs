@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use anyhow::{Context, Result, bail, ensure};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::count_read;
 use super::memory::Region;
-use crate::link::{self, MOST_DESCRIPTORS};
+use super::socket::count_read;
+use crate::ipc::{self, MAX_DESCRIPTORS};
 
 const SYNC_MEMORY: u32 = 0;
 const RETURN: u32 = 1;
@@ -30,9 +30,9 @@ struct Header {
 #[derive(FromBytes)]
 #[repr(C)]
 struct MemoryMap {
-    addresses: [u64; MOST_DESCRIPTORS],
-    lens: [u64; MOST_DESCRIPTORS],
-    offsets: [u64; MOST_DESCRIPTORS],
+    addresses: [u64; MAX_DESCRIPTORS],
+    lens: [u64; MAX_DESCRIPTORS],
+    offsets: [u64; MAX_DESCRIPTORS],
 }
 
 #[derive(FromBytes)]
@@ -108,11 +108,11 @@ impl Proxy {
                 }
             };
             let into = &mut buffer[..missing];
-            match count_read(link::receive(&self.socket, into, &mut self.descriptors))? {
+            match count_read(ipc::receive(&self.socket, into, &mut self.descriptors))? {
                 0 => return Ok(None),
                 count => self.bytes.extend(&into[..count]),
             }
-            ensure!(self.descriptors.len() <= MOST_DESCRIPTORS, "it sent too many descriptors");
+            ensure!(self.descriptors.len() <= MAX_DESCRIPTORS, "it sent too many descriptors");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The link between the server and its clients. `umad/` has the other end.
+//! The protocol between the server and its clients. `umad/` has the other end.
 //!
 //! A request is a line of tab-separated fields on the server's socket, the first being
 //! [`PROTOCOL`]. Its answer is a line with an error number, a tab, and the result or a message.
@@ -11,14 +11,14 @@
 //! | `issm PORT NODE` | A file to hold open for IsSM |
 //! | `ctl WORD...` | What `hca-sim ctl` prints |
 //! | `guest HAS_BAR4 IOAPIC PIN NODE` | Two descriptors for QEMU: its PCI proxy's socket, and its qtest socket |
-//! | `open PORT NODE` | Two descriptors: the rings and the bell. The connection is now that port. |
+//! | `open PORT NODE` | Two descriptors: the rings and the doorbell. The connection is now that port. |
 //! | `register CLASS VERSION OUI RMPP FLAGS METHODS METHODS` | The agent's number |
 //! | `unregister AGENT`, `flush` | Nothing, once all that was sent before has been taken |
 //!
 //! MADs pass through two rings in shared memory, each message a [`Header`] and its bytes. A reader
-//! watches its ring for a moment, then arms it and sleeps on the bell, which is a socket pair. A
-//! writer that finds the ring armed sends one byte. So a busy link makes no system calls, an idle
-//! one uses no CPU, and either side sees the other's death as a hang-up.
+//! polls its ring for a moment, then arms it and sleeps on the doorbell, a socket pair. A writer
+//! that finds the ring armed sends one byte. So a busy port makes no system calls, an idle one uses
+//! no CPU, and either side sees the other's death as a hang-up.
 
 mod header;
 mod rings;
@@ -36,18 +36,18 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 pub(crate) use self::header::Header;
 pub(crate) use self::rings::{NO_MEMORY, Rings};
 
-/// Changes with any change to the link.
+/// Changes with any change to the protocol.
 pub(crate) const PROTOCOL: &str = "hca-sim/1";
 pub(crate) const SOCKET_VARIABLE: &str = "HCA_SIM_SOCKET";
 /// The name that ibsim gave it.
 pub(crate) const NODE_VARIABLE: &str = "SIM_HOST";
 /// The longest message, which is also a port's room for all of its long ones together.
-pub(crate) const LONGEST_MESSAGE: usize = 256 << 20;
-/// The most that come with one message, which is one of QEMU's.
-pub(crate) const MOST_DESCRIPTORS: usize = 8;
+pub(crate) const MAX_MESSAGE_LEN: usize = 256 << 20;
+/// The most descriptors in one message. QEMU sends that many with its memory regions.
+pub(crate) const MAX_DESCRIPTORS: usize = 8;
 
 /// A server answers once its subnet is up, which can take a while on a large fabric (policy).
-const ANSWER_LIMIT: Duration = Duration::from_secs(120);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(crate) fn is_own_user(peer: &UnixStream) -> bool {
     rustix::net::sockopt::socket_peercred(peer)
@@ -60,7 +60,7 @@ pub(crate) fn receive(
     into: &mut [u8],
     passed: &mut Vec<OwnedFd>,
 ) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = rustix::io::retry_on_intr(|| {
         let parts = &mut [IoSliceMut::new(into)];
@@ -85,15 +85,12 @@ fn read_line(server: &UnixStream, passed: &mut Vec<OwnedFd>) -> io::Result<Strin
 }
 
 /// Makes one request of the server, and gives its result.
-pub(crate) fn ask(socket: &Path, fields: &[&str]) -> Result<String> {
-    ask_for_descriptors(socket, fields).map(|(result, _)| result)
+pub(crate) fn request(socket: &Path, fields: &[&str]) -> Result<String> {
+    request_with_fds(socket, fields).map(|(result, _)| result)
 }
 
-/// [`ask`], with the descriptors that came with the result.
-pub(crate) fn ask_for_descriptors(
-    socket: &Path,
-    fields: &[&str],
-) -> Result<(String, Vec<OwnedFd>)> {
+/// [`request`], with the descriptors that came with the result.
+pub(crate) fn request_with_fds(socket: &Path, fields: &[&str]) -> Result<(String, Vec<OwnedFd>)> {
     let shown = socket.display();
     if let Some(field) = fields.iter().find(|field| field.contains(['\t', '\n'])) {
         bail!("{field:?} has a tab or a line break; name the node by its id or GUID");
@@ -113,7 +110,7 @@ pub(crate) fn ask_for_descriptors(
         "the server at {shown} is another user's; start your own with `hca-sim serve FILE`"
     );
 
-    server.set_read_timeout(Some(ANSWER_LIMIT))?;
+    server.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     let mut passed = Vec::new();
     let answer = server
         .write_all(format!("{PROTOCOL}\t{}\n", fields.join("\t")).as_bytes())

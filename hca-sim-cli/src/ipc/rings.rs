@@ -20,8 +20,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 pub(crate) const NO_MEMORY: &str = "the server has no memory for its message";
 
 const RING_LEN: usize = 128 * 1024;
-/// The bit of `written` by which a reader asks for the bell. As both are one word, no message can
-/// slip in between the reader's last look and its asking.
+/// The bit of `written` by which a reader asks for the doorbell. Sharing the word makes its last
+/// check for data and its request one atomic step.
 const ARMED: u64 = 1;
 
 /// Each word has its own cache line.
@@ -87,7 +87,7 @@ impl Rings {
         self.shared().to_server.written.0.load(SeqCst) >> 1 != self.taken
     }
 
-    /// Asks for the bell at the client's next write. False if there is input already.
+    /// Asks for the doorbell at the client's next write. False if there is input already.
     pub(crate) fn arm(&self) -> bool {
         let empty = self.taken << 1;
         let written = &self.shared().to_server.written.0;
@@ -135,13 +135,13 @@ impl Rings {
         self.written += bytes.len() as u64;
     }
 
-    /// Shows the client what has been written, and says whether it wants the bell.
+    /// Shows the client what has been written, and says whether it wants the doorbell.
     pub(crate) fn publish(&mut self) -> bool {
         std::mem::replace(&mut self.published, self.written) != self.written
             && self.shared().to_client.written.0.swap(self.written << 1, SeqCst) & ARMED != 0
     }
 
-    /// Asks for the bell when the client next makes room.
+    /// Asks for the doorbell when the client next makes room.
     pub(crate) fn await_room(&self) {
         self.shared().to_client.is_blocked.0.store(1, SeqCst);
     }

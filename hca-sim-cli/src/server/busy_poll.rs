@@ -1,18 +1,18 @@
-//! Waits a moment for a client's next message, since a sleep and a wake-up cost more than a trip.
+//! Polls briefly for a client's next message, since sleeping costs more than a round trip.
 
 use std::time::{Duration, Instant};
 
 /// Policy: long enough for a sleeping client to wake and send again.
 const SPIN: Duration = Duration::from_micros(50);
-const LONGEST_PAUSE: u32 = 63;
+const MAX_PAUSE: u32 = 63;
 
 #[derive(Default)]
-pub(super) struct Spinner {
+pub(super) struct BusyPoll {
     pause: u32,
     skips_left: u32,
 }
 
-impl Spinner {
+impl BusyPoll {
     /// Whether there came to be input. Each failure halves how often it tries, so that it does not
     /// keep a CPU from the client that it waits for.
     pub(super) fn wait(&mut self, has_input: impl Fn() -> bool) -> bool {
@@ -28,7 +28,7 @@ impl Spinner {
             }
             std::hint::spin_loop();
         }
-        self.pause = (self.pause * 2 + 1).min(LONGEST_PAUSE);
+        self.pause = (self.pause * 2 + 1).min(MAX_PAUSE);
         self.skips_left = self.pause;
         false
     }

@@ -12,7 +12,7 @@ use clap::Args;
 use rustix::fs::StatVfsMountFlags;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::link::SOCKET_VARIABLE;
+use crate::ipc::SOCKET_VARIABLE;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibumad.so.3"));
 const PRIVATE: u32 = 0o700;
