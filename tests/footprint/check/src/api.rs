@@ -9,11 +9,14 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use rustdoc_types::{
+    Crate, GenericArg, GenericArgs, GenericParamDefKind, Generics, Id, Impl, ItemEnum, Path, Type,
+};
 
 use crate::image::target_dir;
 
 const CRATES: [&str; 2] = ["mad_core", "hca_mthca"];
+const OTHER_FORMAT: &str = "rustdoc's JSON has another format; update rustdoc-types";
 const IMAGE_SOURCE: &str = "tests/footprint/image/src";
 
 /// The traits whose implementations are linked too. The rest are derived. So is most of `Debug`,
@@ -44,11 +47,11 @@ pub(crate) fn list() -> Result<Api> {
     let mut found = Functions::default();
     for name in CRATES {
         let json = fs::read(target_dir()?.join(format!("doc/{name}.json")))?;
-        found.add_crate(name, &serde_json::from_slice(&json)?);
+        found.add_crate(name, &serde_json::from_slice(&json).context(OTHER_FORMAT)?);
     }
     ensure!(
         found.plain.contains("<mad_core::wire::Mad>::tid") && found.generic.contains("Port::poll"),
-        "rustdoc's JSON has changed its format"
+        OTHER_FORMAT
     );
     require_named(&found.generic)?;
 
@@ -83,39 +86,46 @@ struct Functions {
 }
 
 impl Functions {
-    fn add_crate(&mut self, name: &str, json: &Value) {
-        let mut docs = Docs { index: &json["index"], paths: BTreeMap::new() };
-        docs.name_items(&json["root"], name);
+    fn add_crate(&mut self, name: &str, json: &Crate) {
+        let mut docs = Docs { json, paths: BTreeMap::new() };
+        docs.name_items(json.root, name);
         for (id, path) in &docs.paths {
-            let inner = &docs.index[id]["inner"];
             let short = path.rsplit("::").next().unwrap_or(path);
-            if inner["function"].is_object() {
-                self.add(is_generic(&inner["function"]), path.clone(), short.into());
-            }
-            for block in list_of(&inner["struct"]["impls"]).chain(list_of(&inner["enum"]["impls"]))
-            {
-                self.add_impl(&docs, &docs.item(block)["inner"]["impl"], path, short);
+            let impls = match docs.item(id) {
+                Some(ItemEnum::Struct(item)) => &item.impls,
+                Some(ItemEnum::Enum(item)) => &item.impls,
+                Some(ItemEnum::Function(function)) => {
+                    self.add(is_generic(&function.generics), path.clone(), short.into());
+                    continue;
+                }
+                _ => continue,
+            };
+            for id in impls {
+                if let Some(ItemEnum::Impl(block)) = docs.item(id) {
+                    self.add_impl(&docs, block, path, short);
+                }
             }
         }
     }
 
-    fn add_impl(&mut self, docs: &Docs<'_>, block: &Value, path: &str, short: &str) {
+    fn add_impl(&mut self, docs: &Docs<'_>, block: &Impl, path: &str, short: &str) {
         // A view of a MAD is generic only in how it holds the MAD.
-        let is_view = path.contains("::wire::") && is_generic(block);
-        let needs_types = is_generic(block) && !is_view;
-        let owner = match &block["trait"] {
-            Value::Null if is_view => format!("{path}::<&mut mad_core::wire::Mad>"),
-            Value::Null => format!("<{path}{}>", docs.arguments(&block["for"]["resolved_path"])),
-            _ if is_generic(block) => return,
-            name => match docs.type_path(&block["for"]).zip(docs.trait_path(name)) {
-                Some((path, name)) => format!("<{path} as {name}>"),
-                None => return,
-            },
+        let is_view = path.contains("::wire::") && is_generic(&block.generics);
+        let needs_types = is_generic(&block.generics) && !is_view;
+        let owner = match (&block.trait_, &block.for_) {
+            (None, _) if is_view => format!("{path}::<&mut mad_core::wire::Mad>"),
+            (None, Type::ResolvedPath(own)) => format!("<{path}{}>", docs.arguments(own)),
+            (Some(name), own) if !is_generic(&block.generics) => {
+                let Some((path, name)) = docs.type_path(own).zip(docs.trait_path(name)) else {
+                    return;
+                };
+                format!("<{path} as {name}>")
+            }
+            _ => return,
         };
-        for item in list_of(&block["items"]).map(|id| docs.item(id)) {
-            let function = &item["inner"]["function"];
-            if let Some(name) = item["name"].as_str().filter(|_| function.is_object()) {
-                let is_generic = needs_types || is_generic(function);
+        for item in block.items.iter().filter_map(|id| docs.json.index.get(id)) {
+            if let (Some(name), ItemEnum::Function(function)) = (&item.name, &item.inner) {
+                let is_generic = needs_types || is_generic(&function.generics);
                 self.add(is_generic, format!("{owner}::{name}"), format!("{short}::{name}"));
             }
         }
@@ -130,56 +140,58 @@ impl Functions {
 }
 
 struct Docs<'a> {
-    index: &'a Value,
-    /// How a user names each item, by its id.
-    paths: BTreeMap<String, String>,
+    json: &'a Crate,
+    /// How a user names each item.
+    paths: BTreeMap<Id, String>,
 }
 
 impl<'a> Docs<'a> {
-    fn item(&self, id: &Value) -> &'a Value {
-        &self.index[id.to_string()]
+    fn item(&self, id: &Id) -> Option<&'a ItemEnum> {
+        self.json.index.get(id).map(|item| &item.inner)
     }
 
-    fn name_items(&mut self, id: &Value, path: &str) {
-        self.paths.insert(id.to_string(), path.into());
-        for member in list_of(&self.item(id)["inner"]["module"]["items"]) {
-            let item = self.item(member);
-            let item = item["inner"].get("use").unwrap_or(item);
-            if let Some(name) = item["name"].as_str() {
-                self.name_items(&item["id"], &format!("{path}::{name}"));
+    fn name_items(&mut self, id: Id, path: &str) {
+        self.paths.insert(id, path.into());
+        let Some(ItemEnum::Module(module)) = self.item(&id) else { return };
+        for item in module.items.iter().filter_map(|id| self.json.index.get(id)) {
+            let named = match &item.inner {
+                ItemEnum::Use(import) => import.id.zip(Some(&import.name)),
+                _ => Some(item.id).zip(item.name.as_ref()),
+            };
+            if let Some((id, name)) = named {
+                self.name_items(id, &format!("{path}::{name}"));
             }
         }
     }
 
-    fn type_path(&self, of: &Value) -> Option<String> {
-        if let Some(reference) = of.get("borrowed_ref") {
-            return Some(format!("&{}", self.type_path(&reference["type"])?));
+    fn type_path(&self, of: &Type) -> Option<String> {
+        match of {
+            Type::BorrowedRef { type_, .. } => Some(format!("&{}", self.type_path(type_)?)),
+            Type::Slice(element) => Some(format!("[{}]", self.type_path(element)?)),
+            Type::ResolvedPath(path) => self.paths.get(&path.id).cloned(),
+            Type::Primitive(name) => Some(name.clone()),
+            _ => None,
         }
-        if let Some(element) = of.get("slice") {
-            return Some(format!("[{}]", self.type_path(element)?));
-        }
-        let own = self.paths.get(&of["resolved_path"]["id"].to_string());
-        own.map(String::as_str).or(of["primitive"].as_str()).map(String::from)
     }
 
-    fn trait_path(&self, name: &Value) -> Option<String> {
-        let (_, path) = TRAITS.iter().find(|(short, _)| name["path"] == *short)?;
+    fn trait_path(&self, name: &Path) -> Option<String> {
+        let (_, path) = TRAITS.iter().find(|(short, _)| name.path == *short)?;
         Some(format!("{path}{}", self.arguments(name)))
     }
 
     /// The type that follows a path in angle brackets, if one does.
-    fn arguments(&self, path: &Value) -> String {
-        let given =
-            list_of(&path["args"]["angle_bracketed"]["args"]).find_map(|one| one.get("type"));
-        let name = |given| self.type_path(given).unwrap_or("_".into());
-        given.map(|given| format!("<{}>", name(given))).unwrap_or_default()
+    fn arguments(&self, path: &Path) -> String {
+        let Some(GenericArgs::AngleBracketed { args, .. }) = path.args.as_deref() else {
+            return String::new();
+        };
+        let name = |argument: &_| match argument {
+            GenericArg::Type(given) => Some(self.type_path(given).unwrap_or("_".into())),
+            _ => None,
+        };
+        args.iter().find_map(name).map(|name| format!("<{name}>")).unwrap_or_default()
     }
 }
 
-fn list_of(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
-}
-
-fn is_generic(item: &Value) -> bool {
-    list_of(&item["generics"]["params"]).any(|param| param["kind"]["lifetime"].is_null())
+fn is_generic(generics: &Generics) -> bool {
+    generics.params.iter().any(|param| !matches!(param.kind, GenericParamDefKind::Lifetime { .. }))
 }
