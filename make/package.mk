@@ -1,7 +1,5 @@
 # What a user gets: the packages, the installed program, and the oldest Rust and dependencies.
 
-RUST_VERSION := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml).0
-
 .PHONY: test-package test-msrv test-lowest-versions lint-package
 
 test-package:
@@ -10,9 +8,7 @@ test-package:
 
 # Clippy, in `make lint`, finds library calls that are too new. Only that compiler finds syntax.
 test-msrv:
-	@rustup run $(RUST_VERSION) true 2>/dev/null || { echo "Rust $(RUST_VERSION) is missing; run" \
-		"\`rustup toolchain install --profile minimal $(RUST_VERSION)\`" >&2; exit 1; }
-	rustup run $(RUST_VERSION) cargo check --locked --target-dir $(TARGET_DIR)/msrv \
+	scripts/msrv-cargo check --locked --target-dir $(TARGET_DIR)/msrv \
 		-p mad-core -p hca-mthca -p hca-sim -p hca-sim-cli -p embed-services -p minimal-driver
 
 test-lowest-versions:
@@ -21,4 +17,4 @@ test-lowest-versions:
 lint: lint-package
 lint-package:
 	$(call require,shellcheck)
-	shellcheck scripts/test-package scripts/test-lowest-versions
+	shellcheck scripts/msrv-cargo scripts/test-package scripts/test-lowest-versions
