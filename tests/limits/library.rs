@@ -34,7 +34,8 @@ fn subnet(driver: DriverKind) -> (Fabric, PortId) {
 #[track_caller]
 fn assert_panics<T>(words: &str, call: impl FnOnce() -> T) {
     let payload = catch_unwind(AssertUnwindSafe(call)).err().expect(words);
-    let message = payload.downcast_ref::<String>().expect(words);
+    let message = payload.downcast_ref::<String>().map(String::as_str);
+    let message = message.or(payload.downcast_ref::<&str>().copied()).expect(words);
     assert!(message.contains(words), "{message}");
 }
 
@@ -100,7 +101,9 @@ fn the_longest_times_do_not_overflow() {
             assert_eq!(fabric.next_event(host, agent, century).filter(is_of_send), None);
             fabric.run_for(Duration::MAX);
             fabric.run_for(Duration::MAX);
-            assert_eq!(fabric.now().as_nanos(), u64::MAX);
+            let now = Duration::from_nanos(fabric.now().as_nanos());
+            assert!((century..2 * century).contains(&now), "{now:?}");
+            assert_panics("after 500 years", || (0..5).for_each(|_| fabric.run_for(century)));
         }
     }
 }
