@@ -133,6 +133,7 @@ impl RouteError {
     }
 }
 
+#[inline(always)]
 fn pointer_and_count(smp: &DirectedSmp<&mut Mad>) -> Result<(u8, u8), RouteError> {
     match smp.hop_count() {
         count if usize::from(count) > DirectedPath::MAX_HOPS => Err(RouteError::TooManyHops(count)),

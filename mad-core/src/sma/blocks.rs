@@ -10,10 +10,11 @@ use crate::wire::{
 
 pub(super) fn answer(
     target: &mut Target<'_>,
+    port: u8,
     request: &Mad,
     reply: &mut Mad,
 ) -> Result<(), Status> {
-    let block = locate(target, request)?;
+    let block = locate(target, port, request)?;
     if target.is_set {
         let data = reply.smp_data_mut();
         copy_prefix(data, request.smp_data());
@@ -24,8 +25,8 @@ pub(super) fn answer(
         target.device.write_block(block, data)?;
         data.fill(0);
         match block {
-            Block::Guids { port, .. } => target.device.raise(port, PortEvent::GidChanged),
-            Block::PKeys { port, .. } if port == target.port => {
+            Block::Guids { .. } => target.device.raise(port, PortEvent::GidChanged),
+            Block::PKeys { .. } if port == target.port => {
                 target.device.raise(port, PortEvent::PKeyChanged);
             }
             _ => {}
@@ -34,67 +35,53 @@ pub(super) fn answer(
     target.device.read_block(block, reply.smp_data_mut())
 }
 
-/// The block's number, if it starts within a table of `capacity` entries.
-fn within(index: u32, entries: usize, capacity: impl Into<usize>) -> Result<u16, Status> {
-    let index = u16::try_from(index).ok();
-    let capacity = capacity.into();
-    index
-        .filter(|&index| usize::from(index).saturating_mul(entries) < capacity)
-        .ok_or(Status::INVALID_FIELD)
-}
-
-fn locate(target: &Target<'_>, request: &Mad) -> Result<Block, Status> {
+/// The block of this port that an SMP names, if it starts within its table.
+fn locate(target: &Target<'_>, port: u8, request: &Mad) -> Result<Block, Status> {
     let modifier = request.modifier();
-    // An adapter's tables are those of the port that the SMP came to, whatever the modifier says.
-    let port_in = |field: u32| target.port_numbered(if target.is_switch() { field } else { 0 });
-    let (upper, lower) = (modifier >> 16, modifier & 0xffff);
-    Ok(match request.attribute_id() {
+    let (upper, index) = ((modifier >> 16) as u16, modifier as u16);
+    let info = target.device.port_info(port);
+    // With the block's place in its table, the entries in a block, and those in the table.
+    let (block, place, entries, capacity) = match request.attribute_id() {
         AttributeId::GUID_INFO => {
-            let capacity = target.device.port_info(target.port).guid_capacity();
-            Block::Guids {
-                port: target.port,
-                index: within(modifier, GuidInfo::ENTRIES, capacity)?,
-            }
+            (Block::Guids { port, index }, modifier, GuidInfo::ENTRIES, info.guid_capacity().into())
         }
         AttributeId::PKEY_TABLE => {
-            let port = port_in(upper)?;
             let capacity = match port == target.port {
                 true => target.node.partition_capacity(),
                 false => target.switch_info()?.partition_enforcement_capacity(),
             };
-            Block::PKeys { port, index: within(lower, PKeyTable::ENTRIES, capacity)? }
+            (Block::PKeys { port, index }, index.into(), PKeyTable::ENTRIES, capacity)
         }
-        AttributeId::SL_TO_VL_TABLE => Block::SlToVl {
-            input: if target.is_switch() { port_in(lower >> 8)? } else { 0 },
-            output: port_in(lower & 0xff)?,
-        },
+        AttributeId::SL_TO_VL_TABLE => {
+            let input = if target.is_switch() { (index >> 8) as u8 } else { 0 };
+            let ports = u16::from(target.node.port_count()).wrapping_add(1);
+            (Block::SlToVl { input, output: port }, input.into(), 1, ports)
+        }
         AttributeId::VL_ARBITRATION_TABLE => {
-            let port = port_in(lower)?;
-            let info = target.device.port_info(port);
             let (first, capacity) = match upper {
                 ..=2 => (1, info.vl_arbitration_low_capacity()),
                 _ => (3, info.vl_arbitration_high_capacity()),
             };
-            within(upper.wrapping_sub(first), VlArbitrationTable::ENTRIES, capacity.min(64))?;
-            Block::VlArbitration { port, index: upper as u16 }
+            let (block, place) =
+                (Block::VlArbitration { port, index: upper }, upper.wrapping_sub(first));
+            (block, place.into(), VlArbitrationTable::ENTRIES, capacity.min(64).into())
         }
         AttributeId::LINEAR_FORWARDING_TABLE => {
             let capacity = target.switch_info()?.linear_capacity();
-            Block::LinearForwarding {
-                index: within(modifier, LinearForwardingTable::ENTRIES, capacity)?,
-            }
+            (Block::LinearForwarding { index }, modifier, LinearForwardingTable::ENTRIES, capacity)
         }
         AttributeId::MULTICAST_FORWARDING_TABLE => {
             let capacity = target.switch_info()?.multicast_capacity();
-            let ports = usize::from(target.node.port_count()).saturating_add(1);
-            Block::MulticastForwarding {
-                index: within(modifier & 0x1ff, MulticastForwardingTable::ENTRIES, capacity)?,
-                position: within(modifier >> 28, 16, ports)? as u8,
+            let (index, position) = (index & 0x1ff, (modifier >> 28) as u8);
+            if position > target.node.port_count() / 16 {
+                return Err(Status::INVALID_FIELD);
             }
+            let block = Block::MulticastForwarding { index, position };
+            (block, index.into(), MulticastForwardingTable::ENTRIES, capacity)
         }
-        AttributeId::MLNX_EXT_PORT_INFO => {
-            Block::MlnxExtPortInfo { port: target.named_port(request)? }
-        }
+        AttributeId::MLNX_EXT_PORT_INFO => return Ok(Block::MlnxExtPortInfo { port }),
         _ => return Err(Status::UNSUPPORTED_ATTRIBUTE),
-    })
+    };
+    let is_within = place.saturating_mul(entries as u32) < capacity.into();
+    if is_within { Ok(block) } else { Err(Status::INVALID_FIELD) }
 }

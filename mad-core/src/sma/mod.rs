@@ -10,6 +10,7 @@ pub use responder::SmaResponder;
 
 use crate::driver::Management;
 use crate::port::Service;
+use crate::wire::Mad;
 use crate::{AgentId, Error, Instant, Port, Storage};
 
 /// A software SMA on one port. A [`Stack`](crate::Stack) runs one for each port of a driver that
@@ -66,7 +67,8 @@ impl Sma {
             self.responder.respond(now, device, request, reply)
         });
         // A trap that finds no room is dropped, and repeated like any other that is lost.
-        while let Some((mut trap, address)) = self.responder.next_trap(now, device) {
+        let mut trap = Mad::default();
+        while let Some(address) = self.responder.write_trap(now, device, &mut trap) {
             port.send_own(&mut trap, address);
             work = work.saturating_add(1);
         }
@@ -77,4 +79,9 @@ impl Sma {
     pub fn next_deadline(&self) -> Option<Instant> {
         self.responder.next_deadline()
     }
+}
+
+#[inline(never)]
+fn after(now: Instant, count: u32, unit_nanos: u32) -> Instant {
+    now.plus_nanos(u64::from(count).wrapping_mul(unit_nanos.into()))
 }

@@ -5,9 +5,10 @@ use super::traps::{MAX_OPEN, Traps};
 use super::{blocks, port_info};
 use crate::driver::{Incoming, InvalidField, MadOutcome, Management};
 use crate::port::Service;
-use crate::time::earliest;
+use crate::wire::field::FieldRef;
 use crate::wire::{
     AttributeId, Mad, Method, NodeInfo, NodeType, Notice, Status, SwitchInfo, TrapNumber,
+    switch_info_fields as field,
 };
 use crate::{Address, Instant};
 
@@ -25,6 +26,7 @@ pub struct SmaResponder {
 pub(super) struct Target<'a> {
     pub device: &'a mut dyn Management,
     pub node: NodeInfo,
+    switch: Option<SwitchInfo>,
     pub port: u8,
     /// Whether to carry out a Set. One that names another end port is answered as a Get.
     pub is_set: bool,
@@ -35,8 +37,21 @@ impl Target<'_> {
         self.node.node_type() == NodeType::SWITCH
     }
 
-    /// The port that a modifier names. On an adapter 0 is the one that the SMP came to.
-    pub(super) fn port_numbered(&self, number: u32) -> Result<u8, Status> {
+    /// The port that an SMP is about. On an adapter, 0 is the one that it came to.
+    #[inline(never)]
+    fn named_port(&self, smp: &Mad) -> Result<u8, Status> {
+        let modifier = smp.modifier();
+        let number = match smp.attribute_id() {
+            // The top bit only says that the SM knows of extended speeds.
+            AttributeId::PORT_INFO => modifier & 0x7fff_ffff,
+            AttributeId::MLNX_EXT_PORT_INFO => modifier,
+            // An adapter's tables are those of the port that the SMP came to.
+            _ if !self.is_switch() => 0,
+            AttributeId::PKEY_TABLE => modifier >> 16,
+            AttributeId::SL_TO_VL_TABLE => modifier & 0xff,
+            AttributeId::VL_ARBITRATION_TABLE => modifier & 0xffff,
+            _ => 0,
+        };
         match u8::try_from(number) {
             Ok(0) => Ok(self.port),
             Ok(number) if number <= self.node.port_count() => Ok(number),
@@ -44,18 +59,8 @@ impl Target<'_> {
         }
     }
 
-    /// The port that a PortInfo or a MlnxExtPortInfo is about.
-    pub(super) fn named_port(&self, smp: &Mad) -> Result<u8, Status> {
-        match smp.attribute_id() {
-            // The top bit only says that the SM knows of extended speeds.
-            AttributeId::PORT_INFO => self.port_numbered(smp.modifier() & 0x7fff_ffff),
-            AttributeId::MLNX_EXT_PORT_INFO => self.port_numbered(smp.modifier()),
-            _ => Ok(self.port),
-        }
-    }
-
-    pub(super) fn switch_info(&self) -> Result<SwitchInfo, Status> {
-        self.device.switch_info().ok_or(Status::UNSUPPORTED_ATTRIBUTE)
+    pub(super) fn switch_info(&self) -> Result<&SwitchInfo, Status> {
+        self.switch.as_ref().ok_or(Status::UNSUPPORTED_ATTRIBUTE)
     }
 
     fn refuse(&mut self, port: u8, field: InvalidField) -> Status {
@@ -103,17 +108,28 @@ impl SmaResponder {
         now: Instant,
         device: &mut dyn Management,
     ) -> Option<(Mad, Address)> {
+        let mut trap = Mad::default();
+        self.write_trap(now, device, &mut trap).map(|sm| (trap, sm))
+    }
+
+    /// [`next_trap`](Self::next_trap) with no copy, into a MAD of zeros or an earlier trap.
+    pub(super) fn write_trap(
+        &mut self,
+        now: Instant,
+        device: &mut dyn Management,
+        trap: &mut Mad,
+    ) -> Option<Address> {
         self.expire_lease(now, device);
         for _ in 0..MAX_OPEN {
             let Some(notice) = &device.take_notice(self.port) else { break };
             self.report(now, device, notice);
         }
-        self.traps.next(now, device, self.port)
+        self.traps.next(now, device, self.port, trap)
     }
 
     /// When [`next_trap`](Self::next_trap) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        earliest(self.traps.next_deadline(), self.lease_end)
+        self.traps.next_deadline(self.lease_end)
     }
 
     /// Keys are checked only if there is a time to check them at.
@@ -129,9 +145,15 @@ impl SmaResponder {
             return MadOutcome::Pass;
         }
         let (port, is_set) = (self.port, request.method() == Method::SET);
-        let mut target = Target { node: device.node_info(port), device, port, is_set };
-        let other_port =
-            target.named_port(request).ok().filter(|&named| named != port && !target.is_switch());
+        let mut target = Target {
+            node: device.node_info(port),
+            switch: device.switch_info(),
+            device,
+            port,
+            is_set,
+        };
+        let named = target.named_port(request);
+        let other_port = named.ok().filter(|&named| named != port && !target.is_switch());
         target.is_set &= other_port.is_none();
         let key = check_keys_at.map_or(KeyCheck::Valid, |now| {
             self.check_keys(now, target.device, incoming, other_port)
@@ -143,8 +165,8 @@ impl SmaResponder {
             self.traps.repress(request.tid());
             return MadOutcome::Consumed;
         }
-        *reply = request.response(Status::OK);
-        if let Err(status) = answer(&mut target, incoming, key, reply) {
+        reply.set_response_to(request);
+        if let Err(status) = answer(&mut target, incoming, named, key, reply) {
             reply.set_status(status);
         }
         MadOutcome::Reply
@@ -183,13 +205,13 @@ impl SmaResponder {
             && notice.trap_number() == TrapNumber::BAD_M_KEY
             && let seconds @ 1.. = device.port_info(self.port).m_key_lease_period()
         {
-            self.lease_end
-                .get_or_insert(now.plus_nanos(u64::from(seconds).wrapping_mul(1_000_000_000)));
+            self.lease_end.get_or_insert(super::after(now, seconds.into(), 1_000_000_000));
         }
     }
 
     fn expire_lease(&mut self, now: Instant, device: &mut dyn Management) {
-        if self.lease_end.take_if(|end| *end <= now).is_some() {
+        if self.lease_end.is_some_and(|end| end <= now) {
+            self.lease_end = None;
             // The SM that knew the key is gone. Let another read it.
             let mut info = device.port_info(self.port);
             device.set_port_info(self.port, info.set_m_key_protection(0));
@@ -201,6 +223,7 @@ impl SmaResponder {
 fn answer(
     target: &mut Target<'_>,
     incoming: &Incoming,
+    port: Result<u8, Status>,
     key: KeyCheck,
     reply: &mut Mad,
 ) -> Result<(), Status> {
@@ -209,7 +232,7 @@ fn answer(
         return Err(Status::BAD_VERSION);
     }
     reply.smp_data_mut().fill(0);
-    let mut result = Ok(());
+    let (port, mut result) = (port?, Ok(()));
     match request.attribute_id() {
         AttributeId::NODE_INFO | AttributeId::NODE_DESCRIPTION if target.is_set => {
             return Err(Status::UNSUPPORTED_ATTRIBUTE);
@@ -221,7 +244,7 @@ fn answer(
             reply.set_attribute(&target.device.node_description());
         }
         AttributeId::PORT_INFO => {
-            let (port, wanted) = (target.named_port(request)?, request.attribute());
+            let wanted = request.attribute();
             if target.is_set {
                 result = port_info::set(target, port, &wanted)
                     .map_err(|field| target.refuse(port, field));
@@ -238,26 +261,31 @@ fn answer(
             if target.is_set {
                 result = set_switch_info(target, &request.attribute());
             }
-            reply.set_attribute(&target.switch_info()?);
+            reply.set_attribute(target.switch_info()?);
         }
-        _ => result = blocks::answer(target, request, reply),
+        _ => result = blocks::answer(target, port, request, reply),
     }
     result
 }
 
+const SWITCH_SETTINGS: &[FieldRef] = &[
+    field::linear_top,
+    field::multicast_top,
+    field::default_port,
+    field::default_multicast_primary_port,
+    field::default_multicast_other_port,
+    field::life_time,
+];
+
 fn set_switch_info(target: &mut Target<'_>, wanted: &SwitchInfo) -> Result<(), Status> {
-    let mut info = target.switch_info()?;
-    if wanted.linear_top().get() >= info.linear_capacity().max(1) {
+    let info = target.switch.as_mut().ok_or(Status::UNSUPPORTED_ATTRIBUTE)?;
+    if wanted.linear_top().get() > info.linear_capacity().saturating_sub(1) {
         return Err(target.refuse(0, InvalidField::LINEAR_TOP));
     }
-    let still_changed = info.port_state_change() && !wanted.port_state_change();
-    info.set_linear_top(wanted.linear_top())
-        .set_multicast_top(wanted.multicast_top())
-        .set_default_port(wanted.default_port())
-        .set_default_multicast_primary_port(wanted.default_multicast_primary_port())
-        .set_default_multicast_other_port(wanted.default_multicast_other_port())
-        .set_life_time(wanted.life_time())
-        .set_port_state_change(still_changed);
-    target.device.set_switch_info(&info);
+    FieldRef::copy_all(SWITCH_SETTINGS, info.as_bytes_mut(), wanted.as_bytes());
+    // Writing a one clears it.
+    info.set_port_state_change(info.port_state_change() && !wanted.port_state_change());
+    target.device.set_switch_info(info);
+    target.switch = target.device.switch_info();
     Ok(())
 }

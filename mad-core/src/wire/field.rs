@@ -28,12 +28,12 @@ impl Span {
 
     /// The unused low bits of the last byte.
     #[inline(always)]
-    fn shift(self) -> u32 {
+    const fn shift(self) -> u32 {
         (self.end().wrapping_neg() % 8) as u32
     }
 
     #[inline(always)]
-    fn mask(self) -> u64 {
+    const fn mask(self) -> u64 {
         u64::MAX.wrapping_shr(64u32.wrapping_sub(self.width as u32))
     }
 
@@ -72,6 +72,51 @@ impl Span {
     pub(crate) fn write(self, bytes: &mut [u8], value: u64) {
         let others = self.load(bytes) & !self.mask().wrapping_shl(self.shift());
         self.store(bytes, others | (value & self.mask()).wrapping_shl(self.shift()));
+    }
+}
+
+/// A field that is chosen at run time, from a table. A loop over such a table is far less code than
+/// an inlined accessor for each field.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FieldRef {
+    start: u8,
+    len: u8,
+    /// The field's bits in each of its bytes.
+    mask: u8,
+}
+
+impl FieldRef {
+    /// For a field of whole bytes, or within one byte.
+    pub(crate) const fn new(span: Span) -> Self {
+        let mask = if span.width < 8 { span.mask().wrapping_shl(span.shift()) } else { !0 };
+        Self { start: (span.offset / 8) as u8, len: span.width.div_ceil(8) as u8, mask: mask as u8 }
+    }
+
+    #[inline(always)]
+    fn range(&self) -> core::ops::Range<usize> {
+        self.start.into()..usize::from(self.start).wrapping_add(self.len.into())
+    }
+
+    #[inline(never)]
+    pub(crate) fn read(&self, bytes: &[u8]) -> u64 {
+        let part = |byte: u8| (byte & self.mask).wrapping_shr(self.mask.trailing_zeros());
+        let bytes = bytes.get(self.range()).unwrap_or_default();
+        bytes.iter().fold(0, |value, &byte| value << 8 | u64::from(part(byte)))
+    }
+
+    /// Keeps the low bits of a value that is too wide.
+    #[inline(never)]
+    pub(crate) fn write(&self, bytes: &mut [u8], mut value: u64) {
+        for byte in bytes.get_mut(self.range()).unwrap_or_default().iter_mut().rev() {
+            let part = (value as u8).wrapping_shl(self.mask.trailing_zeros());
+            *byte = *byte & !self.mask | part & self.mask;
+            value >>= 8;
+        }
+    }
+
+    #[inline(never)]
+    pub(crate) fn copy_all(fields: &[Self], to: &mut [u8], from: &[u8]) {
+        fields.iter().for_each(|field| field.write(to, field.read(from)));
     }
 }
 
@@ -155,8 +200,33 @@ macro_rules! wire_fields {
 }
 
 /// A structure of `$len` bytes that holds exactly its wire form. `other` lists the spans that
-/// have no accessor: reserved bits, and data that is not a number.
+/// have no accessor: reserved bits, and data that is not a number. With `in MODULE`, that module
+/// has a [`FieldRef`] for each field, under the name of its getter.
 macro_rules! wire_struct {
+    (
+        $(#[$struct_meta:meta])*
+        pub struct $name:ident[$len:literal] in $module:ident {
+            $($(#[$meta:meta])* $offset:literal + $width:literal => $get:ident, $set:ident: $type:ty;)*
+            other $($other:tt)*
+        }
+    ) => {
+        wire_struct! {
+            $(#[$struct_meta])*
+            pub struct $name[$len] {
+                $($(#[$meta])* $offset + $width => $get, $set: $type;)*
+                other $($other)*
+            }
+        }
+
+        #[allow(dead_code, non_upper_case_globals)]
+        pub(crate) mod $module {
+            use $crate::wire::field::{FieldRef, Span};
+            $(
+                pub(crate) const $get: FieldRef = FieldRef::new(Span { offset: $offset, width: $width });
+                static_assertions::const_assert!($offset / 8 == ($offset + $width - 1) / 8 || ($offset | $width) % 8 == 0);
+            )*
+        }
+    };
     (
         $(#[$struct_meta:meta])*
         pub struct $name:ident[$len:literal] {
@@ -250,6 +320,19 @@ mod tests {
         assert_eq!(span(5, 11).read(&bytes), 0x48);
         span(17, 2).write(&mut bytes, 1);
         assert_eq!(bytes, [0xf8, 0x48, 0xbf, 0xff]);
+    }
+
+    #[test]
+    fn a_field_from_a_table_is_the_same_as_its_span() {
+        for span in [span(8, 64), span(16, 24), span(8, 8), span(12, 4), span(17, 3), span(8, 1)] {
+            let (mut by_span, mut by_table) = ([0xa5; 10], [0xa5; 10]);
+            span.write(&mut by_span, 0x0123_4567_89ab_cdea);
+            FieldRef::new(span).write(&mut by_table, 0x0123_4567_89ab_cdea);
+            assert_eq!(
+                (by_table, FieldRef::new(span).read(&by_table)),
+                (by_span, span.read(&by_span))
+            );
+        }
     }
 
     #[test]

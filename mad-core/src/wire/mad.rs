@@ -84,11 +84,14 @@ impl Mad {
     /// A copy of this request turned into its response, ready for the way back.
     #[must_use]
     pub fn response(&self, status: Status) -> Self {
-        let mut response = *self;
-        response
-            .set_method(self.method().response())
-            .set_raw_status(status.get() | self.direction_bit());
-        response
+        let mut response = Self::ZERO;
+        *response.set_response_to(self).set_status(status)
+    }
+
+    /// [`response`](Self::response) with status 0, in place.
+    pub(crate) fn set_response_to(&mut self, request: &Self) -> &mut Self {
+        *self = *request;
+        self.set_method(request.method().response()).set_raw_status(request.direction_bit())
     }
 
     /// The vendor's OUI, in the classes that have one.

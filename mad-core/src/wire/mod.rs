@@ -59,3 +59,7 @@ pub use tables::{
     GuidInfo, LinearForwardingTable, MulticastForwardingTable, PKeyTable, SlToVlTable,
     VlArbitrationTable,
 };
+
+pub(crate) use node::switch_info_fields;
+pub(crate) use performance::{counter_fields, extended_counter_fields};
+pub(crate) use port_info::port_info_fields;

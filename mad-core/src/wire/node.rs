@@ -103,7 +103,7 @@ impl fmt::Display for NodeDescription {
 
 wire_struct! {
     /// A switch's table sizes and settings.
-    pub struct SwitchInfo[20] {
+    pub struct SwitchInfo[20] in switch_info_fields {
         /// The entries in the linear forwarding table.
         0 + 16 => linear_capacity, set_linear_capacity: u16;
         /// The entries in the random forwarding table.

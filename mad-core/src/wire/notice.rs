@@ -54,6 +54,8 @@ const PATH_TRUNCATED: u8 = 0x40;
 const MAX_NOTICE_HOPS: u8 = 29;
 
 impl Notice {
+    pub(crate) const ZERO: Self = Self([0; Self::LEN]);
+
     /// Trap 128: a link of the switch with this LID went up or down.
     pub fn link_state_changed(switch: Lid) -> Self {
         *Self::generic(URGENT, TrapNumber::LINK_STATE_CHANGED).set_detail(0, switch)
@@ -69,18 +71,15 @@ impl Notice {
     /// Trap 256: this SMP came from `source` with the wrong M_Key.
     pub(crate) fn bad_m_key(source: Lid, smp: &Mad) -> Self {
         let mut notice = Self::generic(SECURITY, TrapNumber::BAD_M_KEY);
-        notice
-            .set_detail(2, source)
-            .set_detail(6, smp.method())
-            .set_detail(8, smp.attribute_id())
-            .set_detail(10, smp.modifier())
-            .set_detail(14, smp.smp().map_or(0, |smp| smp.m_key()));
+        notice.set_detail(2, source).set_detail(6, smp.method()).set_detail(8, smp.attribute_id());
+        // The modifier and the M_Key, which are neighbours in the SMP too.
+        notice.copy_detail(10, smp.as_bytes().get(20..32).unwrap_or_default());
         if let Some(route) = smp.directed() {
             let hops = route.hop_count().min(MAX_NOTICE_HOPS);
             let truncated = if hops < route.hop_count() { PATH_TRUNCATED } else { 0 };
-            notice.set_detail(4, route.source()).set_detail(23, DIRECTED_ROUTE | truncated | hops);
-            let path = route.return_path().get(..=hops.into()).unwrap_or_default();
-            copy_prefix(notice.details_mut().get_mut(24..).unwrap_or_default(), path);
+            notice.set_detail(4, route.source());
+            notice.set_detail(23, DIRECTED_ROUTE | truncated | hops);
+            notice.copy_detail(24, route.return_path().get(..=hops.into()).unwrap_or_default());
         }
         notice
     }
@@ -103,6 +102,10 @@ impl Notice {
 
     fn generic(severity: u8, number: TrapNumber) -> Self {
         *Self::default().set_generic(true).set_severity(severity).set_trap_number(number)
+    }
+
+    fn copy_detail(&mut self, byte: usize, bytes: &[u8]) {
+        copy_prefix(self.details_mut().get_mut(byte..).unwrap_or_default(), bytes);
     }
 
     fn set_detail<F: Field>(&mut self, byte: usize, value: F) -> &mut Self {

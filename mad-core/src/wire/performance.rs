@@ -59,7 +59,7 @@ attribute!(ClassPortInfo, CLASS_PORT_INFO);
 
 wire_struct! {
     /// A port's error and traffic counters. Each stops at all ones.
-    pub struct PortCounters[44] {
+    pub struct PortCounters[44] in counter_fields {
         /// The port, or [`PortCounters::ALL_PORTS`] for their sum.
         8 + 8 => port_select, set_port_select: u8;
         /// In a Set, the counters to clear: one bit for each, in the order of the fields.
@@ -113,7 +113,7 @@ impl PortCounters {
 
 wire_struct! {
     /// A port's traffic counters, 64 bits wide.
-    pub struct PortCountersExtended[72] {
+    pub struct PortCountersExtended[72] in extended_counter_fields {
         /// The port, or [`PortCounters::ALL_PORTS`] for their sum.
         8 + 8 => port_select, set_port_select: u8;
         /// In a Set, the counters to clear: one bit for each, in the order of the fields.

@@ -97,7 +97,7 @@ flags! {
 
 wire_struct! {
     /// A port's addresses, state and link.
-    pub struct PortInfo[64] {
+    pub struct PortInfo[64] in port_info_fields {
         /// The key that SMPs must carry; 0 turns the check off.
         0 + 64 => m_key, set_m_key: u64;
         /// The subnet prefix.
