@@ -4,13 +4,12 @@ use mad_core::qp::Access;
 use mad_core::wire::{Gid, Qpn};
 
 use super::breach::{Breach, Breaches};
-use super::memory::Memory;
+use super::memory::{Bus, Memory};
 use super::multicast::Groups;
-use super::qp::QueuePair;
-use super::srq::SharedQueue;
-use super::table::Table;
-use super::{Bus, Card};
-use crate::device::transport::{Done, Engine, Env, Host, QpEvent, Span};
+use super::qp::QueuePairs;
+use super::region::Regions;
+use super::srq::{SharedQueue, SharedQueues};
+use crate::device::transport::{Done, Host, QpEvent, Span};
 
 /// Something for the driver. It waits until the engine returns, as telling it can fail QPs, and
 /// as one error CQE stands for several of them.
@@ -21,17 +20,18 @@ pub(super) enum Report {
     DmaFailed,
 }
 
-struct Backend<'a> {
-    bus: &'a mut dyn Bus,
-    memory: &'a mut Memory,
-    qps: &'a Table<QueuePair>,
-    srqs: &'a Table<SharedQueue>,
-    groups: &'a Groups,
-    breaches: &'a mut Breaches,
-    reports: &'a mut Vec<(Qpn, Report)>,
+pub(super) struct Backend<'a> {
+    pub(super) bus: &'a mut dyn Bus,
+    pub(super) memory: &'a mut Memory,
+    pub(super) regions: &'a Regions,
+    pub(super) qps: &'a QueuePairs,
+    pub(super) srqs: &'a SharedQueues,
+    pub(super) groups: &'a Groups,
+    pub(super) breaches: &'a mut Breaches,
+    pub(super) reports: &'a mut Vec<(Qpn, Report)>,
     /// The QP that last asked for permission, and so is the one that reads or writes.
-    current: Qpn,
-    is_big_endian: bool,
+    pub(super) current: Qpn,
+    pub(super) is_big_endian: bool,
 }
 
 impl Backend<'_> {
@@ -44,7 +44,7 @@ impl Backend<'_> {
 
     fn permits_in(&mut self, pd: u32, qpn: Qpn, span: Span, need: Access) -> bool {
         self.current = qpn;
-        let Err(breach) = self.memory.check(pd, span, need) else { return true };
+        let Err(breach) = self.regions.check(pd, span, need) else { return true };
         // A peer's bad request is not this driver's doing.
         if matches!(need, Access::NONE | Access::LOCAL_WRITE) {
             self.breaches.record(breach.during(format_args!("QP {qpn}")));
@@ -55,22 +55,22 @@ impl Backend<'_> {
 
 impl Host for Backend<'_> {
     fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool {
-        self.qps.get(qpn.get()).is_some_and(|qp| self.permits_in(qp.pd, qpn, span, need))
+        self.qps.get(qpn).is_some_and(|qp| self.permits_in(qp.pd, qpn, span, need))
     }
 
     fn permits_receive(&mut self, qpn: Qpn, span: Span) -> bool {
-        let Some(qp) = self.qps.get(qpn.get()) else { return false };
-        let pd = qp.srqn.and_then(|srqn| self.srqs.get(srqn)).map_or(qp.pd, SharedQueue::pd);
+        let Some(qp) = self.qps.get(qpn) else { return false };
+        let pd = qp.srqn.and_then(|srqn| self.srqs.get(srqn).ok()).map_or(qp.pd, SharedQueue::pd);
         self.permits_in(pd, qpn, span, Access::LOCAL_WRITE)
     }
 
     fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
-        let result = self.memory.read_by_key(self.bus, key, address, into);
+        let result = self.regions.read_by_key(self.bus, self.memory, key, address, into);
         self.note_dma(result)
     }
 
     fn write(&mut self, key: u32, address: u64, from: &[u8]) -> bool {
-        let result = self.memory.write_by_key(self.bus, key, address, from);
+        let result = self.regions.write_by_key(self.bus, self.memory, key, address, from);
         self.note_dma(result)
     }
 
@@ -88,30 +88,5 @@ impl Host for Backend<'_> {
 
     fn members(&mut self, group: Gid) -> Vec<Qpn> {
         self.groups.members(group)
-    }
-}
-
-impl Card {
-    /// Calls the engine. What it reports waits for [`Card::deliver_reports`].
-    pub(super) fn with_engine<T>(
-        &mut self,
-        bus: &mut dyn Bus,
-        call: impl FnOnce(&mut Engine, &mut Env<'_>) -> T,
-    ) -> T {
-        let mut backend = Backend {
-            bus,
-            memory: &mut self.memory,
-            qps: &self.hca.qps,
-            srqs: &self.hca.srqs,
-            groups: &self.hca.groups,
-            breaches: &mut self.breaches,
-            reports: &mut self.hca.reports,
-            current: Qpn::default(),
-            is_big_endian: self.hca.is_host_big_endian,
-        };
-        call(
-            &mut self.hca.engine,
-            &mut Env { now: self.now, chip: &mut self.chip, host: &mut backend },
-        )
     }
 }

@@ -1,6 +1,6 @@
-//! The mailbox of the QP commands.
+//! A QP's context, and the mailbox of the QP commands.
 //!
-//! It is never the whole context: a field counts only if the transition requires it or the mask in
+//! The mailbox is never the whole context: a field counts only if the transition requires it or the mask in
 //! the first word names it. Drivers leave the others zero.
 
 use mad_core::qp::{
@@ -10,34 +10,36 @@ use mad_core::qp::{
 use mad_core::verbs::QpStatus;
 use mad_core::wire::{Mtu, QKey, Qpn};
 
+use super::board::Io;
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, put_word, word};
 use super::path::{self, PATH_LEN};
 use super::port::offers_port;
-use super::qp::{QueuePair, WorkQueue};
+use super::work_queue::WorkQueue;
+use super::wqe::{LINK_LEN, Link};
 use crate::device::chip::{Chip, PKEY_TABLE_LEN};
-use crate::device::transport::Service;
+use crate::device::transport::{Queue, Service};
 
 /// The bits of the mask, and above them the fields that no mask can name.
 pub(super) mod field {
-    pub(in crate::device::tavor_model) const ALTERNATE_PATH: u32 = 1 << 0;
-    pub(in crate::device::tavor_model) const REMOTE_READ: u32 = 1 << 1;
-    pub(in crate::device::tavor_model) const REMOTE_ATOMIC: u32 = 1 << 2;
-    pub(in crate::device::tavor_model) const REMOTE_WRITE: u32 = 1 << 3;
-    pub(in crate::device::tavor_model) const PKEY_INDEX: u32 = 1 << 4;
-    pub(in crate::device::tavor_model) const QKEY: u32 = 1 << 5;
-    pub(in crate::device::tavor_model) const RNR_TIMER: u32 = 1 << 6;
-    pub(in crate::device::tavor_model) const ROUTE: u32 = 1 << 7;
-    pub(in crate::device::tavor_model) const INITIATOR_DEPTH: u32 = 1 << 8;
-    pub(in crate::device::tavor_model) const RESPONDER_RESOURCES: u32 = 1 << 9;
-    pub(in crate::device::tavor_model) const MIGRATION: u32 = 1 << 10;
-    pub(in crate::device::tavor_model) const PORT: u32 = 1 << 11;
-    pub(in crate::device::tavor_model) const RETRY_COUNT: u32 = 1 << 12;
-    pub(in crate::device::tavor_model) const TIMEOUT: u32 = 1 << 14;
-    pub(in crate::device::tavor_model) const RNR_RETRY_COUNT: u32 = 1 << 15;
+    pub(crate) const ALTERNATE_PATH: u32 = 1 << 0;
+    pub(crate) const REMOTE_READ: u32 = 1 << 1;
+    pub(crate) const REMOTE_ATOMIC: u32 = 1 << 2;
+    pub(crate) const REMOTE_WRITE: u32 = 1 << 3;
+    pub(crate) const PKEY_INDEX: u32 = 1 << 4;
+    pub(crate) const QKEY: u32 = 1 << 5;
+    pub(crate) const RNR_TIMER: u32 = 1 << 6;
+    pub(crate) const ROUTE: u32 = 1 << 7;
+    pub(crate) const INITIATOR_DEPTH: u32 = 1 << 8;
+    pub(crate) const RESPONDER_RESOURCES: u32 = 1 << 9;
+    pub(crate) const MIGRATION: u32 = 1 << 10;
+    pub(crate) const PORT: u32 = 1 << 11;
+    pub(crate) const RETRY_COUNT: u32 = 1 << 12;
+    pub(crate) const TIMEOUT: u32 = 1 << 14;
+    pub(crate) const RNR_RETRY_COUNT: u32 = 1 << 15;
     /// The MTU, the peer's QP and the first PSN expected.
-    pub(in crate::device::tavor_model) const PEER: u32 = 1 << 30;
-    pub(in crate::device::tavor_model) const SEND_PSN: u32 = 1 << 31;
+    pub(crate) const PEER: u32 = 1 << 30;
+    pub(crate) const SEND_PSN: u32 = 1 << 31;
 }
 
 const FLAGS: usize = 0x08;
@@ -67,6 +69,56 @@ const RIGHTS: [(Access, u32, u32); 3] = [
     (Access::REMOTE_WRITE, field::REMOTE_WRITE, 14),
     (Access::REMOTE_ATOMIC, field::REMOTE_ATOMIC, 13),
 ];
+
+/// A QP that is not in RESET.
+#[derive(Clone, Copy)]
+pub(super) struct QueuePair {
+    pub(super) service: Service,
+    pub(super) pd: u32,
+    pub(super) uar_page: u32,
+    /// The upper half of every WQE's address.
+    pub(super) wqe_base: u32,
+    pub(super) wqe_key: u32,
+    pub(super) send: WorkQueue,
+    pub(super) receive: WorkQueue,
+    /// The shared queue that stands in for `receive`, but for its CQ.
+    pub(super) srqn: Option<u32>,
+    pub(super) reports_drained: bool,
+}
+
+impl QueuePair {
+    pub(super) fn queue(&mut self, queue: Queue) -> &mut WorkQueue {
+        match queue {
+            Queue::Send => &mut self.send,
+            Queue::Receive => &mut self.receive,
+        }
+    }
+
+    pub(super) fn read_wqe(
+        &self,
+        io: &mut Io<'_>,
+        address: u32,
+        into: &mut [u8],
+    ) -> Result<(), Breach> {
+        io.fetch(self.pd, self.wqe_key, u64::from(self.wqe_base) << 32 | u64::from(address), into)
+    }
+
+    /// Whether the WQE at `address` leads to `next`, as a driver that follows its link will find.
+    pub(super) fn is_linked(&self, io: &mut Io<'_>, address: u32, next: Link) -> bool {
+        let mut header = [0; LINK_LEN];
+        self.read_wqe(io, address, &mut header).is_ok() && Link::in_header(&header) == next
+    }
+
+    /// The fields that mean nothing to its service.
+    pub(super) fn ignored_fields(&self) -> u32 {
+        let connection = field::PEER | field::ROUTE | field::ALTERNATE_PATH | field::MIGRATION;
+        match self.service {
+            Service::Rc | Service::Uc => 0,
+            Service::Ud => connection,
+            Service::Management(..) => connection | field::PORT,
+        }
+    }
+}
 
 pub(super) struct QpMailbox(pub(super) [u8; 0x108]);
 

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::breach::{Breach, Rule};
-use super::bytes::word;
-use super::query::SRQS;
-use super::{Bus, Card};
+use super::bytes::{bits, word};
 
 #[derive(Default)]
 pub(super) struct Doorbells {
@@ -21,22 +19,18 @@ impl Doorbells {
         Ok(Self { page_order, halves: BTreeMap::new() })
     }
 
-    /// The offset and the words of the doorbell that this write completes.
-    fn assemble(
-        &mut self,
-        page: u32,
-        offset: u64,
-        from: &[u8],
-    ) -> Result<Option<(u64, [u32; 2])>, Breach> {
-        let first = word(from, 0);
+    /// The doorbell that this write to BAR2 completes, if it does.
+    pub(super) fn write(&mut self, offset: u64, from: &[u8]) -> Result<Option<Doorbell>, Breach> {
+        let page_len = 4096 << self.page_order;
+        let (page, offset, first) = ((offset / page_len) as u32, offset % page_len, word(from, 0));
         match (self.halves.remove(&page), offset.is_multiple_of(8), from.len()) {
-            (None, true, 8) => Ok(Some((offset, [first, word(from, 4)]))),
+            (None, true, 8) => Ok(Some(Doorbell { page, offset, words: [first, word(from, 4)] })),
             (None, true, _) => {
                 self.halves.insert(page, (offset, first));
                 Ok(None)
             }
             (Some((start, half)), false, 4) if start + 4 == offset => {
-                Ok(Some((start, [half, first])))
+                Ok(Some(Doorbell { page, offset: start, words: [half, first] }))
             }
             _ => Err(Rule::TornDoorbell
                 .broken(format!("the write at {offset:#x} of page {page} does not pair up"))),
@@ -44,34 +38,33 @@ impl Doorbells {
     }
 }
 
-pub(super) fn check_page(rung: u32, own: u32) -> Result<(), Breach> {
-    if rung == own {
-        return Ok(());
-    }
-    Err(Rule::WrongUarPage.broken(format!("rung on page {rung}, but the context has {own}")))
+#[derive(Clone, Copy)]
+pub(super) struct Doorbell {
+    page: u32,
+    /// Within the page.
+    pub(super) offset: u64,
+    pub(super) words: [u32; 2],
 }
 
-impl Card {
-    pub(super) fn write_doorbell(&mut self, bus: &mut dyn Bus, offset: u64, from: &[u8]) {
-        let page_len = 4096 << self.hca.doorbells.page_order;
-        let page = (offset / page_len) as u32;
-        let assembled = self.hca.doorbells.assemble(page, offset % page_len, from);
-        let Some((offset, words)) = self.breaches.check(assembled).flatten() else { return };
-        let (name, result) = match offset {
-            0x10 => ("send", self.ring_send(bus, page, words)),
-            0x18 if words[1] >> 8 < 1 << SRQS.log_max => {
-                ("SRQ", self.ring_shared(bus, page, words))
-            }
-            0x18 => ("receive", self.ring_receive(bus, page, words)),
-            0x20 => ("CQ", self.ring_cq(bus, page, words)),
-            0x28 => ("EQ", self.ring_eq(bus, page, words)),
-            _ => ("a", Err(Rule::UnknownDoorbell.broken(format!("none is at {offset:#x}")))),
-        };
-        if let Err(breach) = result {
-            let [first, second] = words;
-            let breach = breach.during(format_args!("{name} doorbell {first:08x} {second:08x}"));
-            self.breaches.record(breach);
+impl Doorbell {
+    pub(super) fn check_page(self, own: u32) -> Result<(), Breach> {
+        if self.page == own {
+            return Ok(());
         }
-        self.deliver_reports(bus);
+        Err(Rule::WrongUarPage
+            .broken(format!("rung on page {}, but the context has {own}", self.page)))
+    }
+
+    /// The QP or the SRQ of a send or receive doorbell.
+    pub(super) fn queue_number(self) -> u32 {
+        self.words[1] >> 8
+    }
+
+    /// The WQEs that a receive doorbell is for.
+    pub(super) fn receive_count(self) -> u32 {
+        match bits(self.words[1], 7, 0) {
+            0 => 256,
+            count => count,
+        }
     }
 }

@@ -2,13 +2,13 @@
 
 use mad_core::wire::Qpn;
 
+use super::board::Io;
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, put_quad, put_word, word};
-use super::command::{Answer, Command};
-use super::doorbell::check_page;
+use super::command::{Answer, Command, Status};
+use super::doorbell::Doorbell;
 use super::ring::{Context, Entry, Ring};
 use super::table::{Table, unknown};
-use super::{Bus, Card};
 
 /// Linux makes room for an event from every CQ, so this follows the limit on CQs.
 const LOG_MAX_EQES: u8 = 25;
@@ -40,7 +40,7 @@ pub(super) enum Event {
     Qp(Qpn, QpEventType),
     SrqLimit { srqn: u32 },
     Port { number: u8, is_active: bool },
-    Command { token: u16, status: u8, output: u64 },
+    Command { token: u16, status: Status, output: u64 },
 }
 
 impl Event {
@@ -52,14 +52,14 @@ impl Event {
                 entry[15] = error as u8;
                 (0x04, cqn)
             }
-            Self::Qp(qpn, news) => (news as u8, qpn.get()),
+            Self::Qp(qpn, kind) => (kind as u8, qpn.get()),
             Self::SrqLimit { srqn } => (0x14, srqn),
             Self::Port { number, is_active } => {
                 (entry[3], entry[12]) = (if is_active { 4 } else { 1 }, number << 4);
                 (0x09, 0)
             }
             Self::Command { token, status, output } => {
-                entry[15] = status;
+                entry[15] = status.0;
                 put_quad(&mut entry, 16, output);
                 (0x0a, token.into())
             }
@@ -77,7 +77,7 @@ enum Arming {
     Always = 3,
 }
 
-pub(super) struct EventQueue {
+struct EventQueue {
     ring: Ring,
     arming: Arming,
     /// A bit for each type of event that is mapped to it.
@@ -85,7 +85,7 @@ pub(super) struct EventQueue {
 }
 
 #[derive(Default)]
-pub(super) struct EventQueues(pub(super) Table<EventQueue>);
+pub(super) struct EventQueues(Table<EventQueue>);
 
 impl EventQueues {
     pub(super) fn new(log_len: u8) -> Self {
@@ -97,123 +97,117 @@ impl EventQueues {
         self.0.iter().find(|(_, eq)| eq.types >> kind & 1 != 0).map(|(eqn, _)| eqn)
     }
 
-    pub(super) fn find(&mut self, eqn: u32) -> Result<&mut EventQueue, Breach> {
+    fn find(&mut self, eqn: u32) -> Result<&mut EventQueue, Breach> {
         self.0.get_mut(eqn).ok_or_else(|| unknown("EQ", eqn))
     }
-}
 
-impl Card {
-    pub(super) fn create_eq(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let (eqn, context): (_, Context) = (command.modifier, self.inbox(bus, command)?);
-        Rule::NumberOutOfRange.unless(self.hca.eqs.0.index_of(eqn) == eqn, "past the EQ table")?;
-        let ring = Ring::new(context, word(&context, 0x10), LOG_MAX_EQES, &self.memory)?;
+    pub(super) fn numbers(&self) -> Vec<u32> {
+        self.0.numbers()
+    }
+
+    pub(super) fn create(&mut self, io: &mut Io<'_>, command: &Command) -> Answer {
+        let (eqn, context): (_, Context) = (command.modifier, command.inbox(io)?);
+        Rule::NumberOutOfRange.unless(self.0.index_of(eqn) == eqn, "past the EQ table")?;
+        let ring = Ring::new(context, word(&context, 0x10), LOG_MAX_EQES, io.regions)?;
         let arming = match ring.initial_state() {
             1 => Arming::Armed,
             2 => Arming::Fired,
             3 => Arming::Always,
             _ => return Err(Rule::BadParameter.broken("it is neither armed nor fired").into()),
         };
-        self.hca.eqs.0.insert(eqn, EventQueue { ring, arming, types: 0 })?;
+        self.0.insert(eqn, EventQueue { ring, arming, types: 0 })?;
         Ok(0)
     }
 
-    fn describe_eq(&mut self, eqn: u32) -> Result<Context, Breach> {
-        self.hca.eqs.find(eqn).map(|eq| eq.ring.describe(0, eq.arming as u32))
+    pub(super) fn query(&mut self, eqn: u32) -> Result<Context, Breach> {
+        self.find(eqn).map(|eq| eq.ring.describe(0, eq.arming as u32))
     }
 
-    pub(super) fn query_eq(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let context = self.describe_eq(command.modifier)?;
-        self.outbox(bus, command, &context)
+    pub(super) fn destroy(&mut self, io: &mut Io<'_>, command: &Command) -> Answer {
+        let context = self.query(command.modifier)?;
+        self.0.remove(command.modifier);
+        io.interrupts.causes &= !(1 << command.modifier);
+        command.optional_outbox(io, &context)
     }
 
-    pub(super) fn destroy_eq(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let context = self.describe_eq(command.modifier)?;
-        self.hca.eqs.0.remove(command.modifier);
-        self.interrupts.causes &= !(1 << command.modifier);
-        self.optional_outbox(bus, command, &context)
-    }
-
-    pub(super) fn map_events(&mut self, _: &mut dyn Bus, command: &Command) -> Answer {
+    pub(super) fn map_events(&mut self, command: &Command) -> Answer {
         let (eqn, unmaps) = (bits(command.modifier, 30, 0), bit(command.modifier, 31));
-        let eqs = &mut self.hca.eqs;
-        eqs.find(eqn)?.types &= !command.input;
+        self.find(eqn)?.types &= !command.input;
         if !unmaps {
             // A type of event goes to one EQ.
-            for other in eqs.0.iter().map(|(other, _)| other).collect::<Vec<_>>() {
-                eqs.find(other)?.types &= !command.input;
+            for other in self.0.numbers() {
+                self.find(other)?.types &= !command.input;
             }
-            eqs.find(eqn)?.types |= command.input;
+            self.find(eqn)?.types |= command.input;
         }
         Ok(0)
     }
 
     /// Gives an event to the EQ that its type is mapped to, and says whether there is one.
-    pub(super) fn raise(&mut self, bus: &mut dyn Bus, event: Event) -> bool {
+    pub(super) fn raise(&mut self, io: &mut Io<'_>, event: Event) -> bool {
         let entry = event.encode();
-        let Some(eqn) = self.hca.eqs.mapped_to(entry[1]) else { return false };
-        self.write_eqe(bus, eqn, &entry);
+        let Some(eqn) = self.mapped_to(entry[1]) else { return false };
+        self.write(io, eqn, &entry);
         true
     }
 
     /// A catastrophic error fires its EQ, but writes no entry (illumos, `tavor_event.c`).
-    pub(super) fn signal_catastrophe(&mut self) {
-        if let Some(eqn) = self.hca.eqs.mapped_to(CATASTROPHE) {
-            self.fire(eqn);
+    pub(super) fn signal_catastrophe(&mut self, io: &mut Io<'_>) {
+        if let Some(eqn) = self.mapped_to(CATASTROPHE) {
+            self.fire(io, eqn);
         }
     }
 
     /// An entry that cannot be written is lost.
-    pub(super) fn write_eqe(&mut self, bus: &mut dyn Bus, eqn: u32, entry: &Entry) {
-        let written = self.hca.eqs.find(eqn).and_then(|eq| {
+    pub(super) fn write(&mut self, io: &mut Io<'_>, eqn: u32, entry: &Entry) {
+        let written = self.find(eqn).and_then(|eq| {
             Rule::EqOverrun.unless(!eq.ring.is_full(), "it is full")?;
-            eq.ring.push(bus, &mut self.memory, entry)
+            eq.ring.push(io, entry)
         });
         match written {
-            Ok(()) => self.fire_if_due(eqn),
-            Err(breach) => self.breaches.record(breach.during(format_args!("EQ {eqn}"))),
+            Ok(()) => self.fire_if_due(io, eqn),
+            Err(breach) => io.breaches.record(breach.during(format_args!("EQ {eqn}"))),
         }
     }
 
-    fn fire_if_due(&mut self, eqn: u32) {
-        if self.hca.eqs.find(eqn).is_ok_and(|eq| eq.ring.unread != 0) {
-            self.fire(eqn);
+    fn fire_if_due(&mut self, io: &mut Io<'_>, eqn: u32) {
+        if self.find(eqn).is_ok_and(|eq| eq.ring.unread != 0) {
+            self.fire(io, eqn);
         }
     }
 
-    fn fire(&mut self, eqn: u32) {
-        let Some(eq) = self.hca.eqs.0.get_mut(eqn) else { return };
+    fn fire(&mut self, io: &mut Io<'_>, eqn: u32) {
+        let Some(eq) = self.0.get_mut(eqn) else { return };
         if eq.arming == Arming::Fired {
             return;
         }
         if eq.arming == Arming::Armed {
             eq.arming = Arming::Fired;
         }
-        let is_new = self.interrupts.raise(&self.config, eqn, eq.ring.context[0x17]);
-        self.counts.interrupts += u64::from(is_new);
+        let is_new = io.interrupts.raise(io.config, eqn, eq.ring.context[0x17]);
+        io.counts.interrupts += u64::from(is_new);
     }
 
-    pub(super) fn ring_eq(
+    /// Gives the CQ whose event the doorbell acknowledges, if that is what it does.
+    pub(super) fn ring(
         &mut self,
-        bus: &mut dyn Bus,
-        page: u32,
-        [first, parameter]: [u32; 2],
-    ) -> Result<(), Breach> {
+        io: &mut Io<'_>,
+        doorbell: Doorbell,
+    ) -> Result<Option<u32>, Breach> {
+        let [first, parameter] = doorbell.words;
         let eqn = bits(first, 23, 0);
-        let eq = self.hca.eqs.find(eqn)?;
-        check_page(page, eq.ring.uar_page())?;
+        let eq = self.find(eqn)?;
+        doorbell.check_page(eq.ring.uar_page())?;
         eq.arming = match first >> 24 {
-            1 => return eq.ring.give_back(1),
+            1 => return eq.ring.consume(1).map(|()| None),
             2 => Arming::Armed,
-            3 => {
-                self.disarm_cq(bus, bits(parameter, 23, 0));
-                return Ok(());
-            }
-            4 => return eq.ring.give_back(eq.ring.distance_to(parameter)),
+            3 => return Ok(Some(bits(parameter, 23, 0))),
+            4 => return eq.ring.consume(eq.ring.distance_to(parameter)).map(|()| None),
             5 => Arming::Always,
             _ => return Err(Rule::UnknownDoorbell.broken("no such command")),
         };
         // Drivers do not look again after arming, so what is already there must fire.
-        self.fire_if_due(eqn);
-        Ok(())
+        self.fire_if_due(io, eqn);
+        Ok(None)
     }
 }

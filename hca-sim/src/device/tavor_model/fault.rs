@@ -3,9 +3,11 @@
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
+use super::board::Io;
 use super::bytes::put_word;
+use super::command::Status;
+use super::hca::Hca;
 use super::ring::{ENTRY_LEN, Entry};
-use super::{Bus, Card};
 
 /// Something that goes wrong in a card, for testing its driver. Faults of links and of MADs are
 /// [`Fault`](crate::Fault)s.
@@ -86,26 +88,50 @@ impl CardFault {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Health {
-    Sound,
-    Catastrophe,
+    #[default]
+    Running,
+    CatastrophicError,
     Vanished,
 }
 
-/// Faults that have yet to strike.
+/// The faults that have struck, and those that have yet to.
 #[derive(Default)]
-pub(super) struct Planned {
-    /// By the count of commands at which each strikes.
-    failures: Vec<(u64, u8)>,
-    hangs: Vec<u64>,
-    /// Those that write to the host's memory, and so wait to be lent the bus.
-    entries: Vec<CardFault>,
+pub(super) struct CardFaults {
+    pub(super) health: Health,
     pub(super) loses_interrupts: bool,
+    /// By the count of commands at which each strikes.
+    failures: Vec<(u64, Status)>,
+    hangs: Vec<u64>,
+    /// Those that reach the host, and so wait to be lent the bus.
+    due: Vec<CardFault>,
 }
 
-impl Planned {
-    pub(super) fn take_failure(&mut self, command: u64) -> Option<u8> {
+impl CardFaults {
+    /// `commands` is how many the card has started so far.
+    pub(super) fn inject(&mut self, fault: CardFault, commands: u64) {
+        let count_at = |nth: u32| commands + u64::from(nth.max(1));
+        match (fault, self.health) {
+            (CardFault::FailCommand { nth, status }, _) => {
+                self.failures.push((count_at(nth), Status(status)))
+            }
+            (CardFault::Hang { nth }, _) => self.hangs.push(count_at(nth)),
+            (CardFault::Vanish, _) => self.health = Health::Vanished,
+            (CardFault::Return, Health::Vanished) => self.health = Health::Running,
+            (CardFault::CatastrophicError, Health::Running) => {
+                self.health = Health::CatastrophicError;
+                self.due.push(fault);
+            }
+            (CardFault::LoseInterrupts, _) => self.loses_interrupts = true,
+            (CardFault::NonsenseCqe { .. } | CardFault::NonsenseEqe { .. }, Health::Running) => {
+                self.due.push(fault)
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn take_failure(&mut self, command: u64) -> Option<Status> {
         self.failures.extract_if(.., |(at, _)| *at == command).last().map(|(_, status)| status)
     }
 
@@ -113,8 +139,19 @@ impl Planned {
         self.hangs.extract_if(.., |at| *at == command).count() > 0
     }
 
-    pub(super) fn has_entries(&self) -> bool {
-        !self.entries.is_empty()
+    pub(super) fn is_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub(super) fn strike(&mut self, hca: &mut Hca, io: &mut Io<'_>) {
+        for fault in self.due.drain(..) {
+            match fault {
+                CardFault::NonsenseCqe { seed } => write_nonsense_cqe(hca, io, seed),
+                CardFault::NonsenseEqe { seed } => write_nonsense_eqe(hca, io, seed),
+                _ if self.health == Health::CatastrophicError => hca.eqs.signal_catastrophe(io),
+                _ => {}
+            }
+        }
     }
 }
 
@@ -130,70 +167,26 @@ fn nonsense(random: &mut SplitMix64) -> (Entry, bool) {
     (entry, random.next_u64().is_multiple_of(2))
 }
 
-impl Card {
-    pub(crate) fn inject(&mut self, fault: CardFault) {
-        let count_at = |nth: u32| self.counts.commands + u64::from(nth.max(1));
-        match (fault, self.health) {
-            (CardFault::FailCommand { nth, status }, _) => {
-                self.planned.failures.push((count_at(nth), status));
-            }
-            (CardFault::Hang { nth }, _) => self.planned.hangs.push(count_at(nth)),
-            (CardFault::Vanish, _) => {
-                self.restart();
-                self.health = Health::Vanished;
-            }
-            (CardFault::Return, Health::Vanished) => self.health = Health::Sound,
-            (CardFault::CatastrophicError, Health::Sound) => {
-                self.health = Health::Catastrophe;
-                self.planned.entries.push(fault);
-            }
-            (CardFault::LoseInterrupts, _) => self.planned.loses_interrupts = true,
-            (CardFault::NonsenseCqe { .. } | CardFault::NonsenseEqe { .. }, Health::Sound) => {
-                self.planned.entries.push(fault);
-            }
-            _ => {}
-        }
+fn write_nonsense_cqe(hca: &mut Hca, io: &mut Io<'_>, seed: u64) {
+    let random = &mut SplitMix64::seed_from_u64(seed);
+    let cqns = hca.cqs.numbers();
+    let Some(cqn) = choose(random, &cqns) else { return };
+    let (mut entry, is_plausible) = nonsense(random);
+    if is_plausible && let Some(qpn) = choose(random, &hca.qps.users_of(cqn)) {
+        put_word(&mut entry, 0, qpn.get());
+        entry[28] = choose(random, &[entry[28], 0xfe, 0xff]).unwrap_or_default();
     }
+    hca.write_cqe(io, cqn, &entry, true);
+}
 
-    pub(super) fn is_running(&self) -> bool {
-        self.health == Health::Sound
+fn write_nonsense_eqe(hca: &mut Hca, io: &mut Io<'_>, seed: u64) {
+    let random = &mut SplitMix64::seed_from_u64(seed);
+    let eqns = hca.eqs.numbers();
+    let Some(eqn) = choose(random, &eqns) else { return };
+    let (mut entry, is_plausible) = nonsense(random);
+    if is_plausible {
+        // The types up to 0x11 are those that a driver knows.
+        entry[1] %= 0x12;
     }
-
-    /// Says whether any were planned.
-    pub(super) fn write_planned_entries(&mut self, bus: &mut dyn Bus) -> bool {
-        let faults = std::mem::take(&mut self.planned.entries);
-        for &fault in &faults {
-            match fault {
-                CardFault::NonsenseCqe { seed } => self.write_nonsense_cqe(bus, seed),
-                CardFault::NonsenseEqe { seed } => self.write_nonsense_eqe(bus, seed),
-                _ if self.health == Health::Catastrophe => self.signal_catastrophe(),
-                _ => {}
-            }
-        }
-        !faults.is_empty()
-    }
-
-    fn write_nonsense_cqe(&mut self, bus: &mut dyn Bus, seed: u64) {
-        let random = &mut SplitMix64::seed_from_u64(seed);
-        let cqns: Vec<u32> = self.hca.cqs.iter().map(|(cqn, _)| cqn).collect();
-        let Some(cqn) = choose(random, &cqns) else { return };
-        let (mut entry, is_plausible) = nonsense(random);
-        if is_plausible && let Some(qpn) = choose(random, &self.users_of(cqn)) {
-            put_word(&mut entry, 0, qpn.get());
-            entry[28] = choose(random, &[entry[28], 0xfe, 0xff]).unwrap_or_default();
-        }
-        self.write_cqe(bus, cqn, &entry, true);
-    }
-
-    fn write_nonsense_eqe(&mut self, bus: &mut dyn Bus, seed: u64) {
-        let random = &mut SplitMix64::seed_from_u64(seed);
-        let eqns: Vec<u32> = self.hca.eqs.0.iter().map(|(eqn, _)| eqn).collect();
-        let Some(eqn) = choose(random, &eqns) else { return };
-        let (mut entry, is_plausible) = nonsense(random);
-        if is_plausible {
-            // The types up to 0x11 are those that a driver knows.
-            entry[1] %= 0x12;
-        }
-        self.write_eqe(bus, eqn, &entry);
-    }
+    hca.eqs.write(io, eqn, &entry);
 }

@@ -1,15 +1,11 @@
 //! The INTx pin, the event cause register and MSI-X.
 
-use super::pci::ConfigSpace;
+use super::pci::{ConfigSpace, MSIX_VECTORS};
 
 /// The one of the chip's 64 interrupt lines that is wired to INTA.
 pub(super) const INTA_LINE: u8 = 63;
 /// An EQ's interrupt numbers from here on are MSI-X vectors.
 const FIRST_VECTOR: u8 = 128;
-
-pub(super) const MSIX_VECTORS: usize = 32;
-pub(super) const MSIX_TABLE: u64 = 0x8_2000;
-pub(super) const MSIX_PENDING: u64 = 0x8_2200;
 
 /// The address's halves, the data, and the mask bit.
 type Vector = [u32; 4];

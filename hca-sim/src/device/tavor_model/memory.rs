@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::breach::{Breach, Rule};
-use super::region::Region;
-use super::table::Table;
 
 pub(super) const DDR_LEN: u64 = 128 << 20;
 /// The top of DDR is the firmware's.
@@ -76,7 +74,6 @@ pub(super) struct Memory {
     /// Fixed by SYS_EN, before which nothing uses it.
     pub(super) ddr_base: u64,
     pub(super) is_bus_master: bool,
-    pub(super) regions: Table<Region>,
 }
 
 impl Memory {

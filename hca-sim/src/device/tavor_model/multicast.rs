@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use mad_core::wire::{Gid, Qpn};
 
+use super::board::Io;
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, word};
 use super::command::{Answer, Command};
 use super::query::LOG_MAX_GROUPS;
-use super::{Bus, Card};
 
 const GID: usize = 0x10;
 const MEMBERS: usize = 0x20;
@@ -64,24 +64,22 @@ impl Groups {
         Rule::NumberOutOfRange.unless(index < self.capacity, "past the multicast table")?;
         Ok(vec![0; self.entry_len])
     }
-}
 
-impl Card {
-    pub(super) fn hash_group(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let hash = self.hca.groups.hash(self.inbox(bus, command)?);
+    pub(super) fn query_hash(&self, io: &mut Io<'_>, command: &Command) -> Answer {
+        let hash = self.hash(command.inbox(io)?);
         Ok(hash.ok_or_else(|| Rule::BadParameter.broken("there is no multicast table"))?.into())
     }
 
-    pub(super) fn read_group(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let blank = self.hca.groups.blank_entry(command.modifier)?;
-        let entry = self.hca.groups.written.get(&command.modifier).cloned().unwrap_or(blank);
-        self.outbox(bus, command, &entry)
+    pub(super) fn read(&self, io: &mut Io<'_>, command: &Command) -> Answer {
+        let blank = self.blank_entry(command.modifier)?;
+        let entry = self.written.get(&command.modifier).cloned().unwrap_or(blank);
+        command.outbox(io, &entry)
     }
 
-    pub(super) fn write_group(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let mut entry = self.hca.groups.blank_entry(command.modifier)?;
-        self.memory.read(bus, command.input, &mut entry)?;
-        self.hca.groups.written.insert(command.modifier, entry);
+    pub(super) fn write(&mut self, io: &mut Io<'_>, command: &Command) -> Answer {
+        let mut entry = self.blank_entry(command.modifier)?;
+        io.memory.read(io.bus, command.input, &mut entry)?;
+        self.written.insert(command.modifier, entry);
         Ok(0)
     }
 }

@@ -1,13 +1,15 @@
 //! The PCI function: its config space and its BARs. Unlike the rest, it is little-endian.
 
-use super::Ddr;
 use super::breach::{Breach, Rule};
-use super::interrupt::{MSIX_PENDING, MSIX_TABLE, MSIX_VECTORS};
 use super::memory::DDR_LEN;
 
 pub(super) const VENDOR_ID: u32 = 0x15b3;
 pub(super) const DEVICE_ID: u32 = 0x5a44;
 pub(super) const REVISION: u32 = 0xa1;
+
+pub(super) const MSIX_VECTORS: usize = 32;
+pub(super) const MSIX_TABLE: u64 = 0x8_2000;
+pub(super) const MSIX_PENDING: u64 = 0x8_2200;
 
 const COMMAND: usize = 0x04;
 const MEMORY_SPACE: u32 = 1 << 1;
@@ -25,6 +27,17 @@ const PCIX: usize = 0x70;
 
 /// An identifier string and the end tag.
 const VITAL_PRODUCT_DATA: &[u8] = b"\x82\x0d\x00MT23108 model\x78";
+
+/// Whether the host can reach the card's own memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ddr {
+    /// Through BAR4.
+    #[default]
+    Visible,
+    /// Only by commands; there is no BAR4.
+    Hidden,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Bar {

@@ -7,14 +7,16 @@ use std::ops::Range;
 
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, quad, word};
-use super::command::{Answer, Command, Stage};
+use super::cq::CompletionQueues;
 use super::doorbell::Doorbells;
 use super::eq::EventQueues;
+use super::hca::Hca;
 use super::memory::Memory;
 use super::multicast::Groups;
+use super::qp::QueuePairs;
 use super::query::{CQS, EQS, EXTENDED_QP_ENTRY_LEN, QPS, REGIONS, Resource, SRQS};
-use super::table::Table;
-use super::{Bus, Card, Hca};
+use super::region::Regions;
+use super::srq::SharedQueues;
 
 /// The parts of DDR that have been given to tables.
 struct Layout<'a> {
@@ -51,43 +53,38 @@ impl Layout<'_> {
     }
 }
 
-impl Card {
-    pub(super) fn initialise_hca(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let inbox: [u8; 0x140] = self.inbox(bus, command)?;
-        let [log_qps, log_srqs, log_cqs, log_eqs, log_regions] =
-            [0x37, 0x4f, 0x57, 0x87, 0xfb].map(|at| inbox[at] & 0x1f);
-        let hash_len = bits(word(&inbox, 0xd4), 16, 0);
-        let groups = Groups::new(inbox[0xd3], inbox[0xdb], hash_len)?;
+pub(super) fn build(inbox: &[u8; 0x140], memory: &Memory) -> Result<(Hca, Regions), Breach> {
+    let [log_qps, log_srqs, log_cqs, log_eqs, log_regions] =
+        [0x37, 0x4f, 0x57, 0x87, 0xfb].map(|at| inbox[at] & 0x1f);
+    let hash_len = bits(word(inbox, 0xd4), 16, 0);
+    let groups = Groups::new(inbox[0xd3], inbox[0xdb], hash_len)?;
 
-        let mut layout = Layout { memory: &self.memory, taken: Vec::new() };
-        layout.place_contexts("QP", &QPS, quad(&inbox, 0x30), log_qps)?;
-        if log_srqs > 0 {
-            layout.place_contexts("SRQ", &SRQS, quad(&inbox, 0x48), log_srqs)?;
-        }
-        layout.place_contexts("CQ", &CQS, quad(&inbox, 0x50), log_cqs)?;
-        layout.place_contexts("EQ", &EQS, quad(&inbox, 0x80), log_eqs)?;
-        layout.place_contexts("MPT", &REGIONS, quad(&inbox, 0xf0), log_regions)?;
-        let extended_len = u64::from(EXTENDED_QP_ENTRY_LEN) << log_qps;
-        layout.place("extended QP", quad(&inbox, 0x60), extended_len)?;
-        // The card is not told where this one ends.
-        layout.place("MTT", quad(&inbox, 0x100), 1)?;
-        if groups.table_len() > 0 {
-            layout.place("multicast", quad(&inbox, 0xc0), groups.table_len())?;
-        }
-
-        self.memory.regions = Table::new(log_regions, 1 << REGIONS.log_reserved);
-        self.hca = Hca {
-            eqs: EventQueues::new(log_eqs),
-            cqs: Table::new(log_cqs, 1 << CQS.log_reserved),
-            qps: Table::new(log_qps, 1 << QPS.log_reserved),
-            srqs: Table::new(log_srqs, 1 << SRQS.log_reserved),
-            checks_vector_port: bit(word(&inbox, 0x14), 0),
-            is_host_big_endian: bit(word(&inbox, 0x14), 1),
-            groups,
-            doorbells: Doorbells::new(inbox[0x12b])?,
-            ..Hca::default()
-        };
-        self.stage = Stage::Initialised;
-        Ok(0)
+    let mut layout = Layout { memory, taken: Vec::new() };
+    layout.place_contexts("QP", &QPS, quad(inbox, 0x30), log_qps)?;
+    if log_srqs > 0 {
+        layout.place_contexts("SRQ", &SRQS, quad(inbox, 0x48), log_srqs)?;
     }
+    layout.place_contexts("CQ", &CQS, quad(inbox, 0x50), log_cqs)?;
+    layout.place_contexts("EQ", &EQS, quad(inbox, 0x80), log_eqs)?;
+    layout.place_contexts("MPT", &REGIONS, quad(inbox, 0xf0), log_regions)?;
+    let extended_len = u64::from(EXTENDED_QP_ENTRY_LEN) << log_qps;
+    layout.place("extended QP", quad(inbox, 0x60), extended_len)?;
+    // The card is not told where this one ends.
+    layout.place("MTT", quad(inbox, 0x100), 1)?;
+    if groups.table_len() > 0 {
+        layout.place("multicast", quad(inbox, 0xc0), groups.table_len())?;
+    }
+
+    let hca = Hca {
+        eqs: EventQueues::new(log_eqs),
+        cqs: CompletionQueues::new(log_cqs),
+        qps: QueuePairs::new(log_qps),
+        srqs: SharedQueues::new(log_srqs),
+        checks_vector_port: bit(word(inbox, 0x14), 0),
+        is_host_big_endian: bit(word(inbox, 0x14), 1),
+        groups,
+        doorbells: Doorbells::new(inbox[0x12b])?,
+        ..Hca::default()
+    };
+    Ok((hca, Regions::new(log_regions, 1 << REGIONS.log_reserved)))
 }

@@ -1,103 +1,26 @@
-//! Queue pairs: what the card keeps beside the engine's state, and the commands that change it.
+//! The table of queue pairs, and the checks of the commands that change them.
 
 use mad_core::driver::Interface;
 use mad_core::qp::QpState;
 use mad_core::verbs::QpStatus;
 use mad_core::wire::{Mtu, Qpn};
 
+use super::board::Io;
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits};
-use super::command::{Answer, Command, Failure, status};
-use super::context::{QpMailbox, field};
-use super::eq::{Event, QpEventType};
+use super::command::{Answer, Command, Failure, Status};
+use super::context::{QpMailbox, QueuePair, field};
 use super::port::offers_port;
-use super::query::LOG_MAX_WQES;
-use super::table::unknown;
-use super::wqe::Link;
-use super::{Bus, Card};
-use crate::device::transport::{Queue, Service};
+use super::query::QPS;
+use super::table::Table;
+use super::work_queue::Work;
+use crate::device::transport::Service;
 
 /// Bits of a command's input modifier, above the QP's number.
 const IS_EE_CONTEXT: u32 = 24;
 const REPORT_DRAINED: u32 = 31;
 /// A bit of ERR2RST's op modifier.
 const FROM_ANY_STATE: u32 = 1;
-/// A real card leaves WQEs in the host's memory. The model copies them, and many QPs can share one
-/// ring, so without this a small guest could take any amount of memory (policy).
-const MOST_LOAD: u32 = 1 << 23;
-
-#[derive(Clone, Copy)]
-pub(super) struct WorkQueue {
-    pub(super) cqn: u32,
-    pub(super) signals_all: bool,
-    /// The WQEs that the engine holds.
-    pub(super) outstanding: u32,
-    /// What they cost the simulator, in units of about 32 bytes.
-    pub(super) load: u32,
-    /// The address of the one that was posted last.
-    pub(super) newest: u32,
-}
-
-impl WorkQueue {
-    pub(super) fn new(cqn: u32, signals_all: bool) -> Self {
-        Self { cqn, signals_all, outstanding: 0, load: 0, newest: 0 }
-    }
-
-    /// Counts a WQE that is posted, here and in the card's whole load.
-    pub(super) fn take(&mut self, link: Link, whole: &mut u32) -> Result<(), Breach> {
-        Rule::WorkQueueOverflow.unless(self.outstanding < 1 << LOG_MAX_WQES, "it is full")?;
-        Rule::WorkQueueOverflow.unless(*whole < MOST_LOAD, "the model holds all that it can")?;
-        *whole += load_of(link);
-        self.load += load_of(link);
-        (self.outstanding, self.newest) = (self.outstanding + 1, link.address);
-        Ok(())
-    }
-
-    pub(super) fn retire(&mut self, link: Link, whole: &mut u32) {
-        *whole -= load_of(link);
-        self.load -= load_of(link);
-        self.outstanding -= 1;
-    }
-}
-
-fn load_of(link: Link) -> u32 {
-    4 + u32::from(link.size)
-}
-
-/// A QP that is not in RESET.
-#[derive(Clone, Copy)]
-pub(super) struct QueuePair {
-    pub(super) service: Service,
-    pub(super) pd: u32,
-    pub(super) uar_page: u32,
-    /// The upper half of every WQE's address.
-    pub(super) wqe_base: u32,
-    pub(super) wqe_key: u32,
-    pub(super) send: WorkQueue,
-    pub(super) receive: WorkQueue,
-    /// The shared queue that stands in for `receive`, but for its CQ.
-    pub(super) srqn: Option<u32>,
-    pub(super) reports_drained: bool,
-}
-
-impl QueuePair {
-    pub(super) fn queue(&mut self, queue: Queue) -> &mut WorkQueue {
-        match queue {
-            Queue::Send => &mut self.send,
-            Queue::Receive => &mut self.receive,
-        }
-    }
-
-    /// The fields that mean nothing to its service.
-    fn ignored_fields(&self) -> u32 {
-        let connection = field::PEER | field::ROUTE | field::ALTERNATE_PATH | field::MIGRATION;
-        match self.service {
-            Service::Rc | Service::Uc => 0,
-            Service::Ud => connection,
-            Service::Management(..) => connection | field::PORT,
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Transition {
@@ -140,128 +63,145 @@ fn wrong_state(state: QpState) -> Breach {
     Rule::WrongQpState.broken(format!("the QP is in {state}"))
 }
 
-impl Card {
-    pub(super) fn find_qp(&self, qpn: Qpn) -> Option<(QueuePair, QpStatus)> {
-        Some((*self.hca.qps.get(qpn.get())?, self.hca.engine.status(qpn)?))
+#[derive(Default)]
+pub(super) struct QueuePairs {
+    table: Table<QueuePair>,
+    /// The numbers that stand for port 1's QP0 and QP1; port 2 has the next ones.
+    special: [Option<u32>; 2],
+}
+
+impl QueuePairs {
+    pub(super) fn new(log_len: u8) -> Self {
+        Self { table: Table::new(log_len, 1 << QPS.log_reserved), special: [None; 2] }
     }
 
-    pub(super) fn place_special_qps(&mut self, _: &mut dyn Bus, command: &Command) -> Answer {
+    pub(super) fn get(&self, qpn: Qpn) -> Option<&QueuePair> {
+        self.table.get(qpn.get())
+    }
+
+    pub(super) fn get_mut(&mut self, qpn: Qpn) -> Option<&mut QueuePair> {
+        self.table.get_mut(qpn.get())
+    }
+
+    pub(super) fn users_of(&self, cqn: u32) -> Vec<Qpn> {
+        let users = self.table.iter().filter(|(_, qp)| qp.send.cqn == cqn || qp.receive.cqn == cqn);
+        users.map(|(number, _)| Qpn::new(number)).collect()
+    }
+
+    pub(super) fn user_of_srq(&self, srqn: u32) -> Option<Qpn> {
+        self.table.iter().find(|(_, qp)| qp.srqn == Some(srqn)).map(|(qpn, _)| Qpn::new(qpn))
+    }
+
+    /// The QP that a command names, unless it is in RESET.
+    pub(super) fn find(
+        &self,
+        command: &Command,
+        work: &Work,
+    ) -> Result<(Qpn, QueuePair, QpStatus), Breach> {
+        let qpn = qpn_of(command)?;
+        let found = self.get(qpn).zip(work.engine.status(qpn));
+        found.map(|(qp, status)| (qpn, *qp, status)).ok_or_else(|| wrong_state(QpState::Reset))
+    }
+
+    pub(super) fn place_special(&mut self, command: &Command) -> Answer {
         let first = bits(command.modifier, 23, 0);
         Rule::BadParameter.unless(first.is_multiple_of(2), "the first number must be even")?;
         if first != 0 {
-            self.hca.qps.check_vacant(first)?;
+            self.table.check_vacant(first)?;
         }
-        let place = self.hca.special_qps.get_mut(command.op_modifier as usize);
+        let place = self.special.get_mut(command.op_modifier as usize);
         *place.ok_or_else(|| Rule::UnknownCommand.broken("raw QPs are not offered"))? =
             (first != 0).then_some(first);
         Ok(0)
     }
 
     fn special_service(&self, qpn: Qpn) -> Option<Service> {
-        let kind = self.hca.special_qps.iter().position(|&first| first == Some(qpn.get() & !1))?;
+        let kind = self.special.iter().position(|&first| first == Some(qpn.get() & !1))?;
         Some(Service::Management(1 + (qpn.get() & 1) as u8, [Interface::Smi, Interface::Gsi][kind]))
     }
 
-    pub(super) fn create_qp(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
+    /// RST2INIT. It gives the status that the engine is to apply.
+    pub(super) fn create(
+        &mut self,
+        io: &mut Io<'_>,
+        command: &Command,
+        work: &mut Work,
+        check_queues: impl FnOnce(&QueuePair) -> Result<(), Breach>,
+    ) -> Result<(Qpn, QpStatus), Breach> {
         const REQUIRED: u32 = field::PORT | field::PKEY_INDEX | field::QKEY | field::MIGRATION;
         const RIGHTS: u32 = field::REMOTE_READ | field::REMOTE_WRITE | field::REMOTE_ATOMIC;
         let qpn = qpn_of(command)?;
-        if let Some((_, status)) = self.find_qp(qpn) {
-            return Err(wrong_state(status.state()).into());
+        if let Some(status) = work.engine.status(qpn) {
+            return Err(wrong_state(status.state()));
         }
-        let mailbox = QpMailbox(self.inbox(bus, command)?);
+        let mailbox = QpMailbox(command.inbox(io)?);
         let qp = mailbox.queue_pair(self.special_service(qpn))?;
-        for cqn in [qp.send.cqn, qp.receive.cqn] {
-            self.hca.cqs.get(cqn).ok_or_else(|| unknown("CQ", cqn))?;
-        }
-        if let Some(srqn) = qp.srqn {
-            self.hca.srqs.get(srqn).ok_or_else(|| unknown("SRQ", srqn))?;
-        }
+        check_queues(&qp)?;
         let mut status = QpStatus::new(QpState::Init).with_path_mtu(Mtu::BYTES_2048);
         if let Service::Management(port, _) = qp.service {
-            Rule::BadParameter
-                .unless(offers_port(&self.chip, port), "the card has no such port")?;
+            Rule::BadParameter.unless(offers_port(io.chip, port), "the card has no such port")?;
             status = status.with_port(port);
         }
-        let status =
-            mailbox.merge(status, (REQUIRED | RIGHTS) & !qp.ignored_fields(), &self.chip)?;
-        self.hca.qps.insert(qpn.get(), qp)?;
-        self.hca.engine.create(qpn, qp.service);
+        let status = mailbox.merge(status, (REQUIRED | RIGHTS) & !qp.ignored_fields(), io.chip)?;
+        self.table.insert(qpn.get(), qp)?;
+        work.engine.create(qpn, qp.service);
         if let Some(srqn) = qp.srqn {
-            self.hca.engine.share_receives(qpn, srqn);
+            work.engine.share_receives(qpn, srqn);
         }
-        self.with_engine(bus, |engine, env| engine.modify(env, qpn, &status));
-        Ok(0)
+        Ok((qpn, status))
     }
 
-    pub(super) fn modify_qp(
+    /// Gives the status that the engine is to apply.
+    pub(super) fn modify(
         &mut self,
-        bus: &mut dyn Bus,
+        io: &mut Io<'_>,
         command: &Command,
+        work: &Work,
         transition: Transition,
-    ) -> Answer {
-        let (qpn, (from, to, required)) = (qpn_of(command)?, transition.rule());
-        let (qp, before) = self.find_qp(qpn).ok_or_else(|| wrong_state(QpState::Reset))?;
+    ) -> Result<(Qpn, QpStatus), Failure> {
+        let ((qpn, qp, before), (from, to, required)) =
+            (self.find(command, work)?, transition.rule());
         match before.state() {
             state if state == from => {}
             // The card enters these by itself, so the driver may not know yet.
-            QpState::Sqe | QpState::Error => return Err(Failure::Status(status::BAD_QP_STATE)),
+            QpState::Sqe | QpState::Error => return Err(Failure::Status(Status::BAD_QP_STATE)),
             state => return Err(wrong_state(state).into()),
         }
         let mut after = before.with_state(to);
         if transition != Transition::RtsToSqd {
-            let mailbox = QpMailbox(self.inbox(bus, command)?);
+            let mailbox = QpMailbox(command.inbox(io)?);
             let fields = (required | mailbox.optional_fields()) & !qp.ignored_fields();
-            after = mailbox.merge(after, fields, &self.chip)?;
-        } else if let Some(qp) = self.hca.qps.get_mut(qpn.get()) {
+            after = mailbox.merge(after, fields, io.chip)?;
+        } else if let Some(qp) = self.get_mut(qpn) {
             qp.reports_drained = bit(command.modifier, REPORT_DRAINED);
         }
-        self.with_engine(bus, |engine, env| engine.modify(env, qpn, &after));
-        Ok(0)
+        Ok((qpn, after))
     }
 
-    pub(super) fn flush_qp(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let qpn = qpn_of(command)?;
-        self.find_qp(qpn).ok_or_else(|| wrong_state(QpState::Reset))?;
-        self.with_engine(bus, |engine, env| engine.fail(env, qpn));
-        Ok(0)
-    }
-
-    /// Puts a QP in ERR for a reason that no CQE can carry, and tells the driver by an event.
-    pub(super) fn fail_qp(&mut self, bus: &mut dyn Bus, qpn: Qpn) {
-        if self.hca.engine.status(qpn).is_some_and(|status| status.state() != QpState::Error) {
-            self.with_engine(bus, |engine, env| engine.fail(env, qpn));
-            self.raise(bus, Event::Qp(qpn, QpEventType::Fatal));
+    fn describe(&self, io: &Io<'_>, qpn: Qpn, work: &Work) -> Result<QpMailbox, Breach> {
+        match self.get(qpn).zip(work.engine.status(qpn)) {
+            Some((qp, status)) => Ok(QpMailbox::describing(qpn, qp, &status, io.chip)),
+            None => {
+                self.table.check_vacant(qpn.get()).map(|()| QpMailbox([0; size_of::<QpMailbox>()]))
+            }
         }
     }
 
-    fn describe_qp(&self, qpn: Qpn) -> Result<QpMailbox, Breach> {
-        match self.find_qp(qpn) {
-            Some((qp, status)) => Ok(QpMailbox::describing(qpn, &qp, &status, &self.chip)),
-            None => self
-                .hca
-                .qps
-                .check_vacant(qpn.get())
-                .map(|()| QpMailbox([0; size_of::<QpMailbox>()])),
-        }
-    }
-
-    pub(super) fn query_qp(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let mailbox = self.describe_qp(qpn_of(command)?)?;
-        self.outbox(bus, command, &mailbox.0)
+    pub(super) fn query(&self, io: &mut Io<'_>, command: &Command, work: &Work) -> Answer {
+        command.outbox(io, &self.describe(io, qpn_of(command)?, work)?.0)
     }
 
     /// Posted work is discarded, and CQEs that have been written stay.
-    pub(super) fn reset_qp(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
+    pub(super) fn reset(&mut self, io: &mut Io<'_>, command: &Command, work: &mut Work) -> Answer {
         let qpn = qpn_of(command)?;
-        let mailbox = self.describe_qp(qpn)?;
-        let state = self.find_qp(qpn).map_or(QpState::Reset, |(_, status)| status.state());
+        let mailbox = self.describe(io, qpn, work)?;
+        let state = work.engine.status(qpn).map_or(QpState::Reset, |status| status.state());
         if state != QpState::Error && !bit(command.op_modifier, FROM_ANY_STATE) {
             return Err(wrong_state(state).into());
         }
-        self.hca.load -= self.hca.qps.get(qpn.get()).map_or(0, |qp| qp.send.load + qp.receive.load);
-        self.hca.qps.remove(qpn.get());
-        self.hca.engine.destroy(qpn);
-        self.optional_outbox(bus, command, &mailbox.0)
+        work.load -= self.get(qpn).map_or(0, |qp| qp.send.load + qp.receive.load);
+        self.table.remove(qpn.get());
+        work.engine.destroy(qpn);
+        command.optional_outbox(io, &mailbox.0)
     }
 }

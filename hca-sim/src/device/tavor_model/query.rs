@@ -1,11 +1,10 @@
 //! What the firmware says of itself, and the limits that it then enforces.
 
 use super::bytes::{put_quad, put_word};
-use super::command::{Answer, Command};
 use super::interrupt::INTA_LINE;
 use super::memory::{DDR_LEN, FIRMWARE_LEN};
+use super::pci::{self, Ddr};
 use super::registers::{ERROR_BUFFER, ERROR_BUFFER_WORDS};
-use super::{Bus, Card, Ddr, pci};
 use crate::device::chip::{GUID_TABLE_LEN, PKEY_TABLE_LEN};
 
 /// One kind of context, and its table in DDR.
@@ -33,41 +32,41 @@ pub(super) const MAX_WQE_LEN: usize = 1008;
 /// of an address vector's port, and multicast. A real card adds memory windows.
 const FEATURES: u32 = 0b111 | 1 << 6 | 0b11 << 8 | 0b11 << 17 | 0b11 << 20;
 
-const EMPTY_OUTBOX: [u8; 256] = [0; 256];
+type Outbox = [u8; 256];
 
-pub(super) fn firmware(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out = EMPTY_OUTBOX;
+pub(super) fn firmware(ddr_base: u64) -> Outbox {
+    let mut out = [0; size_of::<Outbox>()];
     // Version 3.5.0, with the subminor number before the minor.
     (out[0x03], out[0x05], out[0x07]) = (3, 0, 5);
     // 64 commands at once.
     out[0x0f] = 6;
-    let last = card.memory.ddr_base + (DDR_LEN - 1);
+    let last = ddr_base + (DDR_LEN - 1);
     put_quad(&mut out, 0x20, last - (FIRMWARE_LEN - 1));
     put_quad(&mut out, 0x28, last);
     put_quad(&mut out, 0x30, ERROR_BUFFER);
     put_word(&mut out, 0x38, ERROR_BUFFER_WORDS);
-    card.outbox(bus, command, &out)
+    out
 }
 
-pub(super) fn ddr(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out = EMPTY_OUTBOX;
-    put_quad(&mut out, 0x00, card.memory.ddr_base);
-    put_quad(&mut out, 0x08, card.memory.ddr_base + (DDR_LEN - 1));
-    out[0x13] = u8::from(card.config.ddr == Ddr::Hidden) << 4;
-    card.outbox(bus, command, &out)
+pub(super) fn ddr(ddr_base: u64, ddr: Ddr) -> Outbox {
+    let mut out = [0; size_of::<Outbox>()];
+    put_quad(&mut out, 0x00, ddr_base);
+    put_quad(&mut out, 0x08, ddr_base + (DDR_LEN - 1));
+    out[0x13] = u8::from(ddr == Ddr::Hidden) << 4;
+    out
 }
 
-pub(super) fn adapter(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out = EMPTY_OUTBOX;
+pub(super) fn adapter() -> Outbox {
+    let mut out = [0; size_of::<Outbox>()];
     put_word(&mut out, 0x00, pci::VENDOR_ID);
     put_word(&mut out, 0x04, pci::DEVICE_ID);
     put_word(&mut out, 0x08, pci::REVISION);
     out[0x10] = INTA_LINE;
-    card.outbox(bus, command, &out)
+    out
 }
 
-pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> Answer {
-    let mut out = EMPTY_OUTBOX;
+pub(super) fn limits(port_count: u8) -> Outbox {
+    let mut out = [0; size_of::<Outbox>()];
     for (offset, value) in [
         (0x10, LOG_MAX_WQES),
         (0x11, LOG_MAX_WQES),
@@ -84,14 +83,14 @@ pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> A
         (0x20, 4 << 4), // log2 of the reserved MTT segments
         (0x21, 64),     // log2 of the longest region
         (0x22, REGIONS.log_reserved),
-        (0x23, 24),                              // log2 of the MTT segments
-        (0x27, 24),                              // log2 of the address vectors
-        (0x29, 7),                               // log2 of the reads that a QP may have open
-        (0x2b, 7),                               // and that its peer may
-        (0x2f, 24),                              // and that all peers may
-        (0x35, 15),                              // the ACK delay
-        (0x36, 4 << 4 | 3),                      // an MTU of 2048; 1x and 4x
-        (0x37, 8 << 4 | card.ports.len() as u8), // the virtual lanes and the ports
+        (0x23, 24),                  // log2 of the MTT segments
+        (0x27, 24),                  // log2 of the address vectors
+        (0x29, 7),                   // log2 of the reads that a QP may have open
+        (0x2b, 7),                   // and that its peer may
+        (0x2f, 24),                  // and that all peers may
+        (0x35, 15),                  // the ACK delay
+        (0x36, 4 << 4 | 3),          // an MTU of 2048; 1x and 4x
+        (0x37, 8 << 4 | port_count), // the virtual lanes and the ports
         (0x3b, GUID_TABLE_LEN.ilog2() as u8),
         (0x3f, PKEY_TABLE_LEN.ilog2() as u8),
         (0x48, 1 << 4), // the reserved UAR pages
@@ -118,5 +117,5 @@ pub(super) fn limits(card: &mut Card, bus: &mut dyn Bus, command: &Command) -> A
     ] {
         out[offset..offset + 2].copy_from_slice(&len.to_be_bytes());
     }
-    card.outbox(bus, command, &out)
+    out
 }

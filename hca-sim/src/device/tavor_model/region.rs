@@ -4,12 +4,11 @@ use mad_core::qp::Access;
 
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, quad, word};
-use super::command::{Answer, Command, MAILBOX_LEN};
-use super::memory::Memory;
-use super::table::unknown;
-use super::{Bus, Card};
+use super::memory::{Bus, Memory};
+use super::table::{Table, unknown};
 use crate::device::transport::Span;
 
+const MAILBOX_LEN: usize = 4096;
 const MTT_ENTRY_LEN: usize = 8;
 const MTT_PRESENT: u64 = 1;
 /// WRITE_MTT's mailbox has the address of the first entry, a gap, and the entries.
@@ -17,7 +16,7 @@ const MTT_HEADER_LEN: usize = 16;
 
 /// An MPT entry as the driver gave it.
 #[derive(Clone, Copy)]
-pub(super) struct Region([u8; 64]);
+struct Region([u8; 64]);
 
 impl Region {
     fn flag(&self, position: u32) -> bool {
@@ -72,10 +71,17 @@ impl Region {
     }
 }
 
-impl Memory {
+#[derive(Default)]
+pub(super) struct Regions(Table<Region>);
+
+impl Regions {
+    pub(super) fn new(log_len: u8, reserved: u32) -> Self {
+        Self(Table::new(log_len, reserved))
+    }
+
     fn region(&self, key: u32) -> Result<&Region, Breach> {
         let missing = || Rule::BadKey.broken(format!("no region has key {key:#x}"));
-        self.regions.get(key).ok_or_else(missing)
+        self.0.get(key).ok_or_else(missing)
     }
 
     /// Checks a use of memory from this protection domain. [`Access::NONE`] is a local read.
@@ -104,6 +110,7 @@ impl Memory {
     /// The bus address of a checked address, and how many of `len` bytes follow it there.
     pub(super) fn locate(
         &self,
+        memory: &Memory,
         key: u32,
         address: u64,
         len: usize,
@@ -115,8 +122,8 @@ impl Memory {
         let page = region.page_at(address.wrapping_sub(region.start()));
         let place = region.mtt_address().saturating_add(page * MTT_ENTRY_LEN as u64);
         let mut entry = [0; MTT_ENTRY_LEN];
-        if let Some(offset) = self.ddr_offset(place, MTT_ENTRY_LEN as u64) {
-            self.ddr.read(offset, &mut entry);
+        if let Some(offset) = memory.ddr_offset(place, MTT_ENTRY_LEN as u64) {
+            memory.ddr.read(offset, &mut entry);
         }
         let entry = u64::from_be_bytes(entry);
         if entry & MTT_PRESENT == 0 {
@@ -131,6 +138,7 @@ impl Memory {
     pub(super) fn read_by_key(
         &self,
         bus: &mut dyn Bus,
+        memory: &Memory,
         key: u32,
         address: u64,
         into: &mut [u8],
@@ -138,8 +146,8 @@ impl Memory {
         let mut done = 0;
         while done < into.len() {
             let (at, len) =
-                self.locate(key, address.wrapping_add(done as u64), into.len() - done)?;
-            self.read(bus, at, &mut into[done..][..len])?;
+                self.locate(memory, key, address.wrapping_add(done as u64), into.len() - done)?;
+            memory.read(bus, at, &mut into[done..][..len])?;
             done += len;
         }
         Ok(())
@@ -147,8 +155,9 @@ impl Memory {
 
     /// Writes what [`check`](Self::check) has allowed.
     pub(super) fn write_by_key(
-        &mut self,
+        &self,
         bus: &mut dyn Bus,
+        memory: &mut Memory,
         key: u32,
         address: u64,
         from: &[u8],
@@ -156,71 +165,56 @@ impl Memory {
         let mut done = 0;
         while done < from.len() {
             let (at, len) =
-                self.locate(key, address.wrapping_add(done as u64), from.len() - done)?;
-            self.write(bus, at, &from[done..][..len])?;
+                self.locate(memory, key, address.wrapping_add(done as u64), from.len() - done)?;
+            memory.write(bus, at, &from[done..][..len])?;
             done += len;
         }
         Ok(())
     }
 
-    /// Checks and reads a descriptor.
-    pub(super) fn fetch(
-        &self,
-        bus: &mut dyn Bus,
-        pd: u32,
-        key: u32,
-        address: u64,
-        into: &mut [u8],
+    pub(super) fn create(
+        &mut self,
+        memory: &Memory,
+        slot: u32,
+        entry: [u8; 64],
     ) -> Result<(), Breach> {
-        self.check(pd, Span { key, address, len: into.len() as u32 }, Access::NONE)?;
-        self.read_by_key(bus, key, address, into)
-    }
-}
-
-impl Card {
-    pub(super) fn create_region(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let region = Region(self.inbox(bus, command)?);
-        let index = self.memory.regions.index_of(region.key());
-        Rule::NumberOutOfRange.unless(index == command.modifier, "it is not the key's slot")?;
+        let region = Region(entry);
+        Rule::NumberOutOfRange
+            .unless(self.0.index_of(region.key()) == slot, "it is not the key's slot")?;
         Rule::BadParameter.unless(!region.is_window(), "memory windows are not offered")?;
         if !region.is_physical() && region.len() > 0 {
             let mtt_len = (region.page_at(region.len() - 1) + 1) * MTT_ENTRY_LEN as u64;
-            let is_in_ddr = self.memory.ddr_offset(region.mtt_address(), mtt_len).is_some();
+            let is_in_ddr = memory.ddr_offset(region.mtt_address(), mtt_len).is_some();
             Rule::BadParameter.unless(is_in_ddr, "its MTT entries are not in DDR")?;
         }
-        self.memory.regions.insert(region.key(), region)?;
-        Ok(0)
+        self.0.insert(region.key(), region)
     }
 
-    fn region_in_slot(&self, index: u32) -> Result<Region, Breach> {
-        let key =
-            self.memory.regions.number_at(index).ok_or_else(|| unknown("MPT entry", index))?;
-        self.memory.region(key).copied()
+    pub(super) fn query(&self, slot: u32) -> Result<[u8; 64], Breach> {
+        let key = self.0.number_at(slot).ok_or_else(|| unknown("MPT entry", slot))?;
+        self.region(key).map(|region| region.0)
     }
 
-    pub(super) fn query_region(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let region = self.region_in_slot(command.modifier)?;
-        self.outbox(bus, command, &region.0)
+    pub(super) fn destroy(&mut self, slot: u32) -> Result<[u8; 64], Breach> {
+        self.query(slot).inspect(|&entry| self.0.remove(Region(entry).key()))
     }
+}
 
-    pub(super) fn destroy_region(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let region = self.region_in_slot(command.modifier)?;
-        self.memory.regions.remove(region.key());
-        self.optional_outbox(bus, command, &region.0)
-    }
-
-    pub(super) fn write_mtt(&mut self, bus: &mut dyn Bus, command: &Command) -> Answer {
-        let count = command.modifier as usize;
-        let fits = count <= (MAILBOX_LEN - MTT_HEADER_LEN) / MTT_ENTRY_LEN;
-        Rule::BadParameter.unless(fits, "more entries than a mailbox holds")?;
-        Rule::BadParameter.unless(count.is_multiple_of(2), "the count must be even")?;
-        let mut inbox = vec![0; MTT_HEADER_LEN + count * MTT_ENTRY_LEN];
-        self.memory.read(bus, command.input, &mut inbox)?;
-        let entries = &inbox[MTT_HEADER_LEN..];
-        let offset = self.memory.ddr_offset(quad(&inbox, 0), entries.len() as u64);
-        let offset =
-            offset.ok_or_else(|| Rule::BadParameter.broken("the entries are not in DDR"))?;
-        self.memory.ddr.write(offset, entries);
-        Ok(0)
-    }
+/// WRITE_MTT: copies `count` entries from a mailbox into DDR.
+pub(super) fn write_mtt(
+    bus: &mut dyn Bus,
+    memory: &mut Memory,
+    mailbox: u64,
+    count: usize,
+) -> Result<(), Breach> {
+    let fits = count <= (MAILBOX_LEN - MTT_HEADER_LEN) / MTT_ENTRY_LEN;
+    Rule::BadParameter.unless(fits, "more entries than a mailbox holds")?;
+    Rule::BadParameter.unless(count.is_multiple_of(2), "the count must be even")?;
+    let mut inbox = vec![0; MTT_HEADER_LEN + count * MTT_ENTRY_LEN];
+    memory.read(bus, mailbox, &mut inbox)?;
+    let entries = &inbox[MTT_HEADER_LEN..];
+    let offset = memory.ddr_offset(quad(&inbox, 0), entries.len() as u64);
+    let offset = offset.ok_or_else(|| Rule::BadParameter.broken("the entries are not in DDR"))?;
+    memory.ddr.write(offset, entries);
+    Ok(())
 }

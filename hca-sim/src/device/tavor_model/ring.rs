@@ -2,10 +2,10 @@
 
 use mad_core::qp::Access;
 
-use super::Bus;
+use super::board::Io;
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, put_word, quad, word};
-use super::memory::Memory;
+use super::region::Regions;
 use crate::device::transport::Span;
 
 pub(super) const ENTRY_LEN: usize = 32;
@@ -37,14 +37,14 @@ impl Ring {
         context: Context,
         pd: u32,
         log_max: u8,
-        memory: &Memory,
+        regions: &Regions,
     ) -> Result<Self, Breach> {
         let mut ring = Self { context, pd: bits(pd, 23, 0), producer: 0, unread: 0 };
         Rule::BadParameter
             .unless(ring.log_len() <= log_max.into(), "the ring is over the limit")?;
         let is_aligned = ring.start().is_multiple_of(ENTRY_LEN as u64);
         Rule::BadParameter.unless(is_aligned, "the ring is not aligned to an entry")?;
-        ring.check(memory, ring.start(), (ENTRY_LEN as u32) << ring.log_len())?;
+        ring.check(regions, ring.start(), (ENTRY_LEN as u32) << ring.log_len())?;
         ring.producer = word(&context, PRODUCER) & ring.mask();
         ring.unread = ring.producer.wrapping_sub(word(&context, CONSUMER)) & ring.mask();
         Ok(ring)
@@ -52,17 +52,17 @@ impl Ring {
 
     /// The ring in the memory that `new` describes; `None` if the unread entries would not fit.
     /// The producer's index carries over, and the driver copies those entries to just before it.
-    pub(super) fn moved(
+    pub(super) fn resized(
         &self,
         new: &Context,
         log_max: u8,
-        memory: &Memory,
+        regions: &Regions,
     ) -> Result<Option<Self>, Breach> {
         let mut context = self.context;
         // The start, and the size in the byte after it.
         context[START..=SIZE_AND_PAGE].copy_from_slice(&new[START..=SIZE_AND_PAGE]);
         put_word(&mut context, KEY, word(new, KEY));
-        let ring = Self::new(context, self.pd, log_max, memory)?;
+        let ring = Self::new(context, self.pd, log_max, regions)?;
         let producer = self.producer & ring.mask();
         Ok((self.unread <= ring.mask()).then_some(Self { producer, unread: self.unread, ..ring }))
     }
@@ -100,8 +100,8 @@ impl Ring {
         self.producer.wrapping_sub(self.unread) & self.mask()
     }
 
-    fn check(&self, memory: &Memory, address: u64, len: u32) -> Result<(), Breach> {
-        let check = |key| memory.check(self.pd, Span { key, address, len }, Access::LOCAL_WRITE);
+    fn check(&self, regions: &Regions, address: u64, len: u32) -> Result<(), Breach> {
+        let check = |key| regions.check(self.pd, Span { key, address, len }, Access::LOCAL_WRITE);
         self.key().map_or(Ok(()), check)
     }
 
@@ -110,21 +110,16 @@ impl Ring {
         self.unread == self.mask() && !self.flag(IGNORES_OVERRUN)
     }
 
-    pub(super) fn push(
-        &mut self,
-        bus: &mut dyn Bus,
-        memory: &mut Memory,
-        entry: &Entry,
-    ) -> Result<(), Breach> {
+    pub(super) fn push(&mut self, io: &mut Io<'_>, entry: &Entry) -> Result<(), Breach> {
         let mut address = self.start().wrapping_add(u64::from(self.producer) * ENTRY_LEN as u64);
-        self.check(memory, address, ENTRY_LEN as u32)?;
+        self.check(io.regions, address, ENTRY_LEN as u32)?;
         if let Some(key) = self.key() {
-            (address, _) = memory.locate(key, address, ENTRY_LEN)?;
+            (address, _) = io.regions.locate(io.memory, key, address, ENTRY_LEN)?;
         }
         // The owner byte goes last, as a guest's CPU may be polling it.
         let (body, owner) = entry.split_at(ENTRY_LEN - 1);
-        memory.write(bus, address, body)?;
-        memory.write(bus, address + body.len() as u64, owner)?;
+        io.memory.write(io.bus, address, body)?;
+        io.memory.write(io.bus, address + body.len() as u64, owner)?;
         self.producer = (self.producer + 1) & self.mask();
         self.unread = (self.unread + 1).min(self.mask());
         Ok(())
@@ -135,7 +130,7 @@ impl Ring {
         (index.wrapping_sub(self.consumer()) & self.mask()).into()
     }
 
-    pub(super) fn give_back(&mut self, count: u64) -> Result<(), Breach> {
+    pub(super) fn consume(&mut self, count: u64) -> Result<(), Breach> {
         let unread = u64::from(self.unread);
         self.unread = unread.saturating_sub(count) as u32;
         if count > unread && !self.flag(IGNORES_OVERRUN) {

@@ -66,6 +66,10 @@ impl<T> Table<T> {
         }
     }
 
+    pub(super) fn numbers(&self) -> Vec<u32> {
+        self.iter().map(|(number, _)| number).collect()
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         self.slots.values().map(|(number, entry)| (*number, &**entry))
     }

@@ -52,7 +52,7 @@ fn a_long_uc_send_and_a_long_read_go_in_bursts_and_arrive_whole() {
         host.ram.0.read(address, &mut arrived);
         assert!(arrived == message);
     }
-    assert_eq!((host.breaches(), host.card.hca.load), (vec![], 0));
+    assert_eq!((host.breaches(), host.card.firmware.hca.work.load), (vec![], 0));
 }
 
 #[test]
@@ -113,5 +113,5 @@ fn qps_that_share_one_ring_cannot_post_without_end() {
     assert_eq!([host.state(0x404), host.state(0x405)], [3, 6]);
     assert_eq!(word(&host.cqes(CQ)[0], 0), 0x405);
     host.must(0x3021, 0x404, &[]);
-    assert_eq!(host.card.hca.load, 0);
+    assert_eq!(host.card.firmware.hca.work.load, 0);
 }

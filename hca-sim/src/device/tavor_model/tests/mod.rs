@@ -8,6 +8,7 @@ mod linux;
 mod long_messages;
 mod management;
 mod nonsense;
+mod parts;
 mod queues;
 mod rings;
 mod shared;
@@ -16,7 +17,7 @@ mod transport;
 #[test]
 fn the_manual_explains_every_breach() {
     let manual = include_str!("../../../../docs/card-model.md");
-    for rule in super::Rule::ALL {
+    for rule in super::breach::Rule::ALL {
         assert!(manual.contains(&format!("| `{}` |", rule.name())), "{}", rule.name());
     }
 }

@@ -94,7 +94,7 @@ fn a_failed_qp_takes_only_its_own_wqe_and_says_that_it_was_the_last() {
     assert_eq!(host.command(0x36, SRQ, &[]), 9);
     host.must(0x3021, 0x405, &[]);
     host.must(0x36, SRQ, &[]);
-    assert_eq!((host.breaches(), host.card.hca.load), (vec!["srq-in-use"], 0));
+    assert_eq!((host.breaches(), host.card.firmware.hca.work.load), (vec!["srq-in-use"], 0));
 }
 
 #[test]
