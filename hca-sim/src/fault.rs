@@ -42,7 +42,7 @@ pub enum Fault {
     SlowModify(Duration),
 }
 
-/// The moments at which a fault can strike.
+/// The points at which a fault can be injected.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Site {
     /// A packet leaves the node that made it.

@@ -4,7 +4,7 @@ use mad_core::{Instant, Port};
 
 use crate::arena::Arena;
 
-/// Code that lives on a port and is run whenever its node has work.
+/// An agent that the fabric polls whenever its node has work.
 pub(crate) trait Task {
     /// Says how much it did.
     fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize;

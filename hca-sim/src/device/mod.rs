@@ -57,7 +57,7 @@ pub(crate) trait Device: Any {
 pub(crate) struct FaultyDriver {
     pub(crate) device: Box<dyn Device>,
     now: Instant,
-    /// The commands that are being slow, and when each ends.
+    /// The `modify_qp` calls that [`Fault::SlowModify`] delays, and when each ends.
     slow: Vec<(MadQp, Instant)>,
 }
 
@@ -121,7 +121,7 @@ impl Driver for FaultyDriver {
         mut sends: &[SendRequest<'_>],
     ) -> Result<usize, DriverError> {
         if !sends.is_empty() && self.device.chip().faults.waits_at(qp.port(), Site::Post) {
-            // One at a time, so that each is a chance of its own.
+            // One at a time, so that a fault can refuse any one of them.
             sends = &sends[..1];
             if self.strike(qp.port(), Site::Post).is_some() {
                 return Err(DriverError::Device("an injected fault refused the send"));

@@ -80,7 +80,7 @@ impl Fabric {
                     self.depart(PortId::new(node, port), Site::Departure, packet);
                 }
                 Exit::Transit(port) => self.depart(PortId::new(node, port), Site::Transit, packet),
-                Exit::Loopback(port) | Exit::Echo(port) => {
+                Exit::Loopback(port) | Exit::LoopbackCopy(port) => {
                     let at = PortId::new(node, port);
                     if exit == Exit::Loopback(port) {
                         self.observe(at, &mut packet);
@@ -175,7 +175,7 @@ impl Fabric {
             port(near).can_train() && port(far).can_train() && (is_up || rate.is_some());
         let is_retraining = change == LinkChange::Retrain && is_up;
         if is_retraining {
-            self.schedule.add(self.now + TRAINING_TIME, SimEvent::Link(near, LinkChange::Review));
+            self.schedule.add(self.now + TRAINING_TIME, SimEvent::Link(near, LinkChange::Update));
         }
         let will_be_up = can_be_up && !is_retraining;
         if will_be_up != is_up {
@@ -198,7 +198,7 @@ impl Fabric {
         for end in [port, peer] {
             self.nodes[end.node()].chip_mut().port_mut(end.number()).is_plugged = is_plugged;
         }
-        self.change_link(port, LinkChange::Review);
+        self.change_link(port, LinkChange::Update);
     }
 
     /// Pulls the port's cable. Both ends go Down, and the packets on it are lost.

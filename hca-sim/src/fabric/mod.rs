@@ -71,9 +71,9 @@ pub struct Fabric {
     now: Instant,
     nodes: Vec<Node>,
     schedule: Schedule,
-    /// The nodes that the caller has had in hand since they last ran.
+    /// The nodes that the caller may have changed since they last ran.
     touched: BTreeSet<usize>,
-    /// Packets that wait to be overtaken.
+    /// The packets that [`Fault::Reorder`](crate::Fault::Reorder) holds back.
     held: BTreeMap<PortId, Packet>,
     manager: Option<Rc<RefCell<SubnetManager>>>,
     /// Asked during a sweep.

@@ -1,4 +1,4 @@
-//! The one queue of things that are going to happen.
+//! The simulation's event queue.
 
 use std::cmp::Ordering;
 use std::collections::{BinaryHeap, VecDeque};
@@ -34,7 +34,7 @@ pub(super) enum SimEvent {
 
 struct Entry {
     at: Instant,
-    /// Things at one instant happen in the order in which they were scheduled.
+    /// Events of one instant are handled in the order in which they were scheduled.
     sequence: u64,
     event: SimEvent,
 }
@@ -75,8 +75,8 @@ impl Eq for Entry {}
 #[derive(Default)]
 pub(super) struct Schedule {
     /// What is due soon and came in order, as most hops do. It needs no sorting.
-    line: VecDeque<Entry>,
-    others: BinaryHeap<Entry>,
+    fifo: VecDeque<Entry>,
+    heap: BinaryHeap<Entry>,
     /// The time of the last event that was taken.
     present: Instant,
     sequence: u64,
@@ -87,18 +87,18 @@ impl Schedule {
     pub(super) fn add(&mut self, at: Instant, event: SimEvent) {
         self.sequence += 1;
         let entry = Entry { at, sequence: self.sequence, event };
-        // Something far off at the end of the line would keep all else out of it.
+        // A distant event at the back of the FIFO would send all later ones to the heap.
         let is_soon = at.as_nanos().saturating_sub(self.present.as_nanos()) <= SOON_NANOS;
-        if is_soon && self.line.back().is_none_or(|last| last.at <= at) {
-            self.line.push_back(entry);
+        if is_soon && self.fifo.back().is_none_or(|last| last.at <= at) {
+            self.fifo.push_back(entry);
         } else if at != NEVER {
-            self.others.push(entry);
+            self.heap.push(entry);
         }
     }
 
     #[inline]
     pub(super) fn next_time(&self) -> Option<Instant> {
-        match (self.line.front(), self.others.peek()) {
+        match (self.fifo.front(), self.heap.peek()) {
             (Some(first), Some(other)) => Some(first.at.min(other.at)),
             (first, other) => Some(first.or(other)?.at),
         }
@@ -107,13 +107,13 @@ impl Schedule {
     /// The next event, if it is no later than `limit`.
     #[inline]
     pub(super) fn take(&mut self, limit: Instant) -> Option<(Instant, SimEvent)> {
-        let entry = match (self.line.front(), self.others.peek()) {
+        let entry = match (self.fifo.front(), self.heap.peek()) {
             (Some(first), other)
                 if first.at <= limit && other.is_none_or(|other| other <= first) =>
             {
-                self.line.pop_front()?
+                self.fifo.pop_front()?
             }
-            (_, Some(other)) if other.at <= limit => self.others.pop()?,
+            (_, Some(other)) if other.at <= limit => self.heap.pop()?,
             _ => return None,
         };
         self.present = entry.at;

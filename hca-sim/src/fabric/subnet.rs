@@ -47,7 +47,7 @@ impl Fabric {
     ///
     /// # Errors
     ///
-    /// The sweep was not whole. The manager tries again each second, as time passes.
+    /// The sweep was incomplete. The manager tries again each second, as time passes.
     #[track_caller]
     pub fn bring_up_from(&mut self, port: PortId) -> Result<(), SubnetError> {
         let manager = match &self.manager {
@@ -101,7 +101,7 @@ impl Fabric {
     /// # Errors
     ///
     /// There is no manager, it has never seen the port, the LID is not free or does not suit the
-    /// port's LMC, or the sweep was not whole.
+    /// port's LMC, or the sweep was incomplete.
     #[track_caller]
     pub fn change_lid(&mut self, port: PortId, lid: Lid) -> Result<(), SubnetError> {
         let guid = self.chip_with(port).port(port.number()).guid;

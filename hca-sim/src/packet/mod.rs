@@ -30,7 +30,7 @@ const VCRC_LEN: usize = 2;
 pub struct Packet {
     bytes: Vec<u8>,
     /// CRCs are computed only for packets that someone looks at or damages. Until then their
-    /// place holds zeros, and the packet is whole by construction.
+    /// place holds zeros, and the packet counts as undamaged.
     has_crcs: bool,
 }
 

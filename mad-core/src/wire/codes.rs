@@ -20,7 +20,7 @@ impl Class {
     }
 
     /// Whether it is one of the vendor classes 0x30 to 0x4f, which an OUI divides further.
-    pub const fn has_oui(self) -> bool {
+    pub(crate) const fn has_oui(self) -> bool {
         matches!(self.0, 0x30..=0x4f)
     }
 }

@@ -123,13 +123,11 @@ impl<M: Borrow<Mad>> DirectedSmp<M> {
 }
 
 impl<M: BorrowMut<Mad>> DirectedSmp<M> {
-    /// [`Self::initial_path`], to change in place.
-    pub fn initial_path_mut(&mut self) -> &mut [u8] {
+    fn initial_path_mut(&mut self) -> &mut [u8] {
         self.as_bytes_mut().get_mut(INITIAL_PATH).unwrap_or_default()
     }
 
-    /// [`Self::return_path`], to change in place.
-    pub fn return_path_mut(&mut self) -> &mut [u8] {
+    pub(crate) fn return_path_mut(&mut self) -> &mut [u8] {
         self.as_bytes_mut().get_mut(RETURN_PATH).unwrap_or_default()
     }
 }

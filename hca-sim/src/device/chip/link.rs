@@ -28,16 +28,16 @@ pub(crate) enum Exit {
     Transit(u8),
     /// Back into the end port that sent it.
     Loopback(u8),
-    /// A second way for a packet that has been seen leaving by another: back into this end port.
-    Echo(u8),
+    /// Back into this end port, as a copy of a packet that has also left by another exit.
+    LoopbackCopy(u8),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum LinkChange {
     /// Take the link down, and let it come up again if it can.
     Retrain,
-    /// Bring the link up or down only if that is now called for.
-    Review,
+    /// Bring the link up or down, if its cable and its two ends do not match its state.
+    Update,
 }
 
 /// Where a packet that has come off a cable goes.
@@ -67,7 +67,7 @@ impl ChipPort {
         (1 << self.info.lmc()) - 1
     }
 
-    /// The LID that these path bits choose.
+    /// The port's base LID with these path bits, as far as its LMC allows.
     pub(crate) fn source_lid(&self, path_bits: u8) -> Lid {
         Lid::new(self.info.lid().get() | u16::from(path_bits) & self.path_mask())
     }
@@ -76,7 +76,7 @@ impl ChipPort {
         (destination.get() & self.path_mask()) as u8
     }
 
-    /// Whether this end is willing to have a link.
+    /// Whether this end is plugged in, powered and not disabled.
     pub(crate) fn can_train(&self) -> bool {
         self.is_plugged && self.is_powered && self.info.physical_state() != PhysicalState::DISABLED
     }
@@ -106,7 +106,7 @@ impl Chip {
             return;
         }
         if destination.is_multicast() {
-            self.outbox.push((Exit::Echo(end_port), packet.clone()));
+            self.outbox.push((Exit::LoopbackCopy(end_port), packet.clone()));
         }
         self.transmit(0, end_port, packet);
     }
@@ -119,7 +119,7 @@ impl Chip {
         }
     }
 
-    /// Gives a packet its lane, and counts it. It says whether the port's state lets it leave.
+    /// Maps a packet's SL to its VL, and counts it. It says whether the port's state lets it leave.
     #[inline(always)]
     fn admit_outbound(&mut self, input: u8, number: u8, packet: &mut Packet) -> bool {
         if !self.has_port(number) {
@@ -139,7 +139,8 @@ impl Chip {
         may_leave
     }
 
-    /// Takes a packet off a cable. It has no way on if it is dropped, or copied to the outbox.
+    /// Takes a packet off a cable. `None` if it is dropped, or is a multicast that is copied
+    /// to the outbox.
     #[inline]
     pub(crate) fn accept(&mut self, number: u8, packet: &mut Packet) -> Option<Forwarding> {
         let (port, lrh) = (self.port_mut(number), packet.lrh());
@@ -168,7 +169,7 @@ impl Chip {
     /// Lets the link train, or holds it down.
     pub(crate) fn set_powered(&mut self, number: u8, is_powered: bool) {
         self.port_mut(number).is_powered = is_powered;
-        self.link_changes.push((number, LinkChange::Review));
+        self.link_changes.push((number, LinkChange::Update));
     }
 
     /// The link has come up or gone down.

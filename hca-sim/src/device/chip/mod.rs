@@ -31,7 +31,7 @@ const MULTICAST_CAPACITY: u16 = 1024;
 const IDLE_RATE: LinkRate = LinkRate::new(LinkWidth::X4, LinkSpeed::Sdr);
 
 pub(crate) struct Chip {
-    /// Without the two fields that depend on the port.
+    /// Without PortGUID and LocalPortNum.
     pub(crate) node: NodeInfo,
     pub(crate) description: NodeDescription,
     /// From port 0 on a switch, and from port 1 elsewhere.
@@ -42,7 +42,7 @@ pub(crate) struct Chip {
     blocks: BTreeMap<Block, [u8; 64]>,
     notices: Vec<(u8, Notice)>,
     pub(crate) faults: Faults,
-    /// What the fabric is to carry away.
+    /// The packets that the fabric is to put on cables.
     pub(crate) outbox: Vec<(Exit, Packet)>,
     /// What the fabric is to do to both ends of a link.
     pub(crate) link_changes: Vec<(u8, LinkChange)>,
@@ -175,7 +175,7 @@ impl Chip {
         !self.notices.is_empty() || end_ports.iter().any(|port| !port.events.is_empty())
     }
 
-    /// The fault, if any, that strikes this port at this chance.
+    /// The injected fault, if any, that hits this port's packet or operation.
     #[inline(always)]
     pub(crate) fn strike(
         &mut self,

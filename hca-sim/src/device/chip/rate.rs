@@ -97,7 +97,7 @@ impl ChipPort {
     }
 }
 
-/// Adds to an end port what a reader needs to believe that one of the node's links has `rate`.
+/// Sets the end port's capability bits without which an SM ignores the fields that state `rate`.
 pub(super) fn add_capabilities(rate: LinkRate, info: &mut PortInfo) {
     let mut second = info.capabilities2();
     for (needed, flag) in [

@@ -1,4 +1,4 @@
-//! What CQs and EQs share: a ring of entries that the card writes and doorbells give back.
+//! What CQs and EQs share: a ring of entries that the card produces and doorbells consume.
 
 use mad_core::qp::Access;
 
@@ -9,7 +9,7 @@ use super::region::Regions;
 use crate::device::transport::Span;
 
 pub(super) const ENTRY_LEN: usize = 32;
-/// Its last byte stays zero, which gives it to software.
+/// Its last byte stays zero, which is the owner bit's value for software.
 pub(super) type Entry = [u8; ENTRY_LEN];
 /// The two kinds of context differ only between offsets 0x10 and 0x1c.
 pub(super) type Context = [u8; 64];
@@ -28,7 +28,7 @@ pub(super) struct Ring {
     pub(super) context: Context,
     pd: u32,
     producer: u32,
-    /// The entries written and not given back.
+    /// The entries written and not consumed.
     pub(super) unread: u32,
 }
 

@@ -29,7 +29,8 @@ const MANAGEMENT_LANE: u32 = 17;
 
 const INLINE: u32 = 31;
 
-/// What a WQE does not know of itself. A doorbell says it, and so does the WQE before.
+/// A WQE's address, size and opcode. They are not in the WQE, but in its doorbell and in the
+/// "next" segment of the WQE before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Link {
     pub(super) address: u32,

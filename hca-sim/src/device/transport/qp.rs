@@ -24,9 +24,9 @@ pub(super) struct Qp {
     /// Posted and not begun.
     pub(super) sends: VecDeque<Send>,
     pub(super) receives: ReceiveQueue,
-    /// The shared queue from which `receives` is lent one at a time.
+    /// The SRQ from which `receives` is filled, one receive for each message.
     pub(super) shared_queue: Option<u32>,
-    /// When it may go on sending, if it has had to stop.
+    /// When it may go on sending, if pacing has stopped it.
     pub(super) resume_at: Option<Instant>,
     pub(super) requester: Requester,
     pub(super) responder: Responder,
@@ -38,7 +38,7 @@ impl Qp {
             number,
             service,
             attributes: QpStatus::new(QpState::Reset),
-            // Left to itself it would start with four places, and an idle node needs one.
+            // A `VecDeque` would first grow to four entries, and an idle node needs one.
             sends: VecDeque::with_capacity(1),
             receives: ReceiveQueue::default(),
             shared_queue: None,

@@ -16,7 +16,7 @@ pub(super) struct ReadResponse {
     source: RemoteAddress,
     len: u32,
     msn: u32,
-    /// The packets that have gone, of all.
+    /// The response packets sent so far, and their total.
     sent: u32,
     count: u32,
 }

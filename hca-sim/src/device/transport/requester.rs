@@ -41,7 +41,7 @@ pub(super) struct Requester {
     timer: Option<Timer>,
     retries_spent: u8,
     rnr_retries_spent: u8,
-    /// It has gone back and has seen no progress since, so further signs of loss are old news.
+    /// A retransmission has had no ACK yet, so further sequence errors are of the earlier loss.
     has_gone_back: bool,
 }
 
@@ -78,7 +78,7 @@ impl Requester {
         self.timer.map(|(Timer::Acknowledgement(at) | Timer::ReceiverNotReady(at))| at)
     }
 
-    /// Gives up all that has been begun, oldest first.
+    /// Removes the requests in flight, oldest first.
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Send> {
         (self.timer, self.unreliable_sent) = (None, 0);
         self.in_flight.drain(..).map(|in_flight| in_flight.send)
@@ -326,7 +326,7 @@ impl Qp {
         Ok(())
     }
 
-    /// Stores the next packet's worth of the oldest request's answer.
+    /// Scatters one response packet of the oldest read or atomic.
     fn take_fetched(
         &mut self,
         env: &mut Env<'_>,

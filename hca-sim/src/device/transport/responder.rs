@@ -17,11 +17,11 @@ use crate::device::chip::Arrival;
 #[derive(Default)]
 pub(super) struct Responder {
     pub(super) expected: Sequence,
-    /// The messages completed, which every acknowledgement reports.
+    /// The MSN: the messages completed, which every ACK reports.
     pub(super) msn: u32,
     pub(super) reading: Option<ReadResponse>,
     message: Option<Message>,
-    /// It has asked for `expected` again, and stays silent about later packets until that comes.
+    /// It has sent a NAK for `expected`, and drops later packets silently until that one comes.
     has_complained: bool,
     is_established: bool,
     /// The latest atomics' results, as a repeated request must not be carried out again.
@@ -246,7 +246,7 @@ impl Qp {
         moved(data.is_empty() || env.host.write(target.key(), target.plus(offset).address(), data))
     }
 
-    /// Checks the QP's rights and the key's. No bytes need no key.
+    /// Checks the QP's rights and the key's. A length of 0 needs no key.
     pub(super) fn open(
         &self,
         env: &mut Env<'_>,

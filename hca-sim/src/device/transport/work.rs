@@ -85,7 +85,7 @@ pub(crate) enum Action {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Send {
-    /// The front end's name for it.
+    /// The front end's id for it, which its completion carries.
     pub(crate) tag: u64,
     pub(crate) action: Action,
     pub(crate) pieces: Pieces,
@@ -140,7 +140,7 @@ impl Send {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Receive {
-    /// The front end's name for it.
+    /// As a send's.
     pub(crate) tag: u64,
     pub(crate) spans: Rc<[Span]>,
 }
