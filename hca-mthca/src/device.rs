@@ -4,17 +4,22 @@
 
 use core::fmt;
 use core::mem::ManuallyDrop;
-use core::ptr::{self, NonNull};
+use core::ptr;
 
 use mad_core::Storage;
 use mad_core::driver::DriverError;
-use mad_core::qp::Access;
-use mad_core::verbs::{Pd, Region};
+use mad_core::verbs::Verbs;
 use mad_core::wire::Guid;
 
-use crate::card::{Card, State};
-use crate::dma::Memory;
-use crate::{InterruptStatus, Interrupts, Platform, Profile};
+use crate::adapter::{Adapter, DataHooks};
+use crate::arena::Arena;
+use crate::hca::{
+    Bus, BusState, Firmware, Hca, Mailboxes, Memory, MemoryState, MemoryTables, Setup,
+};
+use crate::port::Port;
+use crate::queue::{EventQueue, Slot};
+use crate::runs::Runs;
+use crate::{InterruptStatus, Interrupts, Platform, Profile, layout};
 
 const TOO_SHORT: DriverError =
     DriverError::Invalid("the storage is shorter than Profile::arena_len");
@@ -60,8 +65,22 @@ const TOO_SHORT: DriverError =
 /// ```
 pub struct Mthca<P: Platform, S: Storage> {
     platform: P,
-    storage: S,
+    arena: Arena<S>,
     state: State,
+    /// Only a profile with data objects has it, so no other links the table of methods.
+    pub(crate) as_verbs: Option<fn(&mut Self) -> &mut dyn Verbs>,
+}
+
+/// The parts whose size no profile changes.
+struct State {
+    profile: Profile,
+    bus: BusState,
+    mailboxes: Mailboxes,
+    memory: MemoryState,
+    setup: Setup,
+    events: EventQueue,
+    hooks: Option<&'static DataHooks>,
+    node_guid: Guid,
 }
 
 impl<P: Platform, S: Storage> Mthca<P, S> {
@@ -77,18 +96,36 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     /// # Safety
     ///
     /// The storage behaves as memory: each `as_mut` gives the same bytes, as the driver left them.
-    /// Arrays, slices, boxes and vectors do. The driver keeps its pointers to DMA memory there.
+    /// Arrays, slices, boxes and vectors do. The driver keeps its tables there.
+    #[inline(always)]
     pub unsafe fn start(
         platform: P,
         profile: Profile,
         storage: S,
     ) -> Result<Self, StartError<P, S>> {
-        let mut this = Self { platform, storage, state: State::new(&profile) };
-        this.storage.as_mut().iter_mut().take(profile.arena_len()).for_each(|byte| *byte = 0);
-        match this.with_card(|card| card.start()) {
-            Ok(()) => Ok(this),
+        // Inlined, all this is settled when the program is built, if its profile is a constant.
+        let (base, data) = layout::lengths(&profile);
+        let mut this = ManuallyDrop::new(Self {
+            platform,
+            // SAFETY: the caller promises the same.
+            arena: unsafe { Arena::new(storage, base, data) },
+            as_verbs: profile.has_data().then_some(|this| this),
+            state: State {
+                profile,
+                bus: BusState::default(),
+                mailboxes: Mailboxes::new(profile.command_timeout()),
+                memory: MemoryState::default(),
+                setup: Setup::default(),
+                events: EventQueue::default(),
+                hooks: profile.has_data().then_some(&crate::verbs::HOOKS),
+                node_guid: Guid::new(0),
+            },
+        });
+        match this.with(|adapter| adapter.save_config().and_then(|()| adapter.restart())) {
+            Ok(()) => Ok(ManuallyDrop::into_inner(this)),
             Err(error) => {
-                let (platform, storage) = this.into_parts();
+                // SAFETY: it is never used or dropped again.
+                let (platform, storage) = unsafe { this.take_parts() };
                 Err(StartError { error, platform, storage })
             }
         }
@@ -96,7 +133,8 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
 
     /// Resets the card and starts it again, whether or not it has failed.
     ///
-    /// Every port is closed, every object is released and every handle is stale. A
+    /// Every port is closed, every object is released and every handle is stale, except that
+    /// registered memory can still be [taken back](Verbs::deregister_memory). A
     /// [`Port`](mad_core::Port) that has not given up opens itself again.
     ///
     /// # Errors
@@ -104,7 +142,7 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     /// As for [`start`](Self::start). The error becomes the [`fault`](Self::fault), and the call
     /// can be repeated.
     pub fn restart(&mut self) -> Result<(), DriverError> {
-        self.with_card(|card| card.restart())
+        self.with(|adapter| adapter.restart())
     }
 
     /// Releases every object, stops the firmware, takes the card off the bus and frees all DMA
@@ -112,25 +150,29 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     ///
     /// The result is an error if the card did not stop in order and was reset instead. Memory is
     /// leaked only if the card can be neither reset nor taken off the bus.
-    pub fn shutdown(mut self) -> (P, S, Result<(), DriverError>) {
-        let result = self.with_card(|card| card.shut_down());
-        let (platform, storage) = self.into_parts();
+    pub fn shutdown(self) -> (P, S, Result<(), DriverError>) {
+        let mut this = ManuallyDrop::new(self);
+        let result = this.with(|adapter| adapter.shut_down());
+        // SAFETY: it is never used or dropped again.
+        let (platform, storage) = unsafe { this.take_parts() };
         (platform, storage, result)
     }
 
-    fn into_parts(self) -> (P, S) {
-        let this = ManuallyDrop::new(self);
-        // SAFETY: each field is read once, out of a value that is never used or dropped again.
-        unsafe { (ptr::read(&this.platform), ptr::read(&this.storage)) }
+    /// # Safety
+    ///
+    /// It is never used or dropped again.
+    unsafe fn take_parts(&mut self) -> (P, S) {
+        // SAFETY: so each is read only once.
+        unsafe { (ptr::read(&self.platform), self.arena.take_storage()) }
     }
 
     /// Acknowledges an interrupt, takes the card's events and allows the next interrupt. It does
     /// not wait.
     ///
     /// `false` means that the interrupt was another device's. After `true`, poll every port and
-    /// take the events of [`Verbs`](mad_core::verbs::Verbs).
+    /// take the events of [`Verbs`].
     pub fn handle_interrupt(&mut self) -> bool {
-        self.with_card(|card| Ok(card.handle_interrupt())).unwrap_or(false)
+        self.with(|adapter| Ok(adapter.handle_interrupt())).unwrap_or(false)
     }
 
     /// Reads the card's error buffer, and brings [`interrupt_status`](Self::interrupt_status) up
@@ -143,67 +185,30 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
     ///
     /// The [`fault`](Self::fault), new or old.
     pub fn check_health(&mut self) -> Result<(), DriverError> {
-        if self.state.interrupts != Some(Interrupts::Polled) {
-            self.state.interrupt_watch.on_check();
+        if self.interrupts() != Some(Interrupts::Polled) {
+            self.state.events.watch.on_check();
         }
-        self.with_card(|card| card.check_health())
+        self.with(|adapter| adapter.hca.bus().check_health())
     }
 
     /// Whether the card's interrupt can be relied on.
     pub fn interrupt_status(&self) -> InterruptStatus {
-        self.state.interrupt_watch.status
+        self.state.events.watch.status
     }
 
     /// The errors that the card has detected in its own memory, and gone on from.
     pub fn ecc_errors(&self) -> u32 {
-        self.state.ecc_errors
+        self.state.events.ecc_errors
     }
 
-    /// The events of an unknown type, or for an object or a port that cannot exist.
+    /// The events of an unknown type, or for an object or a port that does not exist.
     pub fn ignored_events(&self) -> u32 {
-        self.state.ignored_events
+        self.state.events.ignored
     }
 
     /// Why the card was taken off the bus, if it was.
     pub fn fault(&self) -> Option<DriverError> {
-        self.state.fault
-    }
-
-    /// Makes a region of the caller's own memory, which
-    /// [`free_region`](mad_core::verbs::Verbs::free_region) leaves to the caller.
-    ///
-    /// `pages` has the bus address of each [page](crate::PAGE_LEN) that `bytes` touches.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`alloc_region`](mad_core::verbs::Verbs::alloc_region), or the pages are not
-    /// aligned or not as many as the bytes touch.
-    ///
-    /// # Safety
-    ///
-    /// The bytes are initialised and writable, and the card reaches them coherently at those
-    /// addresses. They stay so, and are used only through the region, until `free_region`,
-    /// [`restart`](Self::restart) or [`shutdown`](Self::shutdown) has succeeded. If one of those
-    /// or this call fails with a [`fault`](Self::fault), they stay so until the card is off the
-    /// bus.
-    pub unsafe fn register_region(
-        &mut self,
-        pd: Pd,
-        bytes: NonNull<[u8]>,
-        pages: &[u64],
-        access: Access,
-    ) -> Result<Region, DriverError> {
-        // SAFETY: the caller keeps the bytes for as long as the region has them.
-        let memory = unsafe { Memory::borrowed(bytes) };
-        let place = (bytes.cast::<u8>().addr().get(), bytes.len());
-        self.with_card(|card| card.register_region(pd, memory, place, pages, access))
-    }
-
-    pub(crate) fn lend_region(&mut self, region: Region) -> Result<&mut [u8], DriverError> {
-        let (memory, len) = self.card().ok_or(TOO_SHORT)?.idle_region(region)?;
-        // SAFETY: no work request holds the region and no peer may reach it. Neither can change
-        // while `self` is borrowed.
-        Ok(unsafe { memory.as_mut_slice(len) })
+        self.state.bus.fault()
     }
 
     /// The node's GUID.
@@ -213,12 +218,12 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
 
     /// The firmware's major, minor and subminor version. Linux warns of any before 3.5.0.
     pub fn firmware_version(&self) -> (u16, u16, u16) {
-        self.state.firmware_version
+        self.state.setup.firmware_version
     }
 
     /// Whether the card hides its DDR from the bus. The driver works the same either way.
     pub fn is_ddr_hidden(&self) -> bool {
-        self.state.is_ddr_hidden
+        self.state.setup.is_ddr_hidden
     }
 
     /// The platform.
@@ -236,27 +241,74 @@ impl<P: Platform, S: Storage> Mthca<P, S> {
         &mut self.platform
     }
 
-    pub(crate) fn state(&self) -> &State {
-        &self.state
+    pub(crate) fn profile(&self) -> &Profile {
+        &self.state.profile
+    }
+
+    pub(crate) fn setup(&self) -> &Setup {
+        &self.state.setup
+    }
+
+    pub(crate) fn interrupts(&self) -> Option<Interrupts> {
+        self.state.events.interrupts
     }
 
     #[inline]
-    pub(crate) fn with_card<T>(
+    pub(crate) fn with<T>(
         &mut self,
-        act: impl FnOnce(&mut Card<'_>) -> Result<T, DriverError>,
+        act: impl FnOnce(&mut Adapter<'_>) -> Result<T, DriverError>,
     ) -> Result<T, DriverError> {
-        act(self.card().as_mut().ok_or(TOO_SHORT)?)
+        act(self.adapter().as_mut().ok_or(TOO_SHORT)?)
     }
 
-    fn card(&mut self) -> Option<Card<'_>> {
-        Card::new(&mut self.platform, self.storage.as_mut(), &mut self.state)
+    #[inline]
+    pub(crate) fn with_port<T>(
+        &mut self,
+        number: u8,
+        act: impl FnOnce(&mut Port, &mut Hca<'_>, &mut [Slot]) -> Result<T, DriverError>,
+    ) -> Result<T, DriverError> {
+        self.with(|adapter| {
+            adapter.port(number).and_then(|(port, hca, slots)| act(port, hca, slots))
+        })
+    }
+
+    /// Joins the parts to their tables; `None` if the storage is too short.
+    fn adapter(&mut self) -> Option<Adapter<'_>> {
+        let State { profile, bus, mailboxes, memory, setup, events, hooks, node_guid } =
+            &mut self.state;
+        let (tables, data) = self.arena.tables()?;
+        let of_memory = MemoryTables {
+            blocks: tables.blocks,
+            taken_blocks: Runs(tables.taken_blocks),
+            taken_segments: Runs(tables.taken_segments),
+            taken_mpts: Runs(tables.taken_mpts),
+        };
+        // SAFETY: the platform, the state and the tables are this card's, from its start to its end.
+        let (bus, memory) =
+            unsafe { (Bus::new(&mut self.platform, bus), Memory::new(memory, of_memory)) };
+        let hca = Hca { firmware: Firmware { bus, mailboxes }, memory, setup };
+        let (ports, mad_slots, config) =
+            (tables.ports, tables.mad_slots, tables.config.first_mut()?);
+        Some(Adapter {
+            hca,
+            events,
+            ports,
+            mad_slots,
+            data,
+            hooks: *hooks,
+            config,
+            profile,
+            node_guid,
+        })
     }
 }
 
 impl<P: Platform, S: Storage> Drop for Mthca<P, S> {
     fn drop(&mut self) {
         // An error means that the card was reset instead, and there is nobody to tell.
-        let _ = self.with_card(|card| card.shut_down());
+        let _ = self.with(|adapter| adapter.shut_down());
+        // SAFETY: the arena has no drop of its own, and is not used again.
+        drop(unsafe { self.arena.take_storage() });
     }
 }
 
@@ -264,8 +316,8 @@ impl<P: Platform, S: Storage> fmt::Debug for Mthca<P, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Mthca")
             .field("node_guid", &self.state.node_guid)
-            .field("interrupts", &self.state.interrupts.unwrap_or(Interrupts::Polled))
-            .field("fault", &self.state.fault)
+            .field("interrupts", &self.interrupts().unwrap_or(Interrupts::Polled))
+            .field("fault", &self.fault())
             .finish_non_exhaustive()
     }
 }

@@ -39,22 +39,22 @@
 #[cfg(test)]
 extern crate std;
 
+mod adapter;
 mod arena;
-mod bus;
-mod card;
+mod data;
 mod device;
-mod dma;
+mod driver;
+mod hca;
 mod hw;
 mod interrupt;
-mod pci;
+mod layout;
 mod placement;
 mod platform;
+mod port;
 mod profile;
 mod queue;
-mod records;
 mod runs;
-mod table;
-mod traits;
+mod verbs;
 
 #[cfg(test)]
 mod tests;

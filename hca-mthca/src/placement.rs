@@ -4,14 +4,17 @@
 
 use core::ops::Range;
 
-use mad_core::driver::DriverError;
+use mad_core::driver::{DriverError, Interface};
+use mad_core::verbs::Pd;
 
-use crate::arena::Layout;
+use crate::Result;
 use crate::hw::context::{Mgm, Mpt, SEGMENT_LEN};
 use crate::hw::init::InitHca;
 use crate::hw::query::QueryDevLim as Card;
-use crate::hw::{bits_if, log2_ceil, power_of_two};
-use crate::{PAGE_LEN, Profile, Result};
+use crate::hw::{PORTS, bits_if, log2_ceil, power_of_two};
+
+/// QP0 of each port and then QP1 of each come first in the card's table.
+pub(crate) const SPECIAL_QPS: u32 = 2 * PORTS;
 
 const CHECK_DATAGRAM_PORT: u32 = 1;
 const BIG_ENDIAN_HOST: u32 = 1 << 1;
@@ -22,6 +25,18 @@ const LOG_EQS: u8 = 5;
 const LOG_PAGES_PER_MIB: u8 = 8;
 /// The size that Linux gives the multicast table: half buckets, half overflow.
 const LOG_MULTICAST_ENTRIES: u8 = 13;
+
+/// How much of each thing the card must have room for.
+pub(crate) struct Counts {
+    pub qps: u32,
+    pub cqs: u32,
+    pub srqs: u32,
+    pub pds: u32,
+    pub keys: u32,
+    pub segments: u32,
+    pub multicast_attachments: u32,
+    pub responder_resources: u32,
+}
 
 /// One of the card's tables. An object's number is its entry, with any upper bits.
 #[derive(Clone, Copy, Default)]
@@ -61,7 +76,9 @@ impl Numbering {
 pub(crate) struct Resources {
     pub qps: Numbering,
     pub cqs: Numbering,
-    /// The event queue's, then one for each CQ, each QP and each region.
+    pub srqs: Numbering,
+    /// Whether the card's table has room for the profile's.
+    pub has_srqs: bool,
     pub mpts: Numbering,
     /// The address of the driver's first MTT segment.
     pub mtt: u64,
@@ -93,12 +110,11 @@ impl Ddr {
 impl Resources {
     /// Fits the profile into the free part of the card's memory, and fills in INIT_HCA to match.
     pub(crate) fn plan(
-        profile: &Profile,
+        counts: &Counts,
         card: &Card,
         free: Range<u64>,
         init: &mut InitHca,
     ) -> Result<Self> {
-        let layout = Layout::of(profile);
         let low = |field| power_of_two(card.get::<u8>(field) & 0xf);
         let high = |field| card.get::<u8>(field) >> 4;
         let bits =
@@ -107,22 +123,21 @@ impl Resources {
         // Port 1's QP0 must have an even number.
         let first_qp = low(Card::LOG_RESERVED_QPS).max(2);
         let qps =
-            Numbering::new(first_qp, layout.qps, bits(Card::LOG_QPS, 5), "the card's QP table")?;
+            Numbering::new(first_qp, counts.qps, bits(Card::LOG_QPS, 5), "the card's QP table")?;
         let first_cq = low(Card::LOG_RESERVED_CQS);
         let cqs =
-            Numbering::new(first_cq, layout.cqs, bits(Card::LOG_CQS, 5), "the card's CQ table")?;
-        let keys = layout.qps.wrapping_add(layout.cqs).wrapping_add(profile.regions());
-        let (first_mpt, keys) = (low(Card::LOG_RESERVED_MPTS), keys.wrapping_add(1));
+            Numbering::new(first_cq, counts.cqs, bits(Card::LOG_CQS, 5), "the card's CQ table")?;
+        let (first_mpt, keys) = (low(Card::LOG_RESERVED_MPTS), counts.keys);
         let mpts = Numbering::new(first_mpt, keys, bits(Card::LOG_MPTS, 6), "the card's MPT")?;
         let first_segment = power_of_two(high(Card::LOG_RESERVED_SEGMENTS_HIGH));
-        let (count, most) = (layout.total.segments, bits(Card::LOG_SEGMENTS, 6));
+        let (count, most) = (counts.segments, bits(Card::LOG_SEGMENTS, 6));
         let segments = Numbering::new(first_segment, count, most, "the card's MTT")?;
         let own_pd = high(Card::RESERVED_PDS_HIGH);
-        Numbering::new(own_pd.into(), profile.pds(), bits(Card::LOG_PDS, 6), "the card's PDs")?;
+        Numbering::new(own_pd.into(), counts.pds, bits(Card::LOG_PDS, 6), "the card's PDs")?;
 
         let log_multicast = card.get(Card::LOG_MULTICAST_ENTRIES).min(LOG_MULTICAST_ENTRIES);
         let multicast_buckets = power_of_two(log_multicast) / 2;
-        if profile.multicast_attachments() > multicast_buckets {
+        if counts.multicast_attachments > multicast_buckets {
             return Err(DriverError::Exhausted("the card's multicast table"));
         }
         let eq = low(Card::LOG_RESERVED_EQS);
@@ -131,10 +146,12 @@ impl Resources {
             return Err(DriverError::Exhausted("the card's EQ table"));
         }
         let log_responder_resources =
-            log2_ceil(profile.responder_resources()).min(bits(Card::LOG_RESPONDER_RESOURCES, 6));
-        // The driver makes no SRQs, but the firmware's own need a table.
-        let log_srqs =
-            high(Card::LOG_RESERVED_SRQS_HIGH).wrapping_add(1).min(bits(Card::LOG_SRQS, 5));
+            log2_ceil(counts.responder_resources).min(bits(Card::LOG_RESPONDER_RESOURCES, 6));
+        // A card with no room for the driver's SRQs goes without, but its own need a table.
+        let (first, log_len) =
+            (power_of_two(high(Card::LOG_RESERVED_SRQS_HIGH)), bits(Card::LOG_SRQS, 5));
+        let fitting = Numbering::new(first, counts.srqs, log_len, "the card's SRQ table");
+        let srqs = fitting.unwrap_or(Numbering { first, log_len });
         let log_uars = bits(Card::LOG_UAR_MIB, 6).wrapping_add(LOG_PAGES_PER_MIB);
 
         let mut ddr = Ddr(free);
@@ -143,7 +160,7 @@ impl Resources {
         for (field, entry_len, log_len) in [
             (InitHca::QP_BASE_AND_LOG, Card::QP_CONTEXT_LEN, qps.log_len),
             (InitHca::CQ_BASE_AND_LOG, Card::CQ_CONTEXT_LEN, cqs.log_len),
-            (InitHca::SRQ_BASE_AND_LOG, Card::SRQ_CONTEXT_LEN, log_srqs),
+            (InitHca::SRQ_BASE_AND_LOG, Card::SRQ_CONTEXT_LEN, srqs.log_len),
             (InitHca::EQ_BASE_AND_LOG, Card::EQ_CONTEXT_LEN, log_eqs),
         ] {
             init.set(field, ddr.place(card.get(entry_len), log_len)? | u64::from(log_len));
@@ -169,6 +186,8 @@ impl Resources {
         Ok(Self {
             qps,
             cqs,
+            srqs,
+            has_srqs: fitting.is_ok(),
             mpts,
             mtt: mtt.wrapping_add(first_segment.wrapping_mul(SEGMENT_LEN).into()),
             rdb: rdb as u32,
@@ -181,9 +200,10 @@ impl Resources {
         })
     }
 
-    /// The offset of the driver's UAR page in its BAR.
-    pub(crate) fn doorbells(&self) -> u32 {
-        u32::from(self.uar).wrapping_mul(PAGE_LEN as u32)
+    /// The card's number for a port's QP0 or QP1.
+    pub(crate) fn special_qpn(&self, port: u8, interface: Interface) -> u32 {
+        let first = if interface == Interface::Smi { 0 } else { PORTS };
+        self.qps.number(first.wrapping_add(port.wrapping_sub(1).into()), 0)
     }
 
     /// The low half of the address of a QP's RDB entries.
@@ -193,7 +213,7 @@ impl Resources {
     }
 
     /// The card's number for a caller's domain.
-    pub(crate) fn pd_number(&self, index: u32) -> u32 {
-        u32::from(self.own_pd).wrapping_add(1).wrapping_add(index)
+    pub(crate) fn pd_number(&self, pd: Pd) -> u32 {
+        u32::from(self.own_pd).wrapping_add(1).wrapping_add(pd.handle().index())
     }
 }

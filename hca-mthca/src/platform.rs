@@ -74,18 +74,21 @@ impl DmaBlock {
 /// One card, as the machine presents it.
 ///
 /// The card's registers are big-endian, so the MMIO methods act like Linux's `ioread32be` and
-/// `iowrite32be`. Configuration space has PCI's usual order. Every offset is aligned to its access
-/// and inside its window. What does not answer reads as all ones.
+/// `iowrite32be`. Configuration space has PCI's usual order. What does not answer reads as all ones.
 ///
 /// # Safety
 ///
 /// - Every method reaches the same card, its BARs are assigned, and nothing else drives it.
+/// - A read is sound at any offset. For one that is misaligned or outside its window, which the
+///   driver never asks for, it may give anything or panic.
 /// - MMIO and configuration writes reach the card in the order in which they are made, and a
 ///   configuration read returns only after the card's earlier DMA writes have landed.
 /// - A block from [`alloc_dma`](Self::alloc_dma) has the size asked for, is coherent, and is
 ///   aligned to [`PAGE_LEN`] at both addresses. Only the driver and the card use it, from any
 ///   thread that the platform can be sent to. It stays valid until [`free_dma`](Self::free_dma),
 ///   even if the platform is moved or leaked.
+/// - The card reaches bytes coherently at the address that [`map_dma`](Self::map_dma) gives, which
+///   has the same offset in its page as their own, until [`unmap_dma`](Self::unmap_dma).
 /// - The barriers order what they say.
 pub unsafe trait Platform {
     /// Reads a register.
@@ -95,7 +98,8 @@ pub unsafe trait Platform {
     ///
     /// # Safety
     ///
-    /// The write must not direct the card at memory that it may not use.
+    /// The offset is aligned to the access and inside its window, and the write does not direct the
+    /// card at memory that it may not use.
     unsafe fn write32(&mut self, bar: Bar, offset: u32, value: u32);
 
     /// Whether [`write64`](Self::write64) is one store. If not, as by default, the driver never
@@ -124,7 +128,8 @@ pub unsafe trait Platform {
     ///
     /// # Safety
     ///
-    /// The write must not move a window, or let the card at memory that it may not use.
+    /// The offset is a multiple of 4. The write neither moves a window nor lets the card at memory
+    /// that it may not use.
     unsafe fn write_config(&mut self, function: Function, offset: u8, value: u32);
 
     /// Allocates `size` bytes, a multiple of [`PAGE_LEN`], with any contents.
@@ -140,6 +145,27 @@ pub unsafe trait Platform {
     /// It came from this platform's [`alloc_dma`](Self::alloc_dma), and neither the CPU nor the
     /// card will use it again.
     unsafe fn free_dma(&mut self, block: DmaBlock);
+
+    /// Lets the card reach the caller's own bytes, for
+    /// [`register_memory`](mad_core::verbs::Verbs::register_memory), and gives the bus address of
+    /// the first. `None`, as by default, if it cannot reach them as one coherent range.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are valid until they are unmapped.
+    unsafe fn map_dma(&mut self, bytes: NonNull<[u8]>) -> Option<u64> {
+        let _ = bytes;
+        None
+    }
+
+    /// Undoes [`map_dma`](Self::map_dma). By default there is nothing to undo.
+    ///
+    /// # Safety
+    ///
+    /// This platform mapped the block, and the card will not use it again.
+    unsafe fn unmap_dma(&mut self, block: DmaBlock) {
+        let _ = block;
+    }
 
     /// Orders earlier reads of registers and DMA memory before later ones, like Linux's `rmb`.
     fn read_barrier(&mut self);

@@ -27,6 +27,7 @@ pub struct Profile {
     regions: u32,
     address_handles: u32,
     cqs: u32,
+    srqs: u32,
     qps: u32,
     multicast_attachments: u32,
     work_requests: u32,
@@ -67,10 +68,11 @@ const fn clamp(value: u32, least: u32, most: u32) -> u32 {
 }
 
 impl Profile {
-    /// [`QueueDepths::DEFAULT`] for MADs; 16 PDs; 64 each of QPs, CQs, address handles and
+    /// [`QueueDepths::DEFAULT`] for MADs; 16 PDs and SRQs; 64 each of QPs, CQs, address handles and
     /// multicast attachments; 256 regions of 64 MiB in all; 4,096 work requests; 1,024 queue pages.
     pub const DEFAULT: Self = Self::new(QueueDepths::DEFAULT)
         .with_pds(16)
+        .with_srqs(16)
         .with_qps(64)
         .with_cqs(64)
         .with_address_handles(64)
@@ -80,7 +82,8 @@ impl Profile {
         .with_work_requests(4096)
         .with_queue_pages(1024);
 
-    /// Room for MADs on both ports, at up to these depths, and for no data objects.
+    /// Room for MADs on both ports, at up to these depths, and for no data objects. A program
+    /// that starts the card with such a constant links no code for them.
     pub const fn new(mad_depths: QueueDepths) -> Self {
         Self {
             mad_depths,
@@ -89,6 +92,7 @@ impl Profile {
             regions: 0,
             address_handles: 0,
             cqs: 0,
+            srqs: 0,
             qps: 0,
             multicast_attachments: 0,
             work_requests: 0,
@@ -124,6 +128,11 @@ impl Profile {
         self
     }
 
+    /// Every other data object needs a domain.
+    pub(crate) const fn has_data(&self) -> bool {
+        self.pds != 0 || self.cqs != 0
+    }
+
     counts! {
         /// Protection domains.
         pds, with_pds: 0..=32_768;
@@ -133,18 +142,20 @@ impl Profile {
         address_handles, with_address_handles: 0..=131_072;
         /// Completion queues for data.
         cqs, with_cqs: 0..=65_536;
+        /// Shared receive queues.
+        srqs, with_srqs: 0..=512;
         /// Data queue pairs.
         qps, with_qps: 0..=65_536;
         /// Pairs of a QP and a multicast group. One group takes up to 56 QPs.
         multicast_attachments, with_multicast_attachments: 0..=4096;
-        /// The send and receive depths of all data QPs, added up.
+        /// The send and receive depths of all data QPs and SRQs, added up.
         work_requests, with_work_requests: 0..=4_194_304;
-        /// The pages of all data QPs and their CQs, each of which takes whole pages. A CQ entry
+        /// The pages of all data QPs, SRQs and CQs, each of which takes whole pages. A CQ entry
         /// is 32 bytes; a work request of up to two segments is 64, or 160 for a UD send.
         queue_pages, with_queue_pages: 0..=1_048_576;
         /// The pages of all regions.
         region_pages, with_region_pages: 0..=8_388_608;
-        /// The most segments in one work request; 4 at first. Each costs 4 bytes of storage for
+        /// The most segments in one work request; 4 at first. Each costs 24 bytes of storage for
         /// every work request.
         max_segments, with_max_segments: 1..=59;
         /// The most reads and atomics that a QP's peer may have open; 4 at first. It is rounded up

@@ -58,6 +58,11 @@ impl Lab {
 
     fn connect(&mut self, qp_type: QpType, pkey_indices: [u16; 2]) -> (End, End) {
         let ends = [self.end(self.client, qp_type), self.end(self.server, qp_type)];
+        self.join(ends, pkey_indices)
+    }
+
+    fn join(&mut self, ends: [End; 2], pkey_indices: [u16; 2]) -> (End, End) {
+        let qp_type = ends[0].qp.qp_type();
         let (psns, mtu) = ([Psn::new(0xff_ffe0), Psn::new(77)], Mtu::BYTES_1024);
         for (own, peer) in [(0, 1), (1, 0)] {
             let (route, qpn) =
@@ -304,4 +309,78 @@ fn a_switch_copies_multicast_to_the_ports_of_its_table() {
             .with_signaled(false),
     );
     assert_eq!(ends.map(|end| lab.completions(end).len()), [0, 1, 1]);
+}
+
+/// Two connections into one SRQ, whose receives lie in the server's own memory.
+fn shared_lab(seed: u64, tavor: &str, receives: usize) -> (Lab, Srq, [(End, End); 2]) {
+    let mut lab = mixed_lab(seed, tavor);
+    let (host, memory) = (lab.server, vec![0; receives * MESSAGE_LEN].leak());
+    let verbs = lab.fabric.verbs(host);
+    let pd = verbs.alloc_pd().unwrap();
+    let region = verbs.register_memory(pd, memory, Access::LOCAL_WRITE).unwrap();
+    let srq = verbs.create_srq(&SrqConfig::new(pd, receives)).unwrap();
+    let pairs = [(); 2].map(|()| {
+        let verbs = lab.fabric.verbs(host);
+        let cq = verbs.create_cq(2 * DEPTH).unwrap();
+        let qp = verbs.create_qp(&QpConfig::new(QpType::Rc, pd, cq).with_srq(srq)).unwrap();
+        let sender = lab.end(lab.client, QpType::Rc);
+        lab.join([sender, End { host, pd, cq, qp, region }], [0, 0])
+    });
+    (0..receives).for_each(|place| lab.post_shared(srq, pairs[0].1, place));
+    (lab, srq, pairs)
+}
+
+impl Lab {
+    fn post_shared(&mut self, srq: Srq, end: End, place: usize) {
+        let segments = [end.place(place, MESSAGE_LEN)];
+        let work = [ReceiveWork::new(id(place), &segments)];
+        assert_eq!(self.fabric.verbs(end.host).post_srq_recv(srq, &work), Ok(1));
+    }
+}
+
+#[test]
+fn connections_share_a_few_receives_in_the_callers_memory_under_loss() {
+    const MESSAGES: usize = 20;
+    for_seeded_cases(10, &either_way(), |(seed, tavor)| {
+        let (mut lab, srq, pairs) = shared_lab(seed, tavor, 5);
+        lab.inject_loss();
+        for (number, (sender, _)) in (0..MESSAGES).flat_map(|n| pairs.map(|pair| (n, pair))) {
+            lab.send_numbered(sender, number, MESSAGE_LEN - number);
+        }
+        let mut counts = [0; 2];
+        for side in (0..2).cycle().take(8 * MESSAGES) {
+            let (end, mut batch) = (pairs[side].1, [WorkCompletion::default(); 5]);
+            lab.fabric.run_for(ms(10));
+            let polled = lab.fabric.verbs(end.host).poll_cq(end.cq, &mut batch).unwrap();
+            for done in &batch[..polled] {
+                let (place, number) = (done.id().get() as usize, counts[side]);
+                let verbs = lab.fabric.verbs(end.host);
+                let bytes =
+                    verbs.region_part(end.region, place * MESSAGE_LEN, done.length() as usize);
+                assert!(*bytes.unwrap() == contents(number, MESSAGE_LEN - number), "{done:?}");
+                lab.post_shared(srq, end, place);
+                counts[side] += 1;
+            }
+        }
+        assert_eq!(counts, [MESSAGES; 2]);
+    });
+}
+
+#[test]
+fn a_qp_that_is_destroyed_in_mid_message_gives_its_shared_receive_back() {
+    for tavor in ["host2", "host3"] {
+        let (mut lab, _, [(first, doomed), (second, survivor)]) = shared_lab(1, tavor, 1);
+        let is_last_packet = |packet: &hca_sim::Packet| packet.bth().opcode().get() == 0x03;
+        lab.fabric.inject(lab.client, Fault::Drop, hca_sim::Aim::matching(is_last_packet));
+        lab.send_numbered(first, 0, MESSAGE_LEN);
+        lab.fabric.run_for(ms(1));
+        assert_eq!(lab.bytes(doomed, 0, 100), contents(0, 100));
+        let verbs = lab.fabric.verbs(doomed.host);
+        assert_eq!(verbs.poll_cq(doomed.cq, &mut [WorkCompletion::default()]), Ok(0));
+        verbs.destroy_qp(doomed.qp).unwrap();
+
+        lab.send_numbered(second, 1, 100);
+        assert_all_succeeded_in_order(&lab.completions(survivor), 1);
+        assert_eq!(lab.bytes(survivor, 0, 100), contents(1, 100));
+    }
 }

@@ -1,4 +1,4 @@
-//! The contexts of regions, event queues, completion queues and multicast groups.
+//! The contexts of regions, event queues, completion queues, SRQs and multicast groups.
 
 use mad_core::qp::Access;
 
@@ -70,6 +70,16 @@ layout! {
         0x18 => PD: u32,
         0x1c => KEY: u32,
         0x30 => NUMBER: u32,
+    }
+}
+
+layout! {
+    SrqContext[0x20] {
+        /// In units of 16 bytes.
+        0x04 => WQE_SIZE: u32,
+        0x08 => PD: u32,
+        0x0c => KEY: u32,
+        0x10 => UAR: u32,
     }
 }
 

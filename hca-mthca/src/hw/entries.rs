@@ -4,10 +4,11 @@ use mad_core::driver::{CompletionStatus, ReceiveInfo};
 use mad_core::wire::{Lid, Qpn};
 
 use super::NUMBER_MASK;
+use super::wqe::SIZE_MASK;
 
 pub(crate) const ENTRY_LEN: usize = 32;
 /// The last byte of either kind of entry says whose it is.
-pub(crate) const OWNER_OFFSET: u32 = 31;
+pub(crate) const OWNER_OFFSET: usize = 31;
 pub(crate) const CARD_OWNS: u8 = 0x80;
 
 layout! {
@@ -45,6 +46,10 @@ impl Cqe {
 
     pub(crate) fn qpn(&self) -> u32 {
         self.get(Self::QPN) & NUMBER_MASK
+    }
+
+    pub(crate) fn wqe_address(&self) -> u32 {
+        self.get(Self::WQE) & !SIZE_MASK
     }
 
     pub(crate) fn error(&self) -> Option<ErrorCqe> {
@@ -114,10 +119,39 @@ layout! {
     Eqe[32] {
         0x01 => TYPE: u8,
         0x03 => SUBTYPE: u8,
-        /// A CQ's number or a QP's.
+        /// The number of a CQ, a QP or an SRQ.
         0x04 => OBJECT: u32,
         /// In bits 5:4.
         0x0c => PORT: u8,
+    }
+}
+
+/// What an event is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Subject {
+    Cq(u32),
+    Qp(u32),
+    Srq(u32),
+    Port { number: u8, is_active: bool },
+}
+
+impl Eqe {
+    /// `None` for any other type.
+    pub(crate) fn subject(&self) -> Option<Subject> {
+        use event::*;
+        const PORT_ACTIVE: u8 = 4;
+        let number = self.get(Self::OBJECT) & NUMBER_MASK;
+        Some(match self.get(Self::TYPE) {
+            COMPLETION | CQ_FAILED => Subject::Cq(number),
+            SRQ_LIMIT | SRQ_FAILED => Subject::Srq(number),
+            PATH_MIGRATED | ESTABLISHED | SEND_QUEUE_DRAINED | MIGRATION_FAILED | LAST_WQE
+            | QP_FAILED | INVALID_REQUEST | ACCESS_ERROR => Subject::Qp(number),
+            PORT_CHANGED => Subject::Port {
+                number: self.get(Self::PORT) >> 4 & 3,
+                is_active: self.get(Self::SUBTYPE) == PORT_ACTIVE,
+            },
+            _ => return None,
+        })
     }
 }
 
@@ -137,9 +171,12 @@ pub(crate) mod event {
     pub(crate) const EQ_OVERFLOW: u8 = 0x0f;
     pub(crate) const INVALID_REQUEST: u8 = 0x10;
     pub(crate) const ACCESS_ERROR: u8 = 0x11;
+    pub(crate) const SRQ_FAILED: u8 = 0x12;
+    pub(crate) const LAST_WQE: u8 = 0x13;
+    pub(crate) const SRQ_LIMIT: u8 = 0x14;
 
-    /// The subtype of [`PORT_CHANGED`] for a port that has become Active.
-    pub(crate) const PORT_ACTIVE: u8 = 4;
+    /// Those that a card with SRQs is asked for too.
+    pub(crate) const OF_SRQS: u64 = 1 << SRQ_FAILED | 1 << LAST_WQE | 1 << SRQ_LIMIT;
 
     /// Those that MAP_EQ asks for. Completions and overflows come unasked.
     pub(crate) const WANTED: u64 = 1 << PATH_MIGRATED

@@ -1,5 +1,7 @@
 //! The context of a queue pair, as a transition writes it and as a query gives it back.
 
+use mad_core::Address;
+use mad_core::driver::ReceiveInfo;
 use mad_core::qp::{
     Access, AckTimeout, AlternatePath, MigrationState, Psn, QpState, QpType, RetryCount,
     RnrRetryCount, RnrTimer, Transition,
@@ -9,6 +11,7 @@ use mad_core::wire::{Gid, Mtu, QKey, Qpn};
 
 use super::address::AddressVector as Path;
 use super::command::{self, Command};
+use super::entries::Cqe;
 use super::{bits_if, log2_ceil, power_of_two};
 
 layout! {
@@ -37,6 +40,8 @@ layout! {
         0xa0 => RDB: u32,
         0xa4 => RECEIVE_CQ: u32,
         0xb0 => QKEY: u32,
+        /// Bit 24 says that it has one.
+        0xb4 => SRQ: u32,
     }
 }
 
@@ -66,6 +71,8 @@ const READS: u32 = 1 << 15;
 const WRITES: u32 = 1 << 14;
 const ATOMICS: u32 = 1 << 13;
 const SIGNAL_ALL: u32 = 1 << 3;
+/// In the responder's word. Linux sets it on a QP that has an SRQ.
+const HAS_SRQ: u32 = 1 << 4;
 /// Policy, the same as Linux's: how often to ask for an ACK, and the limit on packets in flight.
 const PACING: u32 = 10 << 28 | 9 << 24;
 
@@ -82,11 +89,11 @@ const STATES: [QpState; 8] = {
 };
 const DRAINING: u8 = 7;
 
-pub(crate) fn state_of(code: u8) -> Option<QpState> {
+fn state_of(code: u8) -> Option<QpState> {
     STATES.get(usize::from(code)).copied()
 }
 
-pub(crate) fn state_code(state: QpState) -> u8 {
+fn state_code(state: QpState) -> u8 {
     STATES.iter().position(|&known| known == state).unwrap_or(0) as u8
 }
 
@@ -110,38 +117,92 @@ pub(crate) fn command_for(change: &Transition<'_>, qpn: u32) -> Command {
     command.on(qpn | bits_if(notify, command::NOTIFY_WHEN_DRAINED))
 }
 
-/// What the driver's record of a QP gives to its context and to its completions.
-pub(crate) struct QpFacts {
+/// What later transitions, headers and completions need to know of a QP.
+#[derive(Clone, Copy)]
+pub(crate) struct QpSettings {
     pub qp_type: QpType,
     pub qpn: u32,
-    pub wqe_key: u32,
+    pub pd: u32,
     pub port: u8,
+    pub alternate_port: Option<u8>,
     pub pkey_index: u16,
     pub access: Access,
     pub responder_resources: u8,
 }
 
-impl QpFacts {
-    fn is_special(&self) -> bool {
+impl QpSettings {
+    pub(crate) fn new(qp_type: QpType, qpn: u32, pd: u32) -> Self {
+        let (access, alternate_port) = (Access::NONE, None);
+        Self {
+            qp_type,
+            qpn,
+            pd,
+            port: 0,
+            alternate_port,
+            pkey_index: 0,
+            access,
+            responder_resources: 0,
+        }
+    }
+
+    pub(crate) fn is_special(&self) -> bool {
         matches!(self.qp_type, QpType::Smi | QpType::Gsi)
+    }
+
+    pub(crate) fn update(&mut self, change: &Transition<'_>) {
+        if change.to() == QpState::Reset {
+            *self = Self { port: self.port, ..Self::new(self.qp_type, self.qpn, self.pd) };
+        }
+        self.port = change.port().unwrap_or(self.port);
+        self.alternate_port =
+            change.alternate_path().map(|path| path.port()).or(self.alternate_port);
+        self.pkey_index = change.pkey_index().unwrap_or(self.pkey_index);
+        self.access = change.access().unwrap_or(self.access);
+        self.responder_resources = change.responder_resources().unwrap_or(self.responder_resources);
+    }
+
+    pub(crate) fn migrate(&mut self) {
+        self.port = self.alternate_port.unwrap_or(self.port);
+    }
+
+    /// QP1 chooses the partition for each send.
+    pub(crate) fn pkey_index_for(&self, to: &Address) -> u16 {
+        if self.qp_type == QpType::Gsi { to.pkey_index() } else { self.pkey_index }
+    }
+
+    /// Who sent the datagram that a receive took.
+    pub(crate) fn sender(&self, cqe: &Cqe) -> ReceiveInfo {
+        // QP1 accepts every partition, and reports the match where an immediate would be.
+        cqe.sender().with_pkey_index(match self.qp_type {
+            QpType::Gsi => (cqe.get(Cqe::IMMEDIATE) >> 16) as u16,
+            _ => self.pkey_index,
+        })
     }
 }
 
-/// What a context says that is in neither the QP's record nor the transition.
-pub(crate) struct Surroundings {
-    pub uar: u32,
-    pub pd: u32,
-    pub send_cq: u32,
-    pub receive_cq: u32,
-    pub rdb: u32,
-    /// The transition's routes, if it has them.
+/// The card's numbers for a QP's queues, and the routes of a transition that has them.
+pub(crate) struct Bindings {
+    send_cq: u32,
+    receive_cq: u32,
+    pub srq: Option<u32>,
     pub primary: Path,
     pub alternate: Path,
 }
 
+impl Bindings {
+    pub(crate) fn new(send_cq: u32, receive_cq: u32) -> Self {
+        Self { send_cq, receive_cq, srq: None, primary: Path::ZERO, alternate: Path::ZERO }
+    }
+}
+
 impl QpContext {
     /// The card takes from it only what the transition requires and what the mask names.
-    pub(crate) fn encode(&mut self, qp: &QpFacts, change: &Transition<'_>, with: &Surroundings) {
+    pub(crate) fn encode(
+        &mut self,
+        qp: &QpSettings,
+        change: &Transition<'_>,
+        with: &Bindings,
+    ) -> &mut Self {
         let service: u32 = match qp.qp_type {
             QpType::Rc => 0,
             QpType::Uc => 1,
@@ -168,17 +229,15 @@ impl QpContext {
             .set(Self::FLAGS, state << 28 | service << 16 | migration << 11 | DESCRIPTOR_EVENTS)
             .set(Self::SCHEDULE_QUEUE, is_scheduled.into())
             .set(Self::MTU, mtu)
-            .set(Self::UAR, with.uar)
             .set(Self::QPN, qp.qpn)
             .set(Self::REMOTE_QPN, change.destination_qp().map_or(0, Qpn::get))
-            .set(Self::PD, with.pd)
-            .set(Self::WQE_KEY, qp.wqe_key)
+            .set(Self::PD, qp.pd)
             .set(Self::REQUESTER, requester(qp, change))
             .set(Self::SEND_PSN, change.send_psn().map_or(0, Psn::get))
             .set(Self::SEND_CQ, with.send_cq)
-            .set(Self::RESPONDER, responder(qp, change))
+            .set(Self::RESPONDER, responder(qp, change) | bits_if(with.srq.is_some(), HAS_SRQ))
             .set(Self::RNR_TIMER_AND_RECEIVE_PSN, rnr_timer << 24 | receive_psn)
-            .set(Self::RDB, with.rdb)
+            .set(Self::SRQ, with.srq.map_or(0, |srqn| 1 << 24 | srqn))
             .set(Self::RECEIVE_CQ, with.receive_cq)
             .set(Self::QKEY, change.qkey().map_or(0, QKey::get));
 
@@ -197,7 +256,7 @@ impl QpContext {
             Some(path) => complete(with.alternate, path.port(), path.pkey_index(), path.timeout()),
             None => complete(Path::ZERO, 0, 0, AckTimeout::new(0)),
         };
-        self.set(Self::PRIMARY_PATH, primary).set(Self::ALTERNATE_PATH, alternate);
+        self.set(Self::PRIMARY_PATH, primary).set(Self::ALTERNATE_PATH, alternate)
     }
 
     /// `None` if the state is not one. `gid_at` gives the GID at an index of a port's table.
@@ -290,7 +349,7 @@ fn depth_field(depth: Option<u8>) -> u32 {
     u32::from(log2_ceil(depth.unwrap_or(0).into())) << 21
 }
 
-fn requester(qp: &QpFacts, change: &Transition<'_>) -> u32 {
+fn requester(qp: &QpSettings, change: &Transition<'_>) -> u32 {
     PACING
         | depth_field(change.initiator_depth())
         | u32::from(change.retry_count().map_or(0, RetryCount::get)) << 16
@@ -299,7 +358,7 @@ fn requester(qp: &QpFacts, change: &Transition<'_>) -> u32 {
         | bits_if(qp.is_special(), SIGNAL_ALL)
 }
 
-fn responder(qp: &QpFacts, change: &Transition<'_>) -> u32 {
+fn responder(qp: &QpSettings, change: &Transition<'_>) -> u32 {
     let access = change.access().unwrap_or(qp.access);
     let asked = REMOTE_ACCESS.iter().filter(|(flag, _)| access.contains(*flag));
     let asked = asked.fold(0, |all, (_, bit)| all | bit);

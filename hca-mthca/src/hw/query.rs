@@ -5,7 +5,7 @@ use mad_core::driver::DriverError;
 use super::address::StaticRates;
 use super::context::Mgm;
 use super::wqe::{MAX_WQE_LEN, UNIT};
-use super::{MAX_GUIDS, MAX_PKEYS, PORTS, power_of_two};
+use super::{MAX_GUIDS, MAX_PKEYS, PORTS, bits_if, power_of_two};
 use crate::Result;
 
 layout! {
@@ -41,6 +41,7 @@ layout! {
 layout! {
     /// A field named `LOG_` is an exponent of two. One named `_HIGH` is in the upper half.
     QueryDevLim[0x90] {
+        0x10 => LOG_SRQ_DEPTH: u8,
         0x11 => LOG_QUEUE_DEPTH: u8,
         0x12 => LOG_RESERVED_QPS: u8,
         0x13 => LOG_QPS: u8,
@@ -82,6 +83,7 @@ layout! {
     }
 }
 
+const SRQS: u32 = 1 << 6;
 const PATH_MIGRATION: u32 = 1 << 17;
 const ATOMICS: u32 = 1 << 18;
 
@@ -89,6 +91,8 @@ const ATOMICS: u32 = 1 << 18;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Limits {
     pub queue_depth: u32,
+    /// 0 if it has no SRQs.
+    pub srq_depth: u32,
     pub cq_entries: u32,
     pub wqe_len: u32,
     pub gather_entries: u8,
@@ -114,6 +118,10 @@ impl Limits {
         let flags = answer.get(QueryDevLim::FLAGS);
         let limits = Self {
             queue_depth: count(QueryDevLim::LOG_QUEUE_DEPTH, 0xff).min(1 << 16).wrapping_sub(1),
+            srq_depth: bits_if(
+                flags & SRQS != 0,
+                count(QueryDevLim::LOG_SRQ_DEPTH, 0xff).min(1 << 16).wrapping_sub(1),
+            ),
             // A ring with every entry in use would look empty.
             cq_entries: count(QueryDevLim::LOG_CQ_ENTRIES, 0xff).min(1 << 24).wrapping_sub(1),
             wqe_len: u32::from(answer.get(QueryDevLim::WQE_LEN)).min(MAX_WQE_LEN) & !(UNIT - 1),

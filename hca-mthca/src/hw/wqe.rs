@@ -8,8 +8,13 @@ pub(crate) const UNIT: u32 = 16;
 /// A size has six bits, below the address in the same word.
 pub(crate) const SIZE_MASK: u32 = 0x3f;
 pub(crate) const MAX_WQE_LEN: u32 = SIZE_MASK * UNIT;
-/// The longest message. A segment must be shorter, as bit 31 of its count means "inline".
-pub(crate) const MAX_MESSAGE_LEN: u32 = 1 << 31;
+/// The most that fit the largest power of two.
+pub(crate) const MAX_SRQ_SEGMENTS: u32 = 31;
+
+/// The exponent of the room for a WQE of this size. Its address has no low six bits.
+pub(crate) const fn log_stride(units: u32) -> u8 {
+    super::log2_ceil((if units < 4 { 4 } else { units }).wrapping_mul(UNIT))
+}
 
 pub(crate) mod opcode {
     pub(crate) const WRITE: u8 = 0x08;
@@ -92,6 +97,11 @@ impl DataSegment {
     /// In the count: the bytes follow it in the WQE.
     pub(crate) const INLINE: u32 = 1 << 31;
     pub(crate) const INLINE_HEADER_LEN: u32 = 4;
+
+    /// What ends a list that is shorter than an SRQ's WQE.
+    pub(crate) fn end_of_list() -> Self {
+        Self::new(0x100, 0, 0)
+    }
 
     pub(crate) fn new(key: u32, address: u64, count: u32) -> Self {
         let mut segment = Self::ZERO;

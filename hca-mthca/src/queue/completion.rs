@@ -1,48 +1,38 @@
-//! Turns CQEs into the ends of work requests.
+//! A completion queue, which turns CQEs into the ends of work requests.
 
-use mad_core::driver::{DriverError, ReceiveInfo, WorkId};
-use mad_core::qp::QpType;
-use mad_core::verbs::{Notify, WorkCompletion, WorkKind};
-use mad_core::wire::Qpn;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use mad_core::driver::DriverError;
+use mad_core::verbs::Notify;
 
-use super::{EntryRing, Ring, Slot, WorkQueues};
+use super::entry_ring::EntryRing;
+use super::events::disarm_cq;
+use super::ring::{Purpose, Ring, Slot, WorkQueue};
 use crate::Result;
-use crate::bus::Bus;
-use crate::hw::Doorbell;
-use crate::hw::entries::{Arrival, Cqe, ErrorCqe};
-use crate::hw::qp_context::QpFacts;
-use crate::hw::wqe::{SIZE_MASK, opcode};
-use crate::table::Table;
+use crate::hca::{Hca, Zone};
+use crate::hw::context::CqContext;
+use crate::hw::entries::{Arrival, Cqe, ErrorCqe, event};
+use crate::hw::{Doorbell, NUMBER_MASK, command, log2_ceil};
 
 /// Commands of the CQ doorbell.
-const ADVANCE: u8 = 1;
-const ARM: u8 = 2;
-const ARM_FOR_SOLICITED: u8 = 3;
+const ADVANCE: u32 = 1;
+const ARM: u32 = 2;
+const ARM_FOR_SOLICITED: u32 = 3;
 
-const NOT_POSTED: DriverError =
+pub(crate) const STRAY_CQE: DriverError =
     DriverError::Device("the card completed work that is not posted; restart it");
 const OUT_OF_ORDER: DriverError =
     DriverError::Device("the card completed work out of order; restart it");
 const IMPOSSIBLE_RECEIVE: DriverError =
     DriverError::Device("the card reported a receive that cannot have happened; restart it");
 
-pub(crate) fn arm_command(notify: Notify) -> u8 {
-    if notify == Notify::Solicited { ARM_FOR_SOLICITED } else { ARM }
-}
-
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable)]
-#[repr(C, packed)]
 pub(crate) struct CompletionQueue {
     pub cqn: u32,
     pub ring: EntryRing,
-    /// The entries that have been released but that the card still counts as in use.
-    pub unreported: u32,
+    armed: Option<Notify>,
+    has_failed: bool,
 }
 
 /// A work request that has ended.
 pub(crate) struct Finished {
-    pub cqe: Cqe,
     pub slot: Slot,
     pub entry: u32,
     /// The ring as it was. Its oldest `retired` entries are now free: this request's, and those of
@@ -52,142 +42,148 @@ pub(crate) struct Finished {
 }
 
 impl CompletionQueue {
-    #[inline]
-    pub(crate) fn peek(&self, bus: &mut Bus<'_>) -> Option<Cqe> {
-        self.ring.peek(bus, 0).map(Cqe)
+    /// Makes the CQ at an index of the card's table, with a power of two of entries.
+    pub(crate) fn new(hca: &mut Hca<'_>, zone: &Zone, index: u32, entries: u32) -> Result<Self> {
+        let (ring, resources) = (EntryRing::new(hca, zone, entries)?, &hca.setup.resources);
+        let cqn = resources.cqs.number(index, hca.memory.next_generation()) & NUMBER_MASK;
+        let mut context = CqContext::ZERO;
+        context
+            .set(CqContext::LOG_ENTRIES, log2_ceil(entries))
+            .set(CqContext::UAR, resources.uar)
+            .set(CqContext::ERROR_EQ, resources.eq.into())
+            .set(CqContext::COMPLETION_EQ, resources.eq.into())
+            .set(CqContext::PD, resources.own_pd.into())
+            .set(CqContext::KEY, ring.buffer.key())
+            .set(CqContext::NUMBER, cqn);
+        if let Err(error) = hca.firmware.create_cq(cqn, &mut context) {
+            hca.free(ring.buffer);
+            return Err(error);
+        }
+        Ok(Self { cqn, ring, armed: None, has_failed: false })
     }
 
-    /// Ends the work request that the oldest CQE names, which belongs to these queues.
+    pub(crate) fn destroy(self, hca: &mut Hca<'_>) {
+        hca.firmware.reclaim(command::HW2SW_CQ.on(self.cqn));
+        hca.free(self.ring.buffer);
+    }
+
+    /// Takes note of a completion event or a CQ error.
+    pub(crate) fn on_event(&mut self, hca: &mut Hca<'_>, kind: u8) {
+        if kind == event::COMPLETION {
+            self.armed = None;
+            disarm_cq(hca, self.cqn);
+        } else {
+            self.has_failed = true;
+        }
+    }
+
+    /// The oldest CQE. A failure of the queue is an error once it is empty.
+    #[inline]
+    pub(crate) fn peek(&self, hca: &mut Hca<'_>) -> Result<Option<Cqe>> {
+        match self.ring.peek(hca, 0) {
+            None if self.has_failed => {
+                Err(DriverError::Device("the completion queue overran or could not be written"))
+            }
+            entry => Ok(entry.map(Cqe)),
+        }
+    }
+
+    /// Ends the work request that the oldest CQE names, which is of this queue.
     pub(crate) fn take(
         &mut self,
-        (bus, slots, queues): (&mut Bus<'_>, &Table<'_, Slot>, &mut WorkQueues),
-        cqe: Cqe,
+        hca: &mut Hca<'_>,
+        WorkQueue { ring, slots, .. }: WorkQueue<'_>,
+        cqe: &Cqe,
     ) -> Result<Finished> {
-        let ring = if cqe.is_send() { &mut queues.send } else { &mut queues.receive };
-        let position = ring.position_of(cqe.get(Cqe::WQE) & !SIZE_MASK).ok_or(NOT_POSTED)?;
-        for earlier in 0..position {
-            if slots.get(ring.slot(ring.after(ring.oldest, earlier)))?.is(Slot::SIGNALED) {
-                return Err(OUT_OF_ORDER);
-            }
+        let position = ring.position_of(cqe.wqe_address()).ok_or(STRAY_CQE)?;
+        let is_silent = |at: usize| slots.get(at).is_some_and(|s| s.purpose == Purpose::Unsignaled);
+        if !ring.oldest(position).all(is_silent) {
+            return Err(OUT_OF_ORDER);
         }
         let entry = ring.after(ring.oldest, position);
-        let slot = *slots.get(ring.slot(entry))?;
-        if !cqe.is_send() && cqe.error().is_none() {
-            let arrival = cqe.arrival().ok_or(IMPOSSIBLE_RECEIVE)?;
-            if arrival != Arrival::WriteWithImmediate && cqe.get(Cqe::BYTE_COUNT) > slot.len {
-                return Err(IMPOSSIBLE_RECEIVE);
-            }
-        }
-        let finished =
-            Finished { cqe, slot, entry, ring: *ring, retired: position.wrapping_add(1) };
+        let slot = *slots.get(entry as usize).ok_or(STRAY_CQE)?;
+        check_receive(cqe, &slot)?;
+        let finished = Finished { slot, entry, ring: *ring, retired: position.wrapping_add(1) };
         ring.retire(finished.retired);
-
-        let next = slots.get(ring.slot(ring.oldest))?;
-        match cqe.error().and_then(|error| flush_of_next(error, ring, next)) {
-            Some(flush) => self.ring.overwrite(bus, 0, &flush.0),
-            None => self.release(bus),
+        match cqe.error().and_then(|error| flush_of_next(error, ring, slots)) {
+            Some(flush) => self.ring.overwrite(hca, 0, &flush.0),
+            None => self.ring.release(hca),
         }
         Ok(finished)
     }
 
-    fn release(&mut self, bus: &mut Bus<'_>) {
-        self.ring.release(bus);
-        self.unreported = self.unreported.wrapping_add(1);
+    /// Ends a shared queue's receive, for which the oldest CQE stands alone.
+    pub(crate) fn take_shared(&mut self, hca: &mut Hca<'_>, slot: &Slot, cqe: &Cqe) -> Result {
+        check_receive(cqe, slot).map(|()| self.ring.release(hca))
     }
 
-    fn ring_doorbell(&self, bus: &mut Bus<'_>, command: u8, parameter: u32) {
-        bus.ring(Doorbell::Cq, [u32::from(command) << 24 | self.cqn, parameter]);
+    fn ring_doorbell(&self, hca: &mut Hca<'_>, command: u32, parameter: u32) {
+        hca.bus().ring(Doorbell::Cq, [command << 24 | self.cqn, parameter]);
     }
 
-    /// Tells the card of the entries that have been released, if there are any.
-    pub(crate) fn report(&mut self, bus: &mut Bus<'_>) {
-        if let Some(all_but_one) = self.unreported.checked_sub(1) {
-            self.ring_doorbell(bus, ADVANCE, all_but_one);
-            self.unreported = 0;
+    /// Tells the card of the entries that have been released, if they are more than `slack`.
+    pub(crate) fn report(&mut self, hca: &mut Hca<'_>, slack: u32) {
+        if self.ring.unreported > slack {
+            let count = core::mem::take(&mut self.ring.unreported);
+            self.ring_doorbell(hca, ADVANCE, count.wrapping_sub(1));
         }
     }
 
-    pub(crate) fn arm(&mut self, bus: &mut Bus<'_>, notify: Notify) {
-        // The card would fire at once for entries that it takes for unread.
-        self.report(bus);
-        self.ring_doorbell(bus, arm_command(notify), u32::MAX);
+    pub(crate) fn arm(&mut self, hca: &mut Hca<'_>, notify: Notify) {
+        if self.armed != Some(notify) && self.armed != Some(Notify::Any) {
+            self.armed = Some(notify);
+            // The card would fire at once for entries that it takes for unread.
+            self.report(hca, 0);
+            let command = if notify == Notify::Solicited { ARM_FOR_SOLICITED } else { ARM };
+            self.ring_doorbell(hca, command, u32::MAX);
+        }
     }
 
     /// Removes the CQEs of a QP that is in RESET. The others move towards the producer, whose
     /// place is the card's alone.
-    pub(crate) fn clean(&mut self, bus: &mut Bus<'_>, qpn: u32) {
-        let ring = self.ring;
-        let in_use = (0..ring.mask).find(|&at| ring.peek(bus, at).is_none()).unwrap_or(ring.mask);
+    pub(crate) fn clean(
+        &mut self,
+        hca: &mut Hca<'_>,
+        qpn: u32,
+        on_removal: &mut dyn FnMut(&mut Hca<'_>, &Cqe),
+    ) {
+        if hca.bus().ensure_running().is_err() {
+            return;
+        }
+        let ring = &mut self.ring;
+        let in_use = (0..ring.mask).find(|&at| ring.peek(hca, at).is_none()).unwrap_or(ring.mask);
         let mut removed = 0u32;
         for position in (0..in_use).rev() {
-            let Some(entry) = ring.peek(bus, position) else { continue };
-            if Cqe(entry).qpn() == qpn {
+            let Some(cqe) = ring.peek(hca, position).map(Cqe) else { continue };
+            if cqe.qpn() == qpn {
+                on_removal(hca, &cqe);
                 removed = removed.wrapping_add(1);
             } else if removed != 0 {
-                ring.overwrite(bus, position.wrapping_add(removed), &entry);
+                ring.overwrite(hca, position.wrapping_add(removed), &cqe.0);
             }
         }
-        (0..removed).for_each(|_| self.release(bus));
-        self.report(bus);
+        (0..removed).for_each(|_| ring.release(hca));
+        self.report(hca, 0);
     }
+}
+
+fn check_receive(cqe: &Cqe, slot: &Slot) -> Result {
+    let is_possible = cqe.is_send()
+        || cqe.error().is_some()
+        || cqe.arrival().is_some_and(|arrival| {
+            arrival == Arrival::WriteWithImmediate || cqe.get(Cqe::BYTE_COUNT) <= slot.len
+        });
+    if is_possible { Ok(()) } else { Err(IMPOSSIBLE_RECEIVE) }
 }
 
 /// An error CQE also stands for the rest of its chain, and for as many later doorbells as it
 /// counts. This is the CQE for the next of those WQEs, the oldest that is still posted.
-fn flush_of_next(mut error: ErrorCqe, ring: &Ring, next: &Slot) -> Option<ErrorCqe> {
-    if ring.posted == 0 {
-        return None;
-    }
-    let doorbells =
-        error.get(ErrorCqe::DOORBELLS).checked_sub(next.is(Slot::OWN_DOORBELL).into())?;
+fn flush_of_next(mut error: ErrorCqe, ring: &Ring, slots: &[Slot]) -> Option<ErrorCqe> {
+    let next = slots.get(ring.oldest as usize).filter(|_| ring.posted != 0)?;
+    let doorbells = error.get(ErrorCqe::DOORBELLS).checked_sub(next.has_own_doorbell.into())?;
     error
         .set(ErrorCqe::SYNDROME, ErrorCqe::FLUSHED)
         .set(ErrorCqe::DOORBELLS, doorbells)
         .set(ErrorCqe::WQE, ring.address(ring.oldest) | u32::from(next.size));
     Some(error)
-}
-
-impl Finished {
-    pub(crate) fn id(&self) -> WorkId {
-        WorkId::new(self.slot.id)
-    }
-
-    /// Who sent the datagram that a receive took.
-    pub(crate) fn sender(&self, qp: &QpFacts) -> ReceiveInfo {
-        // QP1 accepts every partition, and reports the match where an immediate would be.
-        self.cqe.sender().with_pkey_index(match qp.qp_type {
-            QpType::Gsi => (self.cqe.get(Cqe::IMMEDIATE) >> 16) as u16,
-            _ => qp.pkey_index,
-        })
-    }
-
-    pub(crate) fn work_completion(&self, qp: &QpFacts) -> WorkCompletion {
-        let (id, qpn) = (self.id(), Qpn::new(qp.qpn));
-        if let Some(error) = self.cqe.error() {
-            let vendor_code = error.get(ErrorCqe::VENDOR_CODE).into();
-            return WorkCompletion::failed(id, qpn, error.status(), vendor_code);
-        }
-        let count = self.cqe.get(Cqe::BYTE_COUNT);
-        if self.cqe.is_send() {
-            let (kind, length) = match self.slot.opcode {
-                opcode::READ => (WorkKind::Read, count.min(self.slot.len)),
-                opcode::COMPARE_SWAP => (WorkKind::CompareSwap, self.slot.len),
-                opcode::FETCH_ADD => (WorkKind::FetchAdd, self.slot.len),
-                other if other & !opcode::WITH_IMMEDIATE == opcode::WRITE => (WorkKind::Write, 0),
-                _ => (WorkKind::Send, 0),
-            };
-            return WorkCompletion::succeeded(id, qpn, kind).with_length(length);
-        }
-        let immediate = Some(self.cqe.get(Cqe::IMMEDIATE));
-        let (kind, immediate) = match self.cqe.arrival() {
-            Some(Arrival::WriteWithImmediate) => (WorkKind::ReceiveWrite, immediate),
-            Some(Arrival::SendWithImmediate) => (WorkKind::Receive, immediate),
-            _ => (WorkKind::Receive, None),
-        };
-        let is_connected = matches!(qp.qp_type, QpType::Rc | QpType::Uc);
-        WorkCompletion::succeeded(id, qpn, kind)
-            .with_length(count)
-            .with_immediate(immediate)
-            .with_source((!is_connected).then(|| self.sender(qp)))
-    }
 }

@@ -8,7 +8,8 @@ use mad_core::Route;
 use mad_core::driver::{DriverError, WorkId};
 use mad_core::qp::{Access, QpType, ToReset};
 use mad_core::verbs::{
-    AsyncEvent, Datagram, Notify, Payload, QpConfig, ReceiveWork, RemoteAddress, SendWork, Verbs,
+    AsyncEvent, Datagram, Notify, Payload, QpConfig, ReceiveWork, RemoteAddress, SendWork,
+    SrqConfig, Verbs,
 };
 use mad_core::wire::{Gid, Guid, Lid, QKey, Qpn};
 
@@ -188,4 +189,47 @@ fn groups_with_one_hash_stay_reachable_as_they_come_and_go() {
         hca.detach_multicast(qps[pairs[gone].0], group(pairs[gone].1, 7), GROUP_LID).unwrap();
     }
     assert_eq!(hca.platform().groups[&7], [0; 256]);
+}
+
+#[test]
+fn registered_memory_comes_back_whatever_happens_to_the_card() {
+    let mut hca = started();
+    let (pd, blocks) = (hca.alloc_pd().unwrap(), hca.platform().blocks.len());
+    let bytes = &mut std::vec![7; 9000].leak()[1..];
+    mock(&mut hca).refusal = Some((0x0d, 1));
+    let refused = hca.register_memory(pd, bytes, Access::NONE).unwrap_err();
+    assert_eq!(
+        (refused.error(), hca.platform().blocks.len()),
+        (DriverError::Command("SW2HW_MPT", 1), blocks)
+    );
+
+    let region = hca.register_memory(pd, refused.into_bytes(), Access::NONE).unwrap();
+    hca.restart().unwrap();
+    // Its successor has the same place in the driver's table of blocks.
+    let pd = hca.alloc_pd().unwrap();
+    let successor = hca.alloc_region(pd, 9000, Access::NONE).unwrap();
+    assert_eq!(hca.write_region(region, 0, &[1]), Err(DriverError::Stale("region")));
+    assert_eq!(hca.deregister_memory(region).unwrap(), [7; 8999]);
+    assert_eq!(hca.region_bytes(successor).unwrap(), [0; 9000]);
+}
+
+/// The layout is that of Linux's `mthca_srq.c`.
+#[test]
+fn an_srq_is_a_list_of_wqes_of_one_size() {
+    let mut hca = started();
+    let pd = hca.alloc_pd().unwrap();
+    let region = hca.alloc_region(pd, 64, Access::LOCAL_WRITE).unwrap();
+    let srq = hca.create_srq(&SrqConfig::new(pd, 2).with_max_segments(4)).unwrap();
+    let made = hca.platform().commands.last().unwrap().clone();
+    let word = |at| be(&made.inbox, at, 4);
+    assert_eq!((made.opcode, made.object, [0, 4, 8, 16].map(word)), (0x35, 64, [0, 8, 1, 2]));
+
+    let part = [region.segment(8, 5)];
+    assert_eq!(hca.post_srq_recv(srq, &[ReceiveWork::new(ID, &part); 3]), Ok(2));
+    assert_eq!(doorbells(&mut hca), [(0x18, 0, 64 << 8 | 2)]);
+    for entry in 0..2 {
+        let wqe = mock(&mut hca).read(word(12) as u32, entry * 128, 40);
+        let expected = [(entry + 1) * 128 + 1, 0x80, 5, region.remote().key().into(), 8, 0, 0x100];
+        assert_eq!([0, 4, 16, 20, 28, 32, 36].map(|at| be(&wqe, at, 4)), expected);
+    }
 }

@@ -5,12 +5,12 @@ use std::vec::Vec;
 
 use mad_core::driver::{Driver, DriverError, QueueDepths};
 use mad_core::qp::{Access, QpType};
-use mad_core::verbs::Verbs;
+use mad_core::verbs::{SrqConfig, Verbs};
 use mad_core::wire::{Gid, Guid, Lid};
 
 use super::mock::{Failure, Mock, NODE_GUID};
 use super::rig::*;
-use crate::{InterruptStatus, Interrupts, Profile};
+use crate::{InterruptStatus, Interrupts, Mthca, Profile};
 
 const FAILURES: [Failure; 3] = [Failure::Refuse, Failure::Hang, Failure::Vanish];
 
@@ -19,6 +19,8 @@ fn use_everything(hca: &mut Hca) -> Result<(), DriverError> {
     open(hca, 2)?;
     let (pd, _, qp) = ready_qp(hca, QpType::Ud)?;
     hca.alloc_region(pd, 9000, Access::LOCAL_WRITE)?;
+    hca.register_memory(pd, std::vec![0; 5000].leak(), Access::NONE).map_err(|e| e.error())?;
+    hca.create_srq(&SrqConfig::new(pd, 4))?;
     hca.attach_multicast(qp, Gid::new(0xff12 << 48, Guid::new(1)), Lid::new(0xc000))
 }
 
@@ -168,8 +170,8 @@ fn queues_take_single_pages_and_a_small_port_takes_six() {
     let mut large = start(Mock::new(), Profile::DEFAULT).unwrap();
     open(&mut large, 1).unwrap();
     assert_eq!((large.platform().blocks.len(), large.platform().largest_block), (138, 4096));
-    // The page table holds pointers.
-    let kibibytes = if cfg!(target_pointer_width = "64") { [2, 269] } else { [2, 256] };
+    // The tables hold pointers and offsets.
+    let kibibytes = if cfg!(target_pointer_width = "64") { [2, 682] } else { [2, 602] };
     assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), kibibytes);
 }
 
@@ -230,4 +232,29 @@ fn an_interrupt_is_trusted_only_while_it_arrives() {
     }
     hca.restart().unwrap();
     assert_eq!(hca.interrupt_status(), InterruptStatus::Untested);
+}
+
+#[test]
+#[expect(unsafe_code, reason = "it starts the driver")]
+fn storage_may_have_any_alignment_or_be_an_array_that_moves() {
+    const SMALL: Profile = Profile::new(DEPTHS).with_pds(1);
+    fn exercise<S: mad_core::Storage>(storage: S) {
+        // SAFETY: slices and arrays keep their bytes.
+        let mut hca = unsafe { Mthca::start(Mock::new(), SMALL, storage) }.unwrap();
+        let (pd, _) = (hca.alloc_pd().unwrap(), hca.open_port(1, DEPTHS).unwrap());
+        let mut moved = std::boxed::Box::new((0u8, hca));
+        assert_eq!(moved.1.dealloc_pd(pd), Ok(()));
+        let (board, storage, result) = moved.1.shutdown();
+        assert_released(&board);
+        assert!(result.is_ok() && storage.as_ref().iter().all(|&byte| byte == 0));
+    }
+    exercise([0xa5; SMALL.arena_len()]);
+    (0..8).for_each(|skew| exercise(&mut [0xa5; 8192][skew..][..SMALL.arena_len()]));
+}
+
+#[test]
+fn a_profile_for_mads_alone_has_no_verbs() {
+    let mut hca = start(Mock::new(), Profile::new(DEPTHS)).unwrap();
+    assert!(hca.verbs().is_none() && started().verbs().is_some());
+    assert!(hca.alloc_pd().unwrap_err().to_string().contains("for MADs only"));
 }

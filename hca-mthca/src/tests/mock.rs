@@ -273,7 +273,7 @@ impl Mock {
     }
 
     fn is_mapped(&self, block: &DmaBlock) -> bool {
-        let range = block.bus_address()..block.bus_address() + block.size() as u64;
+        let range = block.bus_address() & !0xfff..block.bus_address() + block.size() as u64;
         self.mpts.values().any(|mpt| {
             let pages = (be(mpt, 16, 8) % 4096 + be(mpt, 24, 8)).div_ceil(4096);
             (0..pages).any(|page| range.contains(&self.mtt[&(be(mpt, 44, 8) + page * 8)]))
@@ -365,6 +365,18 @@ unsafe impl Platform for Mock {
         unsafe {
             dealloc(block.pointer().as_ptr(), Layout::from_size_align(block.size(), 4096).unwrap());
         };
+    }
+
+    unsafe fn map_dma(&mut self, bytes: NonNull<[u8]>) -> Option<u64> {
+        self.allocations += 1;
+        let address = self.allocations << 32 | (bytes.addr().get() % 4096) as u64;
+        self.blocks.insert(address, DmaBlock::new(bytes.cast(), address, bytes.len()));
+        Some(address)
+    }
+
+    unsafe fn unmap_dma(&mut self, block: DmaBlock) {
+        assert!(!(self.is_bus_master() && self.is_mapped(&block)), "unmapped while in use");
+        assert_eq!(self.blocks.remove(&block.bus_address()), Some(block));
     }
 
     fn read_barrier(&mut self) {}

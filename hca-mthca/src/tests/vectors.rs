@@ -6,23 +6,25 @@ use std::vec::Vec;
 use std::{env, fs, println, vec};
 
 use mad_core::Address;
-use mad_core::driver::WorkId;
+use mad_core::driver::{Interface, WorkId};
 use mad_core::qp::QpType;
 use mad_core::verbs::{
     AddressHandle, Datagram, Handle, Notify, Payload, Region, RemoteAddress, SendWork, WorkKind,
 };
-use mad_core::wire::{QKey, Qpn, Rate};
+use mad_core::wire::{PKey, QKey, Qpn, Rate};
 use serde_json::{Value, json};
 
 use super::mock::{BUNDLED, Mock, hex};
+use super::rig::{self, PROFILE};
 use super::schema::*;
-use crate::bus::{Buffer, Bus};
-use crate::dma::Memory;
-use crate::hw::address::{AddressVector, LocalRoute, StaticRates};
+use crate::data::work_completion;
+use crate::hca::{Buffer, Hca};
+use crate::hw::address::{AddressVector, Headers, LocalRoute, StaticRates};
+use crate::hw::entries::event;
+use crate::hw::qp_context::QpSettings;
 use crate::hw::wqe::{DataSegment, opcode};
-use crate::queue::{CompletionQueue, EntryRing, Poster, Shape, Slot, pages_for};
-use crate::records::QpRecord;
-use crate::table::Table;
+use crate::layout::data_zones;
+use crate::queue::{CompletionQueue, Poster, Purpose, QueuePair, Shape, Side, Slot};
 
 /// What one step did, apart from its doorbells and its writes to the rings.
 #[derive(Default, Debug)]
@@ -34,21 +36,24 @@ struct Outcome {
 
 struct Replay<'a> {
     case: &'a Value,
-    mock: Mock,
-    pages: Vec<Memory>,
     slots: Vec<Slot>,
-    qp: QpRecord,
+    qp: QueuePair,
     cq: CompletionQueue,
+    psn: u32,
 }
 
-macro_rules! bus {
-    ($replay:expr) => {
-        &mut Bus { platform: &mut $replay.mock, pages: &mut $replay.pages, doorbells: 0 }
-    };
+fn with_hca<T>(card: &mut rig::Hca, act: impl FnOnce(&mut Hca<'_>) -> T) -> T {
+    card.with(|adapter| Ok(act(&mut adapter.hca))).unwrap()
+}
+
+fn contents(hca: &mut Hca<'_>, buffer: &Buffer, len: u32) -> Vec<u8> {
+    let mut bytes = vec![0; (len as usize).next_multiple_of(4096)];
+    hca.memory.read(buffer, 0, &mut bytes);
+    bytes
 }
 
 impl<'a> Replay<'a> {
-    fn new(case: &'a Value, is_32_bit: bool) -> Self {
+    fn new(case: &'a Value, hca: &mut Hca<'_>) -> Self {
         let given = &case["qp"];
         let or_zero = |name: &str| given.get(name).map_or(0, word);
         let qp_type = match given["type"].as_str().unwrap() {
@@ -67,34 +72,29 @@ impl<'a> Replay<'a> {
             receive_segments: word(&given["max_recv_sge"]),
             inline: or_zero("max_inline"),
         };
-        let mut qp = QpRecord::new(qp_type, shape.queues());
-        (qp.pkey_index, qp.qkey, qp.send_psn) =
-            (or_zero("pkey_index") as u16, or_zero("qkey"), or_zero("psn"));
-        let (send, receive) = (qp.queues.send, qp.queues.receive);
+        let settings = QpSettings::new(qp_type, word(&given["qpn"]), 0);
+        let settings = QpSettings { pkey_index: or_zero("pkey_index") as u16, ..settings };
+        let (rings, zone) = (shape.geometry(), data_zones(&PROFILE).queues);
+        let mut qp = QueuePair::new(rings, settings);
+        qp.alloc(hca, &zone).unwrap();
+        let (send, receive) = (rings.send, rings.receive);
         assert_eq!(
             [receive.start, 1 << receive.log_stride, send.start, 1 << send.log_stride],
             ["rq_offset", "rq_stride", "sq_offset", "sq_stride"].map(|name| word(&given[name])),
         );
 
-        let entries = word(&case["cq"]["entries"]);
-        let rings = Buffer { pages: pages_for(qp.queues.end()), ..Buffer::NONE };
-        let cqes =
-            Buffer { first_page: rings.pages, pages: pages_for(entries * 32), ..Buffer::NONE };
-        let mut mock = Mock::new();
-        mock.is_32_bit = is_32_bit;
-        let pages =
-            (0..rings.pages + cqes.pages).map(|_| Memory::alloc(&mut mock, 1).unwrap()).collect();
-        let slots = vec![Slot::default(); qp.queues.slots() as usize];
-        let mut this = Self { case, mock, pages, slots, qp, cq: CompletionQueue::default() };
-        // A WQE must not depend on what its place held before.
-        bus!(this).write(rings, 0, &vec![0x5a; qp.queues.end() as usize]);
-        this.qp.queues.install(bus!(this), word(&given["qpn"]), rings, 0);
-        (this.cq.cqn, this.cq.ring) =
-            (word(&case["cq"]["cqn"]), EntryRing::new(bus!(this), cqes, entries));
+        let mut cq = CompletionQueue::new(hca, &zone, 2, word(&case["cq"]["entries"])).unwrap();
+        cq.cqn = word(&case["cq"]["cqn"]);
 
-        let memory = this.contents(rings);
+        // A WQE must not depend on what its place held before.
+        let memory = contents(hca, &qp.buffer, rings.len(qp_type));
+        let link_of = |entry| &memory[receive.address(entry) as usize..][..4];
+        hca.memory.write(&qp.buffer, 0, &vec![0x5a; memory.len()]);
+        for entry in 0..receive.entries {
+            hca.memory.write(&qp.buffer, receive.address(entry) as usize, link_of(entry));
+        }
         for (entry, expected) in (0..).zip(list(&given["rq_word0_at_creation"])) {
-            assert!(fits(expected, &memory[receive.address(entry) as usize..][..4]));
+            assert!(fits(expected, link_of(entry)));
         }
         if let Some(av) = case.get("av") {
             let gid_index = av["grh"].get("sgid_index").map_or(0, number) as u8;
@@ -110,40 +110,62 @@ impl<'a> Replay<'a> {
                 ["expect_bytes", "rdma_core_bytes"].into_iter().filter_map(|name| av.get(name));
             assert!(right.any(|pattern| fits(pattern, &vector.0)), "{:02x?}", vector.0);
         }
-        this
+        Self {
+            case,
+            slots: vec![Slot::default(); rings.slots() as usize],
+            qp,
+            cq,
+            psn: or_zero("psn"),
+        }
     }
 
-    fn contents(&mut self, buffer: Buffer) -> Vec<u8> {
-        let mut bytes = vec![0; buffer.pages as usize * 4096];
-        bus!(self).read(buffer, 0, &mut bytes);
-        bytes
+    /// The bytes of the QP's buffer and of the CQ's.
+    fn memory(&self, hca: &mut Hca<'_>) -> (Vec<u8>, Vec<u8>) {
+        let rings = contents(hca, &self.qp.buffer, self.qp.rings.len(self.qp.settings.qp_type));
+        (rings, contents(hca, &self.cq.ring.buffer, word(&self.case["cq"]["entries"]) * 32))
     }
 
-    fn post_packet(&mut self, poster: &mut Poster, request: &Value, outcome: &mut Outcome) -> bool {
+    fn post_packet(
+        &mut self,
+        hca: &mut Hca<'_>,
+        poster: &mut Poster,
+        request: &Value,
+        outcome: &mut Outcome,
+    ) -> bool {
         assert!(request["opcode"] == "send" && has_flag(request, "signaled"), "no MAD is sent so");
         let (given, qpn) = (&self.case["qp"], Qpn::new(word(&request["remote_qpn"])));
         let to =
             Address::new(route_of(&self.case["av"]), qpn, QKey::new(word(&request["remote_qkey"])))
                 .with_pkey_index(number(&request["pkey_index"]) as u16);
-        let pkeys: Vec<_> = list(&given["pkey_table"])
-            .iter()
-            .map(|key| (number(key) as u16).to_be_bytes())
-            .collect();
-        if self.qp.queues.send.is_full() {
+        let ring = self.qp.rings.send;
+        if ring.posted == ring.entries {
             return false;
         }
-        let mut headers = self.qp.next_headers(&to, &pkeys).unwrap();
+        let pkey = &list(&given["pkey_table"])[usize::from(self.qp.settings.pkey_index_for(&to))];
+        let from =
+            if self.qp.settings.qp_type == QpType::Smi { Interface::Smi } else { Interface::Gsi };
+        let qkey = QKey::new(given.get("qkey").map_or(0, word));
+        let mut headers = Headers::new(from, &to, PKey::new(number(pkey) as u16), qkey, self.psn);
+        self.psn += 1;
         // The driver's callers cannot ask for this bit.
         headers.bth.set_solicited(has_flag(request, "solicited"));
-        let at = number(&given["header_addr"]) + u64::from(self.qp.queues.send.next()) * 72;
+        let at = number(&given["header_addr"]) + u64::from(ring.next()) * 72;
         outcome.headers.push((at, headers.parts().concat()));
         let first = DataSegment::new(word(&given["header_lkey"]), at, headers.len());
-        let target = (bus!(self), &mut Table::new(&mut self.slots, 0), &mut self.qp.queues);
+        let queue = self.qp.queue(Side::Send, &mut self.slots);
         let id = WorkId::new(number(&request["wr_id"]));
-        poster.packet(target, id, &headers, &mut [first].into_iter().chain(gather(request))).is_ok()
+        poster
+            .packet(
+                hca,
+                queue,
+                (id, Purpose::Signaled),
+                &headers.lrh,
+                &mut [first].into_iter().chain(gather(request)),
+            )
+            .is_ok()
     }
 
-    fn post_send(&mut self, poster: &mut Poster, request: &Value) -> bool {
+    fn post_send(&mut self, hca: &mut Hca<'_>, poster: &mut Poster, request: &Value) -> bool {
         let (id, handle) = (WorkId::new(number(&request["wr_id"])), Handle::new(0, 0));
         // The segments go to the ring already resolved.
         let unresolved = Region::new(handle, 0, RemoteAddress::new(0, 0)).all();
@@ -178,23 +200,23 @@ impl<'a> Replay<'a> {
             work = work.with_immediate(word(&request["imm"]));
         }
         let mut vector = (0, 0);
-        if self.qp.qp_type() == QpType::Ud {
+        if self.qp.settings.qp_type == QpType::Ud {
             let (qpn, qkey) =
                 (Qpn::new(word(&request["remote_qpn"])), QKey::new(word(&request["remote_qkey"])));
             work = work.to(Datagram::new(AddressHandle::new(handle), qpn, qkey));
             vector = (word(&self.case["av"]["lkey"]), number(&self.case["av"]["addr"]));
         }
-        let target = (bus!(self), &mut Table::new(&mut self.slots, 0), &mut self.qp.queues);
-        poster.send(target, &work, vector, &mut gather(request)).is_ok()
+        let queue = self.qp.queue(Side::Send, &mut self.slots);
+        poster.send(hca, queue, &work, vector, &mut gather(request)).is_ok()
     }
 
     /// The next completion, with the fields that the vectors have.
-    fn poll(&mut self) -> Option<Value> {
-        let cqe = self.cq.peek(bus!(self))?;
-        assert_eq!(cqe.qpn(), { self.qp.queues.qpn });
-        let source = (bus!(self), &Table::new(&mut self.slots, 0), &mut self.qp.queues);
-        let finished = self.cq.take(source, cqe).unwrap();
-        let done = finished.work_completion(&self.qp.facts());
+    fn poll(&mut self, hca: &mut Hca<'_>) -> Option<Value> {
+        let cqe = self.cq.peek(hca).unwrap()?;
+        assert_eq!(cqe.qpn(), self.qp.settings.qpn);
+        let side = if cqe.is_send() { Side::Send } else { Side::Receive };
+        let finished = self.cq.take(hca, self.qp.queue(side, &mut self.slots), &cqe).unwrap();
+        let done = work_completion(&self.qp.settings, &finished.slot, &cqe);
         let sender = done.source().unwrap_or(cqe.sender());
         let sent_immediate =
             [opcode::SEND, opcode::WRITE].map(|plain| plain | 1).contains(&finished.slot.opcode);
@@ -223,53 +245,52 @@ impl<'a> Replay<'a> {
         }))
     }
 
-    fn act(&mut self, step: &Value) -> Outcome {
+    fn act(&mut self, hca: &mut Hca<'_>, step: &Value) -> Outcome {
         let (mut outcome, mut poster) = (Outcome::default(), Poster::default());
         match step["op"].as_str().unwrap() {
             op @ ("post_send" | "post_recv") => {
                 let requests = requests_of(step);
                 let taken = requests.iter().take_while(|request| match op {
-                    "post_send" if self.qp.is_special() => {
-                        self.post_packet(&mut poster, request, &mut outcome)
+                    "post_send"
+                        if matches!(self.qp.settings.qp_type, QpType::Smi | QpType::Gsi) =>
+                    {
+                        self.post_packet(hca, &mut poster, request, &mut outcome)
                     }
-                    "post_send" => self.post_send(&mut poster, request),
+                    "post_send" => self.post_send(hca, &mut poster, request),
                     _ => {
-                        let target =
-                            (bus!(self), &mut Table::new(&mut self.slots, 0), &mut self.qp.queues);
-                        poster
-                            .receive(
-                                target,
-                                WorkId::new(number(&request["wr_id"])),
-                                &mut gather(request),
-                            )
-                            .is_ok()
+                        let queue = self.qp.queue(Side::Receive, &mut self.slots);
+                        let id = WorkId::new(number(&request["wr_id"]));
+                        poster.receive(hca, queue, id, &mut gather(request)).is_ok()
                     }
                 });
                 outcome.accepted = taken.count();
-                poster.finish(bus!(self));
+                poster.finish(hca);
             }
             "poll" => {
                 outcome.completions =
-                    (0..number(&step["max"])).map_while(|_| self.poll()).collect();
-                self.cq.report(bus!(self));
+                    (0..number(&step["max"])).map_while(|_| self.poll(hca)).collect();
+                self.cq.report(hca, 0);
             }
-            "arm" if step["solicited_only"] == true => self.cq.arm(bus!(self), Notify::Solicited),
-            "arm" => self.cq.arm(bus!(self), Notify::Any),
-            "clean" => self.cq.clean(bus!(self), self.qp.queues.qpn),
+            "arm" if step["solicited_only"] == true => self.cq.arm(hca, Notify::Solicited),
+            "arm" => self.cq.arm(hca, Notify::Any),
+            "clean" => self.cq.clean(hca, self.qp.settings.qpn, &mut |_, _| {}),
             other => panic!("unknown step {other}"),
         }
         outcome
     }
 
-    fn check(&mut self, step: &Value) {
-        let (rings, cqes) = (self.qp.queues.buffer, self.cq.ring.buffer);
+    fn check(&mut self, card: &mut rig::Hca, step: &Value) {
         if step["op"] == "device_writes_cqe" {
-            return bus!(self).write(cqes, word(&step["slot"]) * 32, &hex(&step["bytes"]));
+            let (at, bytes) = (word(&step["slot"]) as usize * 32, hex(&step["bytes"]));
+            return with_hca(card, |hca| hca.memory.write(&self.cq.ring.buffer, at, &bytes));
         }
-        let (rings_before, cqes_before) = (self.contents(rings), self.contents(cqes));
-        let outcome = self.act(step);
-        let (rings, cqes) = (self.contents(rings), self.contents(cqes));
-        let rung: Vec<_> = self.mock.doorbells.drain(..).collect();
+        // An earlier arming has fired, so each step rings its own doorbell.
+        with_hca(card, |hca| self.cq.on_event(hca, event::COMPLETION));
+        rig::doorbells(card);
+        let ((rings_before, cqes_before), outcome, (rings, cqes)) =
+            with_hca(card, |hca| (self.memory(hca), self.act(hca, step), self.memory(hca)));
+        let join = |(at, first, second)| (at, u64::from(first) << 32 | u64::from(second));
+        let rung: Vec<_> = rig::doorbells(card).into_iter().map(join).collect();
 
         let holds = |name: &str, expected: &Value| match name {
             "accepted" => number(expected) == outcome.accepted as u64,
@@ -308,12 +329,6 @@ impl<'a> Replay<'a> {
     }
 }
 
-impl Drop for Replay<'_> {
-    fn drop(&mut self) {
-        self.pages.iter_mut().for_each(|page| page.free(&mut self.mock));
-    }
-}
-
 #[test]
 fn the_rings_reproduce_the_reference_drivers() {
     let vectors = match env::var_os("TAVOR_VECTORS") {
@@ -325,8 +340,13 @@ fn the_rings_reproduce_the_reference_drivers() {
     for case in cases {
         println!("{}", case["name"]);
         for is_32_bit in [false, true] {
-            let mut replay = Replay::new(case, is_32_bit);
-            list(&case["steps"]).iter().for_each(|step| replay.check(step));
+            let mut board = Mock::new();
+            board.is_32_bit = is_32_bit;
+            let mut card = rig::start(board, PROFILE).unwrap();
+            let mut replay = with_hca(&mut card, |hca| Replay::new(case, hca));
+            list(&case["steps"]).iter().for_each(|step| replay.check(&mut card, step));
+            // The rings are in no table, so only a reset takes them back.
+            card.restart().unwrap();
         }
     }
     println!("{} cases", cases.len());

@@ -212,16 +212,22 @@ fn a_short_receive_fails_both_ends(rig: &mut dyn Rig) -> Outcome {
 
 fn the_first_packet_in_rtr_is_an_event(rig: &mut dyn Rig) -> Outcome {
     let mut lab = Lab::new(rig)?;
-    let (a, b) = (lab.end(QpType::Rc)?, lab.end(QpType::Rc)?);
-    lab.reliable_to_rtr(a.qp, b.qp)?;
-    lab.reliable_to_rtr(b.qp, a.qp)?;
-    lab.reliable_to_rts(a.qp, 7)?;
-    for expected in [vec![AsyncEvent::Established(b.qp)], vec![]] {
-        lab.receive(b, 1, &[])?;
-        lab.post(a, &[SendWork::send(id(2), &[])])?;
-        expect_eq!(lab.events(), expected);
-        expect_eq!(lab.connection_events(), expected);
-        expect_eq!(lab.statuses(b)?, [(1, Status::SUCCESS)]);
+    for is_claimed in [false, true] {
+        let (a, b) = (lab.end(QpType::Rc)?, lab.end(QpType::Rc)?);
+        if is_claimed {
+            lab.verbs().claim_connection(b.qp.number());
+        }
+        lab.reliable_to_rtr(a.qp, b.qp)?;
+        lab.reliable_to_rtr(b.qp, a.qp)?;
+        lab.reliable_to_rts(a.qp, 7)?;
+        for expected in [vec![AsyncEvent::Established(b.qp)], vec![]] {
+            lab.receive(b, 1, &[])?;
+            lab.post(a, &[SendWork::send(id(2), &[])])?;
+            let mut owner_and_other = [lab.events(), lab.connection_events()];
+            owner_and_other.rotate_left(is_claimed.into());
+            expect_eq!(owner_and_other, [expected, vec![]]);
+            expect_eq!(lab.statuses(b)?, [(1, Status::SUCCESS)]);
+        }
     }
     Ok(())
 }
@@ -229,6 +235,7 @@ fn the_first_packet_in_rtr_is_an_event(rig: &mut dyn Rig) -> Outcome {
 fn traffic_arms_both_ends_and_one_follows_the_other(rig: &mut dyn Rig) -> Outcome {
     let mut lab = Lab::new(rig)?;
     let (a, b) = lab.reliable_pair(7)?;
+    lab.verbs().claim_connection(b.qp.number());
     let path = AlternatePath::new(lab.port, lab.route, AckTimeout::new(9));
     let rearm = rc::RtsToRts::new().alternate_path(path).migration_state(MigrationState::Rearm);
     if !lab.limits.has_path_migration() {
@@ -249,9 +256,8 @@ fn traffic_arms_both_ends_and_one_follows_the_other(rig: &mut dyn Rig) -> Outcom
     expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Armed, 8); 2]);
     lab.modify(a.qp, rc::RtsToRts::new().migration_state(MigrationState::Migrated))?;
     expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Migrated, 9); 2]);
-    for events in [lab.events(), lab.connection_events()] {
-        expect_eq!(events.contains(&AsyncEvent::PathMigrated(b.qp)), true);
-    }
+    expect_eq!(lab.connection_events(), [AsyncEvent::PathMigrated(b.qp)]);
+    expect_eq!(lab.events().contains(&AsyncEvent::PathMigrated(b.qp)), false);
     Ok(())
 }
 

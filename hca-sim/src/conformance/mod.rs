@@ -21,6 +21,7 @@ mod lab;
 mod mad;
 mod management;
 mod objects;
+mod shared_receives;
 mod sim_rig;
 
 use std::fmt;
@@ -57,8 +58,11 @@ pub trait Rig {
 pub fn run<R: Rig>(mut make_rig: impl FnMut() -> R) -> Report {
     let has_verbs = make_rig().driver().verbs().is_some();
     let of_management = make_rig().driver().management().map(|_| management::CASES);
-    let of_verbs =
-        [objects::CASES, connected::CASES, datagram::CASES].into_iter().filter(|_| has_verbs);
+    let of_verbs = [objects::CASES, connected::CASES, datagram::CASES];
+    let of_verbs = of_verbs.into_iter().filter(|_| has_verbs);
+    let has_srqs =
+        make_rig().driver().verbs().is_some_and(|verbs| verbs.limits().max_srq_depth() != 0);
+    let of_verbs = of_verbs.chain(has_srqs.then_some(shared_receives::CASES));
     let cases = std::iter::once(mad::CASES).chain(of_management).chain(of_verbs).flatten();
     let run_case =
         |&(name, case): &Case| (name, case(&mut make_rig()).err().map(|failure| failure.0));

@@ -8,14 +8,17 @@ use mad_core::verbs::{AsyncEvent, Notify, ReceiveWork, SendWork, WorkCompletion}
 use mad_core::wire::Mtu;
 
 use super::Rig;
-use super::check::Outcome;
-use super::lab::{ALL_ACCESS, Lab, id};
+use super::check::{Failure, Outcome};
+use super::lab::{ALL_ACCESS, Lab, id, pattern};
 
 cases![
     teardown_in_the_wrong_order_names_what_is_alive,
     a_released_handle_is_stale_even_when_its_place_is_used_again,
     a_region_is_lent_only_while_the_device_cannot_touch_it,
+    an_idle_part_is_lent_while_another_is_posted,
+    the_callers_memory_is_used_in_place_or_given_back,
     the_bounds_of_a_region_are_checked,
+    work_that_would_reach_other_memory_is_refused,
     legal_masks_with_illegal_values_are_refused,
     a_query_gives_back_what_was_set,
     reset_removes_only_its_own_completions,
@@ -100,6 +103,76 @@ fn a_region_is_lent_only_while_the_device_cannot_touch_it(rig: &mut dyn Rig) -> 
     let exposed = lab.region(&[0; 8], ALL_ACCESS)?;
     expect_match!(lab.verbs().region_bytes(exposed), Err(_));
     Ok(())
+}
+
+fn an_idle_part_is_lent_while_another_is_posted(rig: &mut dyn Rig) -> Outcome {
+    let mut lab = Lab::new(rig)?;
+    let (a, b) = lab.reliable_pair(7)?;
+    let (source, sink) =
+        (lab.region(b"ping", Access::NONE)?, lab.region(&[0; 12], Access::LOCAL_WRITE)?);
+    lab.receive(b, 1, &[sink.segment(0, 4)])?;
+    lab.receive(b, 2, &[sink.segment(4, 4)])?;
+    lab.post(a, &[SendWork::send(id(3), &[source.all()])])?;
+    lab.completions(b)?;
+    expect_eq!(lab.verbs().region_part(sink, 0, 4)?.to_vec(), b"ping");
+    expect_eq!(lab.verbs().region_part(sink, 8, 4)?.to_vec(), [0; 4]);
+    for (offset, len) in [(0, 5), (7, 2), (5, 1), (0, 12)] {
+        expect_match!(lab.verbs().region_part(sink, offset, len), Err(DriverError::InUse(..)));
+    }
+    expect_match!(lab.verbs().region_part(sink, 8, 5), Err(DriverError::Invalid(_)));
+    Ok(())
+}
+
+fn the_callers_memory_is_used_in_place_or_given_back(rig: &mut dyn Rig) -> Outcome {
+    let mut lab = Lab::new(rig)?;
+    // It starts inside a page, and crosses one.
+    let (pd, bytes) = (lab.pd, &mut vec![0; 5001].leak()[1..]);
+    let place = bytes.as_ptr_range();
+    let Err(refusal) = lab.verbs().register_memory(pd, bytes, Access::REMOTE_WRITE) else {
+        return Err(Failure::new("remote writes were allowed without LOCAL_WRITE"));
+    };
+    let region = match lab.verbs().register_memory(pd, refusal.into_bytes(), ALL_ACCESS) {
+        Ok(region) => region,
+        Err(refusal) => {
+            expect_match!(refusal.error(), DriverError::Unsupported(_));
+            expect_eq!(refusal.into_bytes().as_ptr_range(), place);
+            return Ok(());
+        }
+    };
+    let ((a, b), source) = (lab.reliable_pair(7)?, lab.region(&pattern(5000), Access::NONE)?);
+    lab.receive(b, 1, &[region.segment(0, 100)])?;
+    let (head, tail) = ([source.segment(0, 100)], [source.segment(100, 4900)]);
+    lab.post(
+        a,
+        &[SendWork::write(id(2), &tail, region.remote().plus(100)), SendWork::send(id(3), &head)],
+    )?;
+    expect_match!(lab.verbs().deregister_memory(region), Err(DriverError::InUse(..)));
+    expect_eq!((lab.completions(a)?.len(), lab.completions(b)?.len()), (2, 1));
+    expect_match!(lab.verbs().free_region(region), Err(DriverError::Invalid(_)));
+    expect_match!(lab.verbs().deregister_memory(source), Err(DriverError::Invalid(_)));
+
+    let bytes = lab.verbs().deregister_memory(region)?;
+    lab.post(a, &[SendWork::write(id(4), &head, region.remote().plus(1))])?;
+    expect_eq!(lab.statuses(a)?, [(4, CompletionStatus::REMOTE_ACCESS_ERROR)]);
+    expect_eq!((bytes.as_ptr_range(), *bytes == pattern(5000)), (place, true));
+    Ok(())
+}
+
+fn work_that_would_reach_other_memory_is_refused(rig: &mut dyn Rig) -> Outcome {
+    let mut lab = Lab::new(rig)?;
+    let ((a, _), read_only) = (lab.reliable_pair(7)?, [lab.region(&[0; 8], Access::NONE)?.all()]);
+    let verbs = lab.verbs();
+    let other_pd = verbs.alloc_pd()?;
+    let foreign = verbs.alloc_region(other_pd, 8, ALL_ACCESS)?;
+    for work in [
+        SendWork::send(id(1), &[foreign.all()]),
+        SendWork::read(id(2), &read_only, foreign.remote()),
+    ] {
+        expect_match!(verbs.post_send(a.qp, &[work]), Err(DriverError::Invalid(_)));
+    }
+    let receive = ReceiveWork::new(id(3), &read_only);
+    expect_match!(verbs.post_recv(a.qp, &[receive]), Err(DriverError::Invalid(_)));
+    Ok(verbs.free_region(foreign)?)
 }
 
 fn the_bounds_of_a_region_are_checked(rig: &mut dyn Rig) -> Outcome {

@@ -39,7 +39,7 @@ impl Engine<'_> {
         let (offer, seed) = (offer(driver, path.port, qp, &request.parameters)?, self.state.seed);
         self.create(|connection| {
             (connection.path, connection.proposal) = (path, alternate);
-            initialize(driver, qp.managed, connection, offer.responder_resources)?;
+            initialize(driver, qp, connection, offer.responder_resources)?;
             connection.adopt(qp, &request.parameters, offer, seed);
             connection.write_req(request);
             Ok(())

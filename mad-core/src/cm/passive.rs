@@ -107,7 +107,7 @@ impl Engine<'_> {
             let asked = &connection.terms;
             offer.responder_resources = offer.responder_resources.min(asked.responder_resources);
             offer.initiator_depth = offer.initiator_depth.min(asked.initiator_depth);
-            initialize(driver, qp.managed, connection, offer.responder_resources)?;
+            initialize(driver, qp, connection, offer.responder_resources)?;
             connection.adopt(qp, parameters, offer, seed);
             let failover = match connection.proposal {
                 Some(_) if !can_migrate(driver) => Failover::UNSUPPORTED,

@@ -6,6 +6,7 @@
 use super::attributes::load;
 use super::engine::Engine;
 use super::index::Key;
+use super::offer::LocalQp;
 use super::{CmError, CmEventKind, Connection, ConnectionState as State};
 use crate::driver::{Driver, DriverError};
 use crate::qp::{MigrationState, QpAttributes, QpState};
@@ -69,22 +70,27 @@ fn migrate(verbs: &mut dyn Verbs, qp: Qp) -> Result<(), DriverError> {
     verbs.modify_qp(qp, &QpAttributes::new().migration_state(MigrationState::Migrated))
 }
 
-/// Takes a managed QP to INIT for a connection.
+/// Claims a QP's connection events, and takes it to INIT if it is managed.
 #[inline(never)]
 pub(super) fn initialize(
     driver: &mut dyn Driver,
-    qp: Option<Qp>,
+    local: LocalQp,
     connection: &Connection,
     responder_resources: u8,
 ) -> Result<(), CmError> {
-    let Some(qp) = qp else { return Ok(()) };
+    let Some(qp) = local.managed else {
+        driver.verbs().into_iter().for_each(|verbs| verbs.claim_connection(local.number));
+        return Ok(());
+    };
     let verbs = verbs_of(driver)?;
     match state_of(verbs, qp)?.0 {
         QpState::Reset | QpState::Init => {}
         QpState::Error => enter(verbs, qp, QpState::Reset)?,
         _ => return Err(CmError::QpInUse),
     }
-    Ok(verbs.modify_qp(qp, &connection.to_init(responder_resources))?)
+    verbs.modify_qp(qp, &connection.to_init(responder_resources))?;
+    verbs.claim_connection(local.number);
+    Ok(())
 }
 
 impl Connection {

@@ -77,17 +77,24 @@ impl From<TransitionError> for DriverError {
 /// What keeps an object alive. It prints as "2 QPs, 1 region".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Users {
-    qps: u32,
-    regions: u32,
-    address_handles: u32,
-    work_requests: u32,
-    multicast_groups: u32,
+    pub(crate) qps: u32,
+    pub(crate) regions: u32,
+    pub(crate) address_handles: u32,
+    pub(crate) work_requests: u32,
+    pub(crate) srqs: u16,
+    pub(crate) multicast_groups: u16,
 }
 
 impl Users {
     /// Nothing.
-    pub const NONE: Self =
-        Self { qps: 0, regions: 0, address_handles: 0, work_requests: 0, multicast_groups: 0 };
+    pub const NONE: Self = Self {
+        qps: 0,
+        regions: 0,
+        address_handles: 0,
+        work_requests: 0,
+        srqs: 0,
+        multicast_groups: 0,
+    };
 
     properties! {
         /// Queue pairs.
@@ -99,7 +106,9 @@ impl Users {
         /// Posted work requests.
         work_requests, with_work_requests: u32;
         /// Attachments to multicast groups.
-        multicast_groups, with_multicast_groups: u32;
+        multicast_groups, with_multicast_groups: u16;
+        /// Shared receive queues.
+        srqs, with_srqs: u16;
     }
 
     /// `Ok` if there are none.
@@ -116,10 +125,11 @@ impl fmt::Display for Users {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kinds = [
             (self.qps, "QP"),
+            (self.srqs.into(), "SRQ"),
             (self.regions, "region"),
             (self.address_handles, "address handle"),
             (self.work_requests, "posted work request"),
-            (self.multicast_groups, "multicast group"),
+            (self.multicast_groups.into(), "multicast group"),
         ];
         for (position, (count, kind)) in kinds.iter().filter(|(count, _)| *count != 0).enumerate() {
             let separator = if position == 0 { "" } else { ", " };

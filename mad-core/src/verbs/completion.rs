@@ -1,6 +1,6 @@
 //! What a device reports about data queue pairs.
 
-use super::{Cq, Qp};
+use super::{Cq, Qp, Srq};
 use crate::driver::{CompletionStatus, ReceiveInfo, WorkId};
 use crate::wire::Qpn;
 
@@ -26,6 +26,7 @@ pub enum WorkKind {
 
 /// The end of one work request of a data QP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias("WC", "CQE", "ibv_wc"))]
 pub struct WorkCompletion {
     id: WorkId,
     qpn: Qpn,
@@ -94,7 +95,7 @@ pub enum Notify {
     Solicited,
 }
 
-/// Something that happened to a data QP or a completion queue.
+/// Something that happened to a data QP, a completion queue or a shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AsyncEvent {
@@ -116,4 +117,11 @@ pub enum AsyncEvent {
     AccessError(Qp),
     /// The QP went to ERR for a reason that no completion can report.
     QpFailed(Qp),
+    /// A QP with an SRQ is in ERR, and will take no more of that queue's receives.
+    #[doc(alias = "LAST_WQE_REACHED")]
+    LastReceive(Qp),
+    /// An armed SRQ has fewer receives than its limit, and is no longer armed.
+    SrqLimitReached(Srq),
+    /// The SRQ has failed, and no QP can take its receives.
+    SrqFailed(Srq),
 }

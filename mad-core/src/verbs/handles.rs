@@ -1,5 +1,8 @@
 //! The names of a device's objects.
 
+use core::fmt;
+
+use crate::driver::DriverError;
 use crate::qp::QpType;
 use crate::wire::Qpn;
 
@@ -60,21 +63,31 @@ macro_rules! object {
 
 object! {
     /// A protection domain.
+    #[doc(alias = "ibv_pd")]
     Pd {}
 }
 
 object! {
     /// A completion queue.
+    #[doc(alias = "ibv_cq")]
     Cq {}
 }
 
 object! {
+    /// A shared receive queue.
+    #[doc(alias = "ibv_srq")]
+    Srq {}
+}
+
+object! {
     /// The destination port of a UD send.
+    #[doc(alias("AH", "AV", "ibv_ah"))]
     AddressHandle {}
 }
 
 object! {
     /// A data queue pair.
+    #[doc(alias = "ibv_qp")]
     Qp {
         /// Its number on the wire.
         number: Qpn,
@@ -85,6 +98,7 @@ object! {
 
 object! {
     /// Memory that the device can reach.
+    #[doc(alias("MR", "ibv_mr"))]
     Region {
         /// Its size in bytes.
         size: usize,
@@ -107,6 +121,7 @@ impl Region {
 
 /// Bytes of a local region: one entry of a gather or scatter list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("SGE", "ibv_sge"))]
 pub struct Segment {
     region: Handle,
     offset: usize,
@@ -132,6 +147,7 @@ impl Segment {
 
 /// A place in a peer's memory, and the R_Key that opens it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[doc(alias("rkey", "R_Key"))]
 pub struct RemoteAddress {
     address: u64,
     key: u32,
@@ -159,3 +175,36 @@ impl RemoteAddress {
         Self { address: self.address.wrapping_add(bytes), key: self.key }
     }
 }
+
+/// A failed [`register_memory`](super::Verbs::register_memory), with the bytes that it was given.
+pub struct RegisterError {
+    error: DriverError,
+    bytes: &'static mut [u8],
+}
+
+impl RegisterError {
+    /// For drivers: the cause, and the bytes.
+    pub const fn new(error: DriverError, bytes: &'static mut [u8]) -> Self {
+        Self { error, bytes }
+    }
+
+    /// The cause.
+    pub const fn error(&self) -> DriverError {
+        self.error
+    }
+
+    /// The bytes. There are none if the device failed and may still reach them.
+    pub const fn into_bytes(self) -> &'static mut [u8] {
+        self.bytes
+    }
+}
+
+impl fmt::Display for RegisterError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the memory was not registered: {}", self.error)
+    }
+}
+
+debug_as_display!(RegisterError);
+
+impl core::error::Error for RegisterError {}

@@ -1,6 +1,7 @@
 //! Data queue pairs: protection domains, memory, completion queues and work requests.
 //!
-//! A driver that has them gives [`Verbs`] from [`Driver::verbs`](crate::driver::Driver::verbs).
+//! A driver that has them gives [`Verbs`] from [`Driver::verbs`](crate::driver::Driver::verbs),
+//! and builds them on [`provider`].
 //!
 //! A [`Region`] owns its memory, and a work request names memory only through a region. So safe
 //! code can neither free nor hold a reference to bytes that the device may still use, even by
@@ -24,18 +25,24 @@
 
 mod completion;
 mod handles;
+pub mod provider;
 mod queue_pair;
 mod work;
 
 pub use completion::{AsyncEvent, Notify, WorkCompletion, WorkKind};
-pub use handles::{AddressHandle, Cq, Handle, Pd, Qp, Region, RemoteAddress, Segment};
-pub use queue_pair::{DeviceLimits, QpConfig, QpStatus};
+pub use handles::{
+    AddressHandle, Cq, Handle, Pd, Qp, Region, RegisterError, RemoteAddress, Segment, Srq,
+};
+pub use queue_pair::{DeviceLimits, QpConfig, QpStatus, SrqConfig};
 pub use work::{Datagram, Operation, Payload, ReceiveWork, SendWork};
 
 use crate::Route;
 use crate::driver::DriverError;
 use crate::qp::{Access, QpAttributes};
-use crate::wire::{Gid, Lid};
+use crate::wire::{Gid, Lid, Qpn};
+
+const NO_SRQS: DriverError = DriverError::Unsupported("shared receive queues");
+const NO_REGISTRATION: DriverError = DriverError::Unsupported("regions over the caller's memory");
 
 /// A device with RC, UC and UD queue pairs.
 ///
@@ -52,7 +59,7 @@ pub trait Verbs {
     /// Makes a protection domain. A QP can use only the regions and address handles of its own.
     fn alloc_pd(&mut self) -> Result<Pd, DriverError>;
 
-    /// Releases a domain that has no QPs, regions or address handles left.
+    /// Releases a domain that has no QPs, SRQs, regions or address handles left.
     fn dealloc_pd(&mut self, pd: Pd) -> Result<(), DriverError>;
 
     /// Allocates `len` zeroed bytes, at least one, that the device can reach. Remote write and
@@ -62,11 +69,43 @@ pub trait Verbs {
     /// Revokes the keys of a region that no work request holds, and then frees its memory.
     fn free_region(&mut self, region: Region) -> Result<(), DriverError>;
 
-    /// The region's own bytes, to fill or read with no copy.
+    /// Makes a region of the caller's own bytes, at least one, with no copy. The region has them
+    /// until [`deregister_memory`](Self::deregister_memory). By default it is unsupported.
+    #[doc(alias = "ibv_reg_mr")]
+    fn register_memory(
+        &mut self,
+        pd: Pd,
+        bytes: &'static mut [u8],
+        access: Access,
+    ) -> Result<Region, RegisterError> {
+        let _ = (pd, access);
+        Err(RegisterError::new(NO_REGISTRATION, bytes))
+    }
+
+    /// Revokes the keys of such a region if no work request holds it, and gives its bytes back. It
+    /// works even after the device has been restarted.
+    #[doc(alias = "ibv_dereg_mr")]
+    fn deregister_memory(&mut self, region: Region) -> Result<&'static mut [u8], DriverError> {
+        let _ = region;
+        Err(NO_REGISTRATION)
+    }
+
+    /// Some of the region's own bytes, to fill or read with no copy.
     ///
-    /// It is refused whenever the device could touch them: while a work request holds the region,
-    /// and always if the region allows remote access.
-    fn region_bytes(&mut self, region: Region) -> Result<&mut [u8], DriverError>;
+    /// It is refused whenever the device could touch them: while a posted segment overlaps them,
+    /// and always if the region allows remote access. If other parts of the region are posted, it
+    /// looks at each segment that the device has.
+    fn region_part(
+        &mut self,
+        region: Region,
+        offset: usize,
+        len: usize,
+    ) -> Result<&mut [u8], DriverError>;
+
+    /// The [`region_part`](Self::region_part) that is all of the region.
+    fn region_bytes(&mut self, region: Region) -> Result<&mut [u8], DriverError> {
+        self.region_part(region, 0, region.size())
+    }
 
     /// Copies bytes out of a region, at any time. Those that the device is writing may be torn.
     fn read_region(
@@ -104,6 +143,34 @@ pub trait Verbs {
     /// error once the completions from before it have been taken.
     fn poll_cq(&mut self, cq: Cq, into: &mut [WorkCompletion]) -> Result<usize, DriverError>;
 
+    /// Makes a shared receive queue, for [`QpConfig::with_srq`]. By default it is unsupported.
+    fn create_srq(&mut self, config: &SrqConfig) -> Result<Srq, DriverError> {
+        let _ = config;
+        Err(NO_SRQS)
+    }
+
+    /// Releases a shared receive queue that no QP uses. Its receives are discarded.
+    fn destroy_srq(&mut self, srq: Srq) -> Result<(), DriverError> {
+        let _ = srq;
+        Err(NO_SRQS)
+    }
+
+    /// Posts receives to a shared queue, as [`post_recv`](Self::post_recv) does to a QP.
+    ///
+    /// Each holds its regions until its own completion is polled. If the QP that took it is reset
+    /// or destroyed before that, it goes back to the end of the queue.
+    fn post_srq_recv(&mut self, srq: Srq, work: &[ReceiveWork<'_>]) -> Result<usize, DriverError> {
+        let _ = (srq, work);
+        Err(NO_SRQS)
+    }
+
+    /// Asks for one [`AsyncEvent::SrqLimitReached`] when a message leaves the queue with fewer
+    /// receives than `limit`. A limit of 0 asks for none.
+    fn arm_srq(&mut self, srq: Srq, limit: usize) -> Result<(), DriverError> {
+        let _ = (srq, limit);
+        Err(NO_SRQS)
+    }
+
     /// Makes a queue pair, in RESET.
     fn create_qp(&mut self, config: &QpConfig) -> Result<Qp, DriverError>;
 
@@ -131,13 +198,17 @@ pub trait Verbs {
     /// Undoes [`attach_multicast`](Self::attach_multicast).
     fn detach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result<(), DriverError>;
 
-    /// The next event of a data QP or CQ. Repeats of one that has not been taken merge with it,
-    /// and those of a released object are dropped.
+    /// The next event of a data QP, a CQ or an SRQ. Each event is given once. Repeats of one that
+    /// has not been taken merge with it, and those of a released object are dropped.
+    #[doc(alias = "ibv_get_async_event")]
     fn poll_event(&mut self) -> Option<AsyncEvent>;
 
-    /// For the connection manager: its own copy of each [`AsyncEvent::Established`] and
-    /// [`AsyncEvent::PathMigrated`], so that it hears them whether or not the QP's owner passes
-    /// them on. They merge and are dropped as in [`poll_event`](Self::poll_event).
+    /// For the connection manager: it owns the connection of the QP with this number, if there is
+    /// one, until that next returns to RESET. Its [`AsyncEvent::Established`] and
+    /// [`AsyncEvent::PathMigrated`] go to the CM, and the application hears of them from there.
+    fn claim_connection(&mut self, qpn: Qpn);
+
+    /// For the connection manager: [`poll_event`](Self::poll_event) for the events that it owns.
     fn poll_connection_event(&mut self) -> Option<AsyncEvent>;
 }
 

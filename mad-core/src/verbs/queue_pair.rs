@@ -1,6 +1,6 @@
 //! What a data queue pair can be, and what one is.
 
-use super::{Cq, Pd};
+use super::{Cq, Pd, Srq};
 use crate::Route;
 use crate::qp::{
     Access, AckTimeout, AlternatePath, MigrationState, Psn, QpState, QpType, RetryCount,
@@ -10,6 +10,7 @@ use crate::wire::{Lid, Mtu, QKey, Qpn};
 
 /// What a device can do. A driver starts from [`DeviceLimits::new`], which promises the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_device_attr")]
 pub struct DeviceLimits {
     port_count: u8,
     max_mtu: Mtu,
@@ -17,6 +18,8 @@ pub struct DeviceLimits {
     max_cq_entries: usize,
     max_segments: usize,
     max_inline: usize,
+    max_srq_depth: usize,
+    max_srq_segments: usize,
     max_initiator_depth: u8,
     max_responder_resources: u8,
     pkey_table_len: u16,
@@ -35,6 +38,8 @@ impl DeviceLimits {
             max_cq_entries: 1,
             max_segments: 1,
             max_inline: 0,
+            max_srq_depth: 0,
+            max_srq_segments: 1,
             max_initiator_depth: 0,
             max_responder_resources: 0,
             pkey_table_len: 1,
@@ -60,6 +65,10 @@ impl DeviceLimits {
         max_segments, with_max_segments: usize;
         /// The most bytes of an inline payload.
         max_inline, with_max_inline: usize;
+        /// The most receives in one shared queue; 0 if the device has none.
+        max_srq_depth, with_max_srq_depth: usize;
+        /// The most segments in one of those.
+        max_srq_segments, with_max_srq_segments: usize;
         /// The most reads and atomics that a QP may have open.
         max_initiator_depth, with_max_initiator_depth: u8;
         /// The most reads and atomics that a QP's peer may have open.
@@ -77,11 +86,13 @@ impl DeviceLimits {
 
 /// The shape of a new queue pair. A driver may round the sizes up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpConfig {
     qp_type: QpType,
     pd: Pd,
     send_cq: Cq,
     receive_cq: Cq,
+    srq: Option<Srq>,
     send_depth: usize,
     receive_depth: usize,
     max_segments: usize,
@@ -96,6 +107,7 @@ impl QpConfig {
             pd,
             send_cq: cq,
             receive_cq: cq,
+            srq: None,
             send_depth: 16,
             receive_depth: 16,
             max_segments: 1,
@@ -113,6 +125,18 @@ impl QpConfig {
         self.pd
     }
 
+    /// The shared queue from which it takes its receives, if it has none of its own.
+    pub const fn srq(&self) -> Option<Srq> {
+        self.srq
+    }
+
+    /// Has it take its receives from a shared queue. They complete on its own receive CQ.
+    #[must_use]
+    pub const fn with_srq(mut self, srq: Srq) -> Self {
+        self.srq = Some(srq);
+        self
+    }
+
     properties! {
         /// Where its sends complete.
         send_cq, with_send_cq: Cq;
@@ -126,6 +150,31 @@ impl QpConfig {
         max_segments, with_max_segments: usize;
         /// The most bytes of an inline payload; 0 at first.
         max_inline, with_max_inline: usize;
+    }
+}
+
+/// The shape of a new shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_srq_init_attr")]
+pub struct SrqConfig {
+    pd: Pd,
+    depth: usize,
+    max_segments: usize,
+}
+
+impl SrqConfig {
+    /// A queue for this many receives into regions of this domain.
+    pub const fn new(pd: Pd, depth: usize) -> Self {
+        Self { pd, depth, max_segments: 1 }
+    }
+
+    properties! {
+        /// Its protection domain.
+        pd, with_pd: Pd;
+        /// The receives that can be posted at once.
+        depth, with_depth: usize;
+        /// The most segments in one receive; 1 at first.
+        max_segments, with_max_segments: usize;
     }
 }
 

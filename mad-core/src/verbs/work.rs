@@ -88,6 +88,7 @@ impl Datagram {
 
 /// A work request for a send queue. It gives a completion unless told otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("WR", "ibv_send_wr"))]
 pub struct SendWork<'a> {
     id: WorkId,
     operation: Operation,
@@ -205,6 +206,7 @@ impl<'a> SendWork<'a> {
 
 /// A work request for a receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("WR", "ibv_recv_wr"))]
 pub struct ReceiveWork<'a> {
     id: WorkId,
     segments: &'a [Segment],

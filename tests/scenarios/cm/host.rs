@@ -80,7 +80,7 @@ impl Verbs for FaultyDriver {
         fn dealloc_pd(pd: Pd) -> Done;
         fn alloc_region(pd: Pd, len: usize, access: Access) -> Done<Region>;
         fn free_region(region: Region) -> Done;
-        fn region_bytes(region: Region) -> Done<&mut [u8]>;
+        fn region_part(region: Region, offset: usize, len: usize) -> Done<&mut [u8]>;
         fn read_region(region: Region, offset: usize, into: &mut [u8]) -> Done;
         fn write_region(region: Region, offset: usize, from: &[u8]) -> Done;
         fn create_ah(pd: Pd, port: u8, route: &Route) -> Done<AddressHandle>;
@@ -97,6 +97,7 @@ impl Verbs for FaultyDriver {
         fn attach_multicast(qp: Qp, group: Gid, lid: Lid) -> Done;
         fn detach_multicast(qp: Qp, group: Gid, lid: Lid) -> Done;
         fn poll_event() -> Option<AsyncEvent>;
+        fn claim_connection(qpn: mad_core::wire::Qpn) -> ();
         fn poll_connection_event() -> Option<AsyncEvent>;
     }
 

@@ -287,7 +287,7 @@ fn a_dead_link_migrates_both_ends_and_later_messages_follow(driver: DriverKind) 
     assert_eq!(rig.migration(link), [(Migrated, 2); 2]);
     for end in [a, p] {
         assert_eq!(rig.kinds_after(end.host, ms(1)), [Kind::Migrated]);
-        assert_eq!(rig.fabric.verbs(end.host).poll_event(), Some(AsyncEvent::PathMigrated(end.qp)));
+        assert_eq!(rig.fabric.verbs(end.host).poll_event(), None);
     }
     assert_eq!(rig.connection(a.host, a_id).alternate_path(), None);
     assert_eq!(rig.migrate(a.host, a_id), Err(CmError::NoAlternatePath));

@@ -114,14 +114,8 @@ fn data_that_comes_before_the_rtu_establishes(driver: DriverKind) {
     assert_eq!(again.errno(), mad_core::Errno::EISCONN);
     assert_eq!(rig.kinds_after(passive, ms(100_000)), []);
     assert_eq!(rig.sent(AttributeId::CM_REP).len(), 1);
-    // The QP's owner hears it too.
-    let event = rig.fabric.verbs(passive).poll_event();
-    assert_eq!(event, Some(mad_core::verbs::AsyncEvent::Established(link.p.qp)));
-
-    let link = rig.replied(&Request::new(SERVICE, &path));
-    rig.cm(passive).notify_established(link.p_id).unwrap();
-    assert_eq!(rig.kinds_after(passive, ms(100_000)), []);
-    assert_eq!(rig.sent(AttributeId::CM_REP).len(), 2);
+    // The event was the CM's, so nobody else gets it.
+    assert_eq!(rig.fabric.verbs(passive).poll_event(), None);
 }
 
 fn only_the_first_fitting_mra_extends_the_wait(driver: DriverKind) {

@@ -1,21 +1,39 @@
 //! The simulated HCA's memory and queues, as the transport engine sees them.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use mad_core::driver::{CompletionStatus, Completions};
 use mad_core::qp::Access;
-use mad_core::verbs::{AsyncEvent, Handle, Notify};
-use mad_core::wire::{Gid, Guid, Qpn};
+use mad_core::verbs::{AsyncEvent, DeviceLimits, Notify, Pd, Qp};
+use mad_core::wire::{Gid, Mtu, NodeInfo, Qpn};
 
 use super::mad::{MadPort, mad_qp};
-use super::objects::{AhRecord, CqRecord, PdRecord, QpRecord, RegionRecord, Table};
-use crate::device::transport::{Done, Host, QpEvent, Span};
+use super::objects::{Memory, Tables};
+use crate::device::chip::PKEY_TABLE_LEN;
+use crate::device::transport::{Done, Host, QpEvent, Queue, Span};
 
 /// The key of the one buffer into which every MAD is received, on its way to its completion.
 const INBOX_KEY: u32 = 0;
 /// Above the numbers of the management QPs.
-pub(super) const FIRST_DATA_QPN: u32 = 0x400;
+const FIRST_DATA_QPN: u32 = 0x400;
+
+fn limits(port_count: u8) -> DeviceLimits {
+    DeviceLimits::new(port_count)
+        .with_max_mtu(Mtu::BYTES_4096)
+        .with_max_queue_depth(1 << 16)
+        .with_max_cq_entries(1 << 20)
+        .with_max_segments(16)
+        .with_max_inline(512)
+        .with_max_srq_depth(1 << 16)
+        .with_max_srq_segments(16)
+        .with_max_initiator_depth(16)
+        .with_max_responder_resources(16)
+        .with_pkey_table_len(PKEY_TABLE_LEN)
+        .with_ack_delay(8)
+        .with_atomics(true)
+        .with_path_migration(true)
+}
 
 pub(super) struct Resources {
     pub(super) mad_ports: Vec<MadPort>,
@@ -23,24 +41,19 @@ pub(super) struct Resources {
     pub(super) inbox: Vec<u8>,
     /// The scatter list of every MAD's receive.
     pub(super) inbox_spans: Rc<[Span]>,
-    pub(super) pds: Table<PdRecord>,
-    pub(super) regions: Table<RegionRecord>,
-    pub(super) address_handles: Table<AhRecord>,
-    pub(super) cqs: Table<CqRecord>,
-    pub(super) qps: Table<QpRecord>,
-    pub(super) numbers: BTreeMap<Qpn, Handle>,
-    pub(super) last_qpn: u32,
+    pub(super) tables: Tables,
+    pub(super) numbers: BTreeMap<Qpn, Qp>,
+    last_qpn: u32,
+    last_tag: u64,
     pub(super) groups: BTreeSet<(Gid, Qpn)>,
-    pub(super) events: VecDeque<AsyncEvent>,
-    pub(super) connection_events: VecDeque<AsyncEvent>,
     /// QPs whose CQ has overrun, which go to ERR when the engine is free.
     pub(super) doomed: Vec<Qpn>,
 }
 
 impl Resources {
-    pub(super) fn new(node: Guid) -> Self {
+    pub(super) fn new(node: &NodeInfo) -> Self {
         // Nodes differ in their handles and QP numbers, so that a test cannot pass by mixing them up.
-        let salt = (node.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+        let salt = (node.node_guid().get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
         Self {
             mad_ports: Vec::new(),
             inbox: Vec::new(),
@@ -49,16 +62,11 @@ impl Resources {
                 address: 0,
                 len: Completions::BUFFER_LEN as u32,
             }]),
-            pds: Table::new("protection domain", salt),
-            regions: Table::new("region", salt),
-            address_handles: Table::new("address handle", salt),
-            cqs: Table::new("completion queue", salt),
-            qps: Table::new("QP", salt),
+            tables: Tables::new(limits(node.port_count()), salt),
+            last_tag: 0,
             numbers: BTreeMap::new(),
             last_qpn: FIRST_DATA_QPN + (salt >> 16),
             groups: BTreeSet::new(),
-            events: VecDeque::new(),
-            connection_events: VecDeque::new(),
             doomed: Vec::new(),
         }
     }
@@ -67,71 +75,67 @@ impl Resources {
         self.mad_ports.iter_mut().find(|port| port.number == number)
     }
 
-    fn qp(&mut self, qpn: Qpn) -> Option<&mut QpRecord> {
-        self.qps.get(*self.numbers.get(&qpn)?).ok()
+    pub(super) fn unused_qpn(&mut self) -> Qpn {
+        let numbers = (self.last_qpn + 1..Qpn::MULTICAST.get()).chain(FIRST_DATA_QPN..);
+        let qpn =
+            numbers.map(Qpn::new).find(|qpn| !self.numbers.contains_key(qpn)).unwrap_or_default();
+        self.last_qpn = qpn.get();
+        qpn
     }
 
-    fn memory(&mut self, key: u32, address: u64, len: usize) -> Option<&mut [u8]> {
-        if key == INBOX_KEY {
+    /// The transport's name for a new work request.
+    pub(super) fn next_tag(&mut self) -> u64 {
+        self.last_tag += 1;
+        self.last_tag
+    }
+
+    pub(super) fn memory(&mut self, key: u32, address: u64, len: usize) -> Option<&mut [u8]> {
+        let (bytes, offset) = if key == INBOX_KEY {
             self.inbox.resize(Completions::BUFFER_LEN, 0);
-            return self.inbox.get_mut(address as usize..)?.get_mut(..len);
-        }
-        let region =
-            self.regions.at(RegionRecord::index_of(key)).filter(|region| region.key() == key)?;
-        region.range(usize::try_from(address.checked_sub(region.address())?).ok()?, len).ok()
+            (&mut self.inbox[..], address)
+        } else {
+            let region = self.tables.regions.get_mut(Memory::index_of(key) as usize)?.object()?;
+            let start = Some(region.id().remote()).filter(|start| start.key() == key)?;
+            (region.device.bytes(), address.checked_sub(start.address())?)
+        };
+        bytes.get_mut(usize::try_from(offset).ok()?..)?.get_mut(..len)
     }
 
-    pub(super) fn announce(&mut self, event: AsyncEvent) {
-        if !self.events.contains(&event) {
-            self.events.push_back(event);
-        }
-        if matches!(event, AsyncEvent::Established(_) | AsyncEvent::PathMigrated(_))
-            && !self.connection_events.contains(&event)
-        {
-            self.connection_events.push_back(event);
-        }
-    }
-
-    /// A queue's oldest event whose object has not been released.
-    pub(super) fn take_event(
-        &mut self,
-        queue: fn(&mut Self) -> &mut VecDeque<AsyncEvent>,
-    ) -> Option<AsyncEvent> {
-        use AsyncEvent as E;
-        loop {
-            let event = queue(self).pop_front()?;
-            let is_alive = match event {
-                E::Completion(cq) | E::CqFailed(cq) => self.cqs.get(cq.handle()).is_ok(),
-                E::Established(qp)
-                | E::PathMigrated(qp)
-                | E::MigrationFailed(qp)
-                | E::SendQueueDrained(qp)
-                | E::InvalidRequest(qp)
-                | E::AccessError(qp)
-                | E::QpFailed(qp) => self.qps.get(qp.handle()).is_ok(),
-                _ => true,
-            };
-            if is_alive {
-                return Some(event);
-            }
-        }
+    fn is_open_to(&mut self, pd: Option<Pd>, span: Span, need: Access) -> bool {
+        let Some(pd) = pd else { return span.key == INBOX_KEY };
+        let mut objects = self.tables.objects();
+        objects
+            .regions
+            .at(Memory::index_of(span.key))
+            .is_some_and(|region| region.permits(pd, need))
+            && self.memory(span.key, span.address, span.len as usize).is_some()
     }
 
     fn complete_data(&mut self, qpn: Qpn, done: Done) -> Option<()> {
-        let record = self.qp(qpn)?;
-        let (qp, cq) = (record.qp, record.cq(done.queue));
-        let queue = self.cqs.get(cq.handle()).ok()?;
+        let (qp, mut objects) = (*self.numbers.get(&qpn)?, self.tables.objects());
+        let config = *objects.qps.get(qp).ok()?.config();
+        let is_receive = done.queue == Queue::Receive;
+        if let Some(srq) = config.srq().filter(|_| is_receive) {
+            let queue = &mut objects.srqs.get(srq).ok()?.device;
+            queue.waiting -= 1;
+            if queue.waiting < queue.limit {
+                queue.limit = 0;
+                objects.raise(AsyncEvent::SrqLimitReached(srq));
+            }
+        }
+        let cq = if is_receive { config.receive_cq() } else { config.send_cq() };
+        let queue = &mut objects.cqs.get(cq).ok()?.device;
         if queue.has_overrun || queue.entries.len() == queue.capacity {
             if !std::mem::replace(&mut queue.has_overrun, true) {
-                self.announce(AsyncEvent::CqFailed(cq));
+                objects.raise(AsyncEvent::CqFailed(cq));
             }
-            self.announce(AsyncEvent::QpFailed(qp));
+            objects.raise(AsyncEvent::QpFailed(qp));
             self.doomed.push(qpn);
             return None;
         }
         queue.entries.push_back((qp, done));
         queue.armed.take_if(|notify| wakes(*notify, &done))?;
-        self.announce(AsyncEvent::Completion(cq));
+        objects.raise(AsyncEvent::Completion(cq));
         Some(())
     }
 }
@@ -142,12 +146,15 @@ pub(super) fn wakes(notify: Notify, done: &Done) -> bool {
 
 impl Host for Resources {
     fn permits(&mut self, qpn: Qpn, span: Span, need: Access) -> bool {
-        let Some(pd) = self.qp(qpn).map(|qp| qp.config.pd().handle()) else {
-            return span.key == INBOX_KEY;
-        };
-        let region = self.regions.at(RegionRecord::index_of(span.key));
-        region.is_some_and(|region| region.pd == pd && region.access.contains(need))
-            && self.memory(span.key, span.address, span.len as usize).is_some()
+        let mut objects = self.tables.objects();
+        let pd =
+            self.numbers.get(&qpn).and_then(|&qp| Some(objects.qps.get(qp).ok()?.config().pd()));
+        self.is_open_to(pd, span, need)
+    }
+
+    fn permits_receive(&mut self, qpn: Qpn, span: Span) -> bool {
+        let pd = self.numbers.get(&qpn).and_then(|&qp| self.tables.objects().receive_pd(qp).ok());
+        self.is_open_to(pd, span, Access::LOCAL_WRITE)
     }
 
     fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
@@ -174,19 +181,20 @@ impl Host for Resources {
     }
 
     fn raise(&mut self, qpn: Qpn, event: QpEvent) {
-        let Some(record) = self.qp(qpn) else { return };
-        let event = match event {
-            QpEvent::Established => AsyncEvent::Established(record.qp),
-            QpEvent::Migrated => AsyncEvent::PathMigrated(record.qp),
-            QpEvent::MigrationFailed => AsyncEvent::MigrationFailed(record.qp),
-            QpEvent::SendQueueDrained if !record.notify_when_drained => return,
-            QpEvent::SendQueueDrained => AsyncEvent::SendQueueDrained(record.qp),
-            QpEvent::InvalidRequest => AsyncEvent::InvalidRequest(record.qp),
-            QpEvent::AccessError => AsyncEvent::AccessError(record.qp),
-            // It has no shared receive queues.
-            QpEvent::LastReceive => return,
+        let (Some(&qp), mut objects) = (self.numbers.get(&qpn), self.tables.objects()) else {
+            return;
         };
-        self.announce(event);
+        let wants_drain = objects.qps.get(qp).is_ok_and(|qp| qp.device.notify_when_drained);
+        objects.raise(match event {
+            QpEvent::Established => AsyncEvent::Established(qp),
+            QpEvent::Migrated => AsyncEvent::PathMigrated(qp),
+            QpEvent::MigrationFailed => AsyncEvent::MigrationFailed(qp),
+            QpEvent::SendQueueDrained if !wants_drain => return,
+            QpEvent::SendQueueDrained => AsyncEvent::SendQueueDrained(qp),
+            QpEvent::InvalidRequest => AsyncEvent::InvalidRequest(qp),
+            QpEvent::AccessError => AsyncEvent::AccessError(qp),
+            QpEvent::LastReceive => AsyncEvent::LastReceive(qp),
+        });
     }
 
     fn members(&mut self, group: Gid) -> Vec<Qpn> {

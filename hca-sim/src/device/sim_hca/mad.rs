@@ -9,6 +9,7 @@ use mad_core::driver::{
 };
 use mad_core::qp::{QpAttributes, QpState};
 use mad_core::verbs::Verbs;
+use mad_core::verbs::provider::{check_receiving, check_sending};
 use mad_core::wire::{Capabilities, Qpn};
 
 use super::host::Resources;
@@ -163,7 +164,7 @@ impl Driver for SimHca {
     fn post_send(&mut self, qp: MadQp, sends: &[SendRequest<'_>]) -> Result<usize, DriverError> {
         let port = self.mad_port(qp.port())?;
         let record = &mut port.qps[qp.interface() as usize];
-        posting::require_sending(record.state)?;
+        check_sending(record.state)?;
         let taken = posting::room(port.depths.send(), record.sends, sends.len(), "the send queue")?;
         record.sends += taken;
         for send in &sends[..taken] {
@@ -187,7 +188,7 @@ impl Driver for SimHca {
     fn post_recv(&mut self, qp: MadQp, ids: &[WorkId]) -> Result<usize, DriverError> {
         let port = self.mad_port(qp.port())?;
         let record = &mut port.qps[qp.interface() as usize];
-        posting::require_receiving(record.state)?;
+        check_receiving(record.state)?;
         let taken =
             posting::room(port.depths.receive(), record.receives, ids.len(), "the receive queue")?;
         record.receives += taken;

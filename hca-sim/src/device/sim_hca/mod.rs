@@ -29,7 +29,7 @@ pub(crate) struct SimHca {
 
 impl SimHca {
     pub(crate) fn new(chip: Chip) -> Self {
-        let resources = Resources::new(chip.node.node_guid());
+        let resources = Resources::new(&chip.node);
         Self { chip, engine: Engine::default(), now: Instant::ZERO, resources }
     }
 
@@ -73,7 +73,7 @@ impl Device for SimHca {
 
     fn has_pending_events(&self) -> bool {
         self.chip.has_pending_events()
-            || !self.resources.connection_events.is_empty()
+            || self.resources.tables.state.has_connection_event()
             || self.resources.mad_ports.iter().any(MadPort::has_pending_events)
     }
 

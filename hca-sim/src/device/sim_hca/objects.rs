@@ -1,152 +1,136 @@
-//! The driver's records of what verbs has made.
+//! What the simulated HCA keeps for each object of verbs, in tables that grow.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use mad_core::Route;
-use mad_core::driver::{DriverError, Users, WorkId};
-use mad_core::qp::{Access, QpState};
-use mad_core::verbs::{Cq, Handle, Notify, Qp, QpConfig};
+use mad_core::driver::WorkId;
+use mad_core::verbs::provider::{HoldSlot, Holds, Kind, Objects, Provider, Slot, Slots, State};
+use mad_core::verbs::{
+    AddressHandle, Cq, DeviceLimits, Handle, Notify, Pd, Qp, Region, RemoteAddress, Srq,
+};
 
-use crate::device::transport::{Done, Queue};
+use crate::device::transport::{Done, Queue, Receive};
 
-/// Objects by handle. A place that is used again gets a new generation.
-pub(super) struct Table<T> {
-    kind: &'static str,
-    places: Vec<(u32, Option<T>)>,
-    free: Vec<u32>,
-    /// Differs between devices, so that one's handle means nothing to another.
-    first_generation: u32,
+pub(super) enum Memory {
+    Allocated(Vec<u8>),
+    Registered(&'static mut [u8]),
 }
 
-impl<T> Table<T> {
-    pub(super) fn new(kind: &'static str, first_generation: u32) -> Self {
-        Self { kind, places: Vec::new(), free: Vec::new(), first_generation }
-    }
-
-    pub(super) fn insert_with(&mut self, make: impl FnOnce(Handle) -> T) -> &mut T {
-        let index = self.free.pop().unwrap_or_else(|| {
-            self.places.push((self.first_generation, None));
-            self.places.len() as u32 - 1
-        });
-        let (generation, place) = &mut self.places[index as usize];
-        place.insert(make(Handle::new(index, *generation)))
-    }
-
-    pub(super) fn get(&mut self, handle: Handle) -> Result<&mut T, DriverError> {
-        match self.places.get_mut(handle.index() as usize) {
-            Some((generation, Some(object))) if *generation == handle.generation() => Ok(object),
-            _ => Err(DriverError::Stale(self.kind)),
+impl Memory {
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        match self {
+            Self::Allocated(bytes) => bytes,
+            Self::Registered(bytes) => bytes,
         }
     }
 
-    /// For the hardware, which knows no generations.
-    pub(super) fn at(&mut self, index: u32) -> Option<&mut T> {
-        self.places.get_mut(index as usize)?.1.as_mut()
-    }
-
-    /// Removes an object unless it has users.
-    pub(super) fn release(
-        &mut self,
-        handle: Handle,
-        users: impl FnOnce(&T) -> Users,
-    ) -> Result<T, DriverError> {
-        users(self.get(handle)?).require_none(self.kind)?;
-        let (generation, place) = &mut self.places[handle.index() as usize];
-        *generation = generation.wrapping_add(1);
-        self.free.push(handle.index());
-        place.take().ok_or(DriverError::Stale(self.kind))
-    }
-}
-
-pub(super) struct PdRecord {
-    pub(super) handle: Handle,
-    pub(super) qps: u32,
-    pub(super) regions: u32,
-    pub(super) address_handles: u32,
-}
-
-pub(super) struct RegionRecord {
-    pub(super) handle: Handle,
-    pub(super) pd: Handle,
-    pub(super) access: Access,
-    pub(super) bytes: Vec<u8>,
-    /// The posted work requests that name it.
-    pub(super) holders: u32,
-}
-
-impl RegionRecord {
-    /// The place in the table, and some of the generation so that a revoked key stays revoked.
-    pub(super) fn key(&self) -> u32 {
-        (self.handle.index() + 1) << 12 | self.handle.generation() & 0xfff
+    /// The key has the region's index, and some of its generation so that it stays revoked.
+    pub(super) fn start(handle: Handle) -> RemoteAddress {
+        let place = handle.index() + 1;
+        RemoteAddress::new(u64::from(place) << 32, place << 12 | handle.generation() & 0xfff)
     }
 
     pub(super) fn index_of(key: u32) -> u32 {
         (key >> 12).wrapping_sub(1)
     }
-
-    pub(super) fn address(&self) -> u64 {
-        u64::from(self.handle.index() + 1) << 32
-    }
-
-    pub(super) fn range(&mut self, offset: usize, len: usize) -> Result<&mut [u8], DriverError> {
-        let range = self.bytes.get_mut(offset..).and_then(|rest| rest.get_mut(..len));
-        range.ok_or(DriverError::Invalid("the bytes reach past the end of the region"))
-    }
 }
 
-pub(super) struct AhRecord {
-    pub(super) handle: Handle,
-    pub(super) pd: Handle,
-    pub(super) route: Route,
-    pub(super) holders: u32,
-}
-
-pub(super) struct CqRecord {
-    pub(super) cq: Cq,
+#[derive(Default)]
+pub(super) struct CompletionQueue {
     pub(super) capacity: usize,
     pub(super) entries: VecDeque<(Qp, Done)>,
     pub(super) armed: Option<Notify>,
     pub(super) has_overrun: bool,
-    pub(super) qps: u32,
 }
 
-pub(super) struct QpRecord {
-    pub(super) qp: Qp,
-    pub(super) config: QpConfig,
-    pub(super) state: QpState,
-    pub(super) sends: VecDeque<Posted>,
-    pub(super) receives: VecDeque<Posted>,
-    pub(super) next_tag: u64,
+/// A work request whose completion has not been polled.
+pub(super) struct Posted {
+    pub(super) tag: u64,
+    pub(super) id: WorkId,
+    pub(super) holds: Holds,
+}
+
+#[derive(Default)]
+pub(super) struct SharedQueue {
+    pub(super) depth: usize,
+    /// By tag.
+    pub(super) posted: BTreeMap<u64, (Posted, Receive)>,
+    /// Those of them that no message has filled.
+    pub(super) waiting: usize,
+    pub(super) limit: usize,
+}
+
+#[derive(Default)]
+pub(super) struct QueuePair {
+    sends: VecDeque<Posted>,
+    receives: VecDeque<Posted>,
     pub(super) notify_when_drained: bool,
 }
 
-impl QpRecord {
+impl QueuePair {
     pub(super) fn posted(&mut self, queue: Queue) -> &mut VecDeque<Posted> {
         match queue {
             Queue::Send => &mut self.sends,
             Queue::Receive => &mut self.receives,
         }
     }
+}
 
-    pub(super) fn cq(&self, queue: Queue) -> Cq {
-        match queue {
-            Queue::Send => self.config.send_cq(),
-            Queue::Receive => self.config.receive_cq(),
-        }
-    }
+pub(super) struct Tables {
+    pub(super) state: State,
+    pds: Vec<Slot<Pd, ()>>,
+    pub(super) regions: Vec<Slot<Region, Memory>>,
+    address_handles: Vec<Slot<AddressHandle, Route>>,
+    cqs: Vec<Slot<Cq, CompletionQueue>>,
+    srqs: Vec<Slot<Srq, SharedQueue>>,
+    qps: Vec<Slot<Qp, QueuePair>>,
+    holds: Vec<HoldSlot>,
+}
 
-    /// Its CQs, each once.
-    pub(super) fn cqs(&self) -> Vec<Cq> {
-        let mut cqs = vec![self.config.send_cq(), self.config.receive_cq()];
-        cqs.dedup();
-        cqs
+impl Provider for Tables {
+    type Region = Memory;
+    type AddressHandle = Route;
+    type Cq = CompletionQueue;
+    type Srq = SharedQueue;
+    type Qp = QueuePair;
+}
+
+fn make_room<K: Kind, T>(slots: &mut Vec<Slot<K, T>>) {
+    if !slots.last().is_some_and(Slot::is_unused) {
+        slots.push(Slot::EMPTY);
     }
 }
 
-/// A work request whose completion has not been polled, and what it holds.
-pub(super) struct Posted {
-    pub(super) tag: u64,
-    pub(super) id: WorkId,
-    pub(super) regions: Vec<Handle>,
-    pub(super) address_handle: Option<Handle>,
+impl Tables {
+    pub(super) fn new(limits: DeviceLimits, seed: u32) -> Self {
+        let (pds, regions, address_handles, cqs, srqs, qps, holds) = Default::default();
+        Self {
+            state: State::new(limits, seed),
+            pds,
+            regions,
+            address_handles,
+            cqs,
+            srqs,
+            qps,
+            holds,
+        }
+    }
+
+    pub(super) fn objects(&mut self) -> Objects<'_, Self> {
+        let Self { state, pds, regions, address_handles, cqs, srqs, qps, holds } = self;
+        Objects::new(state, Slots { pds, regions, address_handles, cqs, srqs, qps, holds })
+    }
+
+    /// [`objects`](Self::objects), with room for one more object or work request.
+    pub(super) fn with_room(&mut self) -> Objects<'_, Self> {
+        make_room(&mut self.pds);
+        make_room(&mut self.regions);
+        make_room(&mut self.address_handles);
+        make_room(&mut self.cqs);
+        make_room(&mut self.srqs);
+        make_room(&mut self.qps);
+        let holds = self.state.peak_holds() + self.state.limits().max_segments();
+        self.holds.resize(holds, HoldSlot::EMPTY);
+        self.objects()
+    }
 }

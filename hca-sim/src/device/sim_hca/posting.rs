@@ -1,22 +1,18 @@
-//! Checks a data QP's work requests, and accounts for what each holds.
+//! Hands the transport a data QP's work requests, and takes back their ends.
 
-use mad_core::driver::{DriverError, WorkId};
-use mad_core::qp::{QpState, QpType};
-use mad_core::verbs::{Handle, Operation, Payload, Qp, QpConfig, ReceiveWork, Segment, SendWork};
+use mad_core::driver::{CompletionStatus, DriverError};
+use mad_core::qp::QpType;
+use mad_core::verbs::provider::Objects;
+use mad_core::verbs::{
+    Operation, Payload, Qp, ReceiveWork, Segment, SendWork, Srq, WorkCompletion, WorkKind,
+};
 
 use super::SimHca;
-use super::objects::Posted;
-use super::transition::require;
-use crate::device::transport::{Action, Destination, Piece, Pieces, Queue, Receive, Send, Span};
-
-pub(super) fn require_sending(state: QpState) -> Result<(), DriverError> {
-    let has_been_ready = !matches!(state, QpState::Reset | QpState::Init | QpState::Rtr);
-    require(has_been_ready, "a QP takes sends only once it has reached RTS")
-}
-
-pub(super) fn require_receiving(state: QpState) -> Result<(), DriverError> {
-    require(state != QpState::Reset, "a QP takes receives only once it has left RESET")
-}
+use super::mad::VENDOR_CODE;
+use super::objects::{Memory, Posted, Tables};
+use crate::device::transport::{
+    Action, Destination, Done, Piece, Pieces, Queue, Receive, Send, Span,
+};
 
 /// How many of `offered` fit in a queue; an error if some are offered and none does.
 pub(super) fn room(
@@ -25,119 +21,60 @@ pub(super) fn room(
     offered: usize,
     queue: &'static str,
 ) -> Result<usize, DriverError> {
-    match depth - used {
+    match depth.max(1) - used {
         0 if offered > 0 => Err(DriverError::Exhausted(queue)),
         room => Ok(room.min(offered)),
     }
 }
 
-/// Posts until one is refused. The reason is given only if that is the first.
-pub(super) fn post_each<W>(
-    work: &[W],
-    mut post: impl FnMut(&W) -> Result<(), DriverError>,
-) -> Result<usize, DriverError> {
-    for (taken, request) in work.iter().enumerate() {
-        match post(request) {
-            Ok(()) => {}
-            Err(error) if taken == 0 => return Err(error),
-            Err(_) => return Ok(taken),
+fn spans(segments: &[Segment]) -> impl Iterator<Item = Span> {
+    segments.iter().map(|segment| {
+        let start = Memory::start(segment.region()).plus(segment.offset() as u64);
+        Span { key: start.key(), address: start.address(), len: segment.size() }
+    })
+}
+
+fn action_of(
+    objects: &mut Objects<'_, Tables>,
+    work: &SendWork<'_>,
+) -> Result<Action, DriverError> {
+    Ok(match (work.operation(), work.destination()) {
+        (Operation::Send, None) => Action::Send,
+        (Operation::Send, Some(to)) => {
+            let route = objects.address_handles.get(to.address_handle())?.device;
+            let (qpn, qkey) = (to.qpn(), to.qkey());
+            Action::Datagram(Destination { route, qpn, qkey, pkey_index: None, exit_port: None })
         }
-    }
-    Ok(work.len())
+        (Operation::Write(to), _) => Action::Write(to),
+        (Operation::Read(from), _) => Action::Read(from),
+        (Operation::CompareSwap { target, expected, new, .. }, _) => {
+            Action::CompareSwap { target, expected, new }
+        }
+        (Operation::FetchAdd { target, addend, .. }, _) => Action::FetchAdd { target, addend },
+        _ => return Err(DriverError::Unsupported("this operation")),
+    })
 }
 
 impl SimHca {
-    fn resolve(
-        &mut self,
-        config: &QpConfig,
-        segments: &[Segment],
-    ) -> Result<Vec<Span>, DriverError> {
-        require(
-            segments.len() <= config.max_segments(),
-            "there are more segments than the QP was made for",
-        )?;
-        let resolve = |segment: &Segment| {
-            let region = self.resources.regions.get(segment.region())?;
-            region.range(segment.offset(), segment.size() as usize)?;
-            Ok(Span {
-                key: region.key(),
-                address: region.address() + segment.offset() as u64,
-                len: segment.size(),
-            })
-        };
-        segments.iter().map(resolve).collect()
-    }
-
-    fn action_of(&mut self, config: &QpConfig, work: &SendWork<'_>) -> Result<Action, DriverError> {
-        let is_datagram = config.qp_type() == QpType::Ud;
-        require(
-            work.destination().is_some() == is_datagram,
-            "a UD send needs a destination, and no other has one",
-        )?;
-        let action = match (work.operation(), work.destination()) {
-            (Operation::Send, None) => Action::Send,
-            (Operation::Send, Some(to)) => {
-                let handle = self.resources.address_handles.get(to.address_handle().handle())?;
-                require(
-                    handle.pd == config.pd().handle(),
-                    "the address handle is of another protection domain",
-                )?;
-                let (qpn, qkey) = (to.qpn(), to.qkey());
-                Action::Datagram(Destination {
-                    route: handle.route,
-                    qpn,
-                    qkey,
-                    pkey_index: None,
-                    exit_port: None,
-                })
-            }
-            (_, Some(_)) => return Err(DriverError::Invalid("a UD QP can only send")),
-            (Operation::Write(to), _) => Action::Write(to),
-            _ if config.qp_type() != QpType::Rc => {
-                return Err(DriverError::Invalid("only an RC QP has reads and atomics"));
-            }
-            _ if work.immediate().is_some() => {
-                return Err(DriverError::Invalid("only a send or a write has immediate data"));
-            }
-            (Operation::Read(from), _) => Action::Read(from),
-            (Operation::CompareSwap { target, expected, new, .. }, _) => {
-                Action::CompareSwap { target, expected, new }
-            }
-            (Operation::FetchAdd { target, addend, .. }, _) => Action::FetchAdd { target, addend },
-            _ => return Err(DriverError::Unsupported("this operation")),
-        };
-        Ok(action)
-    }
-
     pub(super) fn post_one_send(&mut self, qp: Qp, work: &SendWork<'_>) -> Result<(), DriverError> {
-        let record = self.resources.qps.get(qp.handle())?;
-        let (config, qpn) = (record.config, record.qp.number());
-        require_sending(record.state)?;
-        room(config.send_depth(), record.sends.len(), 1, "the send queue")?;
-        let action = self.action_of(&config, work)?;
-        let (pieces, segments) = match work.payload() {
-            Payload::Segments(segments) => (
-                self.resolve(&config, segments)?.into_iter().map(Piece::Memory).collect(),
-                segments,
-            ),
-            Payload::Inline(bytes) => {
-                require(
-                    bytes.len() <= config.max_inline(),
-                    "the inline payload is longer than the QP was made for",
-                )?;
-                (Pieces::from([Piece::Inline(bytes.to_vec())]), &[][..])
-            }
+        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let object = objects.qps.get(qp)?;
+        let (qpn, depth) = (object.id().number(), object.config().send_depth());
+        room(depth, object.device.posted(Queue::Send).len(), 1, "the send queue")?;
+        let pieces = match work.payload() {
+            Payload::Segments(segments) => spans(segments).map(Piece::Memory).collect(),
+            Payload::Inline(bytes) => Pieces::from([Piece::Inline(bytes.to_vec())]),
             _ => return Err(DriverError::Unsupported("this kind of payload")),
         };
-        let address_handle = work.destination().map(|to| to.address_handle().handle());
-        let tag = self.hold(qp, Queue::Send, work.id(), segments, address_handle)?;
         let send = Send {
             immediate: work.immediate(),
             signaled: work.is_signaled(),
             solicited: work.is_solicited(),
             fenced: work.is_fenced(),
-            ..Send::new(tag, action, pieces)
+            ..Send::new(tag, action_of(&mut objects, work)?, pieces)
         };
+        let posted = Posted { tag, id: work.id(), holds: objects.hold_send(qp, work)? };
+        objects.qps.get(qp)?.device.posted(Queue::Send).push_back(posted);
         self.engine.post_send(qpn, send);
         Ok(())
     }
@@ -147,56 +84,95 @@ impl SimHca {
         qp: Qp,
         work: &ReceiveWork<'_>,
     ) -> Result<(), DriverError> {
-        let record = self.resources.qps.get(qp.handle())?;
-        let (config, qpn) = (record.config, record.qp.number());
-        require_receiving(record.state)?;
-        room(config.receive_depth(), record.receives.len(), 1, "the receive queue")?;
-        let spans = self.resolve(&config, work.segments())?.into();
-        let tag = self.hold(qp, Queue::Receive, work.id(), work.segments(), None)?;
-        self.engine.post_receive(qpn, Receive { tag, spans });
+        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let object = objects.qps.get(qp)?;
+        let (qpn, depth) = (object.id().number(), object.config().receive_depth());
+        room(depth, object.device.posted(Queue::Receive).len(), 1, "the receive queue")?;
+        let posted = Posted { tag, id: work.id(), holds: objects.hold_receive(qp, work)? };
+        objects.qps.get(qp)?.device.posted(Queue::Receive).push_back(posted);
+        self.engine.post_receive(qpn, Receive { tag, spans: spans(work.segments()).collect() });
         Ok(())
     }
 
-    /// Records a checked work request, and gives its tag.
-    fn hold(
+    pub(super) fn post_one_shared(
         &mut self,
-        qp: Qp,
-        queue: Queue,
-        id: WorkId,
-        segments: &[Segment],
-        address_handle: Option<Handle>,
-    ) -> Result<u64, DriverError> {
-        let mut regions: Vec<Handle> = segments.iter().map(|segment| segment.region()).collect();
-        regions.sort_unstable();
-        regions.dedup();
-        for &region in &regions {
-            self.resources.regions.get(region)?.holders += 1;
-        }
-        if let Some(handle) = address_handle {
-            self.resources.address_handles.get(handle)?.holders += 1;
-        }
-        let record = self.resources.qps.get(qp.handle())?;
-        let tag = record.next_tag;
-        record.next_tag += 1;
-        record.posted(queue).push_back(Posted { tag, id, regions, address_handle });
-        Ok(tag)
+        srq: Srq,
+        work: &ReceiveWork<'_>,
+    ) -> Result<(), DriverError> {
+        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let queue = &objects.srqs.get(srq)?.device;
+        room(queue.depth, queue.posted.len(), 1, "the shared receive queue")?;
+        let posted = Posted { tag, id: work.id(), holds: objects.hold_srq_receive(srq, work)? };
+        let receive = Receive { tag, spans: spans(work.segments()).collect() };
+        let queue = &mut objects.srqs.get(srq)?.device;
+        queue.posted.insert(tag, (posted, receive.clone()));
+        queue.waiting += 1;
+        self.engine.post_shared(srq.handle().index(), receive);
+        Ok(())
     }
 
-    /// Lets go of a queue's work requests up to and including `tag`, and gives the last one's id.
-    pub(super) fn retire(&mut self, qp: Qp, queue: Queue, tag: u64) -> Result<WorkId, DriverError> {
-        let posted = self.resources.qps.get(qp.handle())?.posted(queue);
-        let mut id = WorkId::default();
-        while posted.front().is_some_and(|oldest| oldest.tag <= tag)
-            && let Some(done) = posted.pop_front()
-        {
-            for region in done.regions {
-                self.resources.regions.get(region)?.holders -= 1;
+    /// Forgets a QP's posted work and unpolled completions. A shared queue gets its receives back.
+    pub(super) fn discard_work(&mut self, qp: Qp) -> Result<(), DriverError> {
+        let objects = &mut self.resources.tables.objects();
+        retire(objects, qp, Queue::Send, u64::MAX)?;
+        retire(objects, qp, Queue::Receive, u64::MAX)?;
+        let config = *objects.qps.get(qp)?.config();
+        for cq in [config.send_cq(), config.receive_cq()] {
+            let entries = &mut objects.cqs.get(cq)?.device.entries;
+            let (own, others) = entries.drain(..).partition(|(of, _)| of.handle() == qp.handle());
+            *entries = others;
+            let Some(srq) = config.srq() else { continue };
+            let queue = &mut objects.srqs.get(srq)?.device;
+            for (_, done) in own.iter().filter(|(_, done)| done.queue == Queue::Receive) {
+                queue.waiting += 1;
+                self.engine.post_shared(srq.handle().index(), queue.posted[&done.tag].1.clone());
             }
-            if let Some(handle) = done.address_handle {
-                self.resources.address_handles.get(handle)?.holders -= 1;
-            }
-            id = done.id;
         }
-        Ok(id)
+        Ok(())
     }
+}
+
+/// Lets go of a queue's work requests up to and including `tag`, and gives the last one's id.
+fn retire(
+    objects: &mut Objects<'_, Tables>,
+    qp: Qp,
+    queue: Queue,
+    tag: u64,
+) -> Result<mad_core::driver::WorkId, DriverError> {
+    let mut id = Default::default();
+    while let posted = objects.qps.get(qp)?.device.posted(queue)
+        && posted.front().is_some_and(|oldest| oldest.tag <= tag)
+        && let Some(done) = posted.pop_front()
+    {
+        objects.release(done.holds);
+        id = done.id;
+    }
+    Ok(id)
+}
+
+/// Ends the work request of a completion that is being polled.
+pub(super) fn report(
+    objects: &mut Objects<'_, Tables>,
+    qp: Qp,
+    done: &Done,
+) -> Result<WorkCompletion, DriverError> {
+    let id = match objects.qps.get(qp)?.config().srq().filter(|_| done.queue == Queue::Receive) {
+        Some(srq) => {
+            let posted = objects.srqs.get(srq)?.device.posted.remove(&done.tag);
+            let (posted, _) = posted.expect("each receive completes once");
+            objects.release(posted.holds);
+            posted.id
+        }
+        None => retire(objects, qp, done.queue, done.tag)?,
+    };
+    if done.status != CompletionStatus::SUCCESS {
+        let vendor_code = if done.status == CompletionStatus::FLUSHED { 0 } else { VENDOR_CODE };
+        return Ok(WorkCompletion::failed(id, qp.number(), done.status, vendor_code));
+    }
+    let completion = WorkCompletion::succeeded(id, qp.number(), done.kind);
+    if matches!(done.kind, WorkKind::Send | WorkKind::Write) {
+        return Ok(completion);
+    }
+    let source = done.source.filter(|_| qp.qp_type() == QpType::Ud).map(|(info, _)| info);
+    Ok(completion.with_length(done.length).with_immediate(done.immediate).with_source(source))
 }

@@ -3,57 +3,31 @@
 use mad_core::Route;
 use mad_core::driver::DriverError;
 use mad_core::qp::{QpState, Transition};
-use mad_core::verbs::QpStatus;
+use mad_core::verbs::provider::require;
 use mad_core::wire::Qpn;
 
 use super::SimHca;
-use crate::device::chip::PKEY_TABLE_LEN;
+use crate::device::chip::{Chip, PKEY_TABLE_LEN};
 
-pub(super) const MAX_READ_DEPTH: u8 = 16;
-
-pub(super) fn require(holds: bool, otherwise: &'static str) -> Result<(), DriverError> {
-    holds.then_some(()).ok_or(DriverError::Invalid(otherwise))
+pub(super) fn check_route(chip: &Chip, port: u8, route: &Route) -> Result<(), DriverError> {
+    let is_own = route.global().is_none_or(|global| chip.gid_index(port, global.local()).is_some());
+    require(is_own, "the route's local GID is not one of the port's")
 }
 
 impl SimHca {
-    pub(super) fn check_path(&self, port: u8, route: Option<Route>) -> Result<(), DriverError> {
-        if !self.chip.end_ports().contains(&port) {
-            return Err(DriverError::NoSuchPort(port));
-        }
-        let global = route.and_then(|route| route.global());
-        let is_own =
-            global.is_none_or(|global| self.chip.gid_index(port, global.local()).is_some());
-        require(is_own, "the route's local GID is not one of the port's")
-    }
-
-    fn check_values(&self, status: &QpStatus, change: &Transition<'_>) -> Result<(), DriverError> {
-        if change.port().is_some() || change.route().is_some() {
-            self.check_path(change.port().unwrap_or(status.port()), change.route())?;
-        }
-        if let Some(path) = change.alternate_path() {
-            self.check_path(path.port(), Some(path.route()))?;
-        }
-        let pkey_index =
-            change.pkey_index().max(change.alternate_path().map(|path| path.pkey_index()));
-        require(pkey_index < Some(PKEY_TABLE_LEN), "the P_Key index is past the table")?;
-        require(
-            change.path_mtu().is_none_or(|mtu| mtu.bytes().is_some()),
-            "the path MTU is not 256 to 4096",
-        )?;
-        let depth = change.initiator_depth().max(change.responder_resources());
-        require(
-            depth <= Some(MAX_READ_DEPTH),
-            "the device allows at most 16 open reads and atomics",
-        )
-    }
-
     pub(super) fn carry_out(
         &mut self,
         qpn: Qpn,
         change: &Transition<'_>,
     ) -> Result<(), DriverError> {
         let mut status = self.engine.status(qpn).ok_or(DriverError::Stale("QP"))?;
-        self.check_values(&status, change)?;
+        require(change.pkey_index() < Some(PKEY_TABLE_LEN), "the P_Key index is past the table")?;
+        if let Some(route) = change.route() {
+            check_route(&self.chip, change.port().unwrap_or(status.port()), &route)?;
+        }
+        if let Some(path) = change.alternate_path() {
+            check_route(&self.chip, path.port(), &path.route())?;
+        }
         if !matches!(change.to(), QpState::Reset | QpState::Error) {
             match status.state() {
                 _ if status.is_draining() => Err("the send queue has not drained yet"),

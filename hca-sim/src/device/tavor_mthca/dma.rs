@@ -44,27 +44,42 @@ impl DmaMemory {
         // SAFETY: the allocation has `size` bytes.
         unsafe { pointer.write_bytes(POISON, size) };
 
+        Some(self.insert(pointer, size))
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are valid until they are unmapped.
+    pub(super) unsafe fn map(&mut self, bytes: NonNull<[u8]>) -> Option<u64> {
+        u32::try_from(bytes.len() + PAGE_LEN).ok()?;
+        Some(self.insert(bytes.cast(), bytes.len()).bus_address())
+    }
+
+    fn insert(&mut self, pointer: NonNull<u8>, size: usize) -> DmaBlock {
         let reused = (self.vacant.len() > QUARANTINE).then(|| self.vacant.pop_front()).flatten();
         let place = reused.unwrap_or_else(|| {
             self.places.push(None);
             self.places.len() - 1
         });
-        Some(*self.places[place].insert(DmaBlock::new(
-            pointer,
-            (place as u64 + 1) << PLACE_SHIFT,
-            size,
-        )))
+        let address = (place as u64 + 1) << PLACE_SHIFT | (pointer.addr().get() % PAGE_LEN) as u64;
+        *self.places[place].insert(DmaBlock::new(pointer, address, size))
     }
 
-    /// Nobody may use the block again.
-    pub(super) fn free(&mut self, block: DmaBlock) {
+    pub(super) fn unmap(&mut self, block: DmaBlock) {
         let place = place_of(block.bus_address());
-        let allocated =
+        let known =
             self.places.get_mut(place).and_then(|known| known.take_if(|known| *known == block));
-        let layout = allocated.and_then(|block| layout_of(block.size()));
-        let layout = layout.expect("the driver frees only what it was given, and only once");
+        known.expect("the driver gives back only what it was given, and only once");
         self.vacant.push_back(place);
-        // SAFETY: the table had this very block, so `allocate` made it with this layout.
+    }
+
+    /// # Safety
+    ///
+    /// It came from [`allocate`](Self::allocate), and nobody uses it again.
+    pub(super) unsafe fn free(&mut self, block: DmaBlock) {
+        self.unmap(block);
+        let layout = layout_of(block.size()).expect("it was allocated with this size");
+        // SAFETY: `allocate` made it with this layout.
         unsafe { alloc::dealloc(block.pointer().as_ptr(), layout) };
     }
 
@@ -76,7 +91,7 @@ impl DmaMemory {
     /// Where the CPU has these bytes, if one block holds them all.
     fn locate(&self, address: u64, len: usize) -> Option<*mut u8> {
         let block = (*self.places.get(place_of(address))?)?;
-        let offset = (address - block.bus_address()) as usize;
+        let offset = address.checked_sub(block.bus_address())? as usize;
         (offset.checked_add(len)? <= block.size())
             .then(|| block.pointer().as_ptr().wrapping_add(offset))
     }

@@ -6,6 +6,7 @@ mod dma;
 #[cfg(test)]
 mod tests;
 
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use hca_mthca::{Bar, DmaBlock, Function, Interrupts, Mthca, Platform, Profile, StartError};
@@ -20,6 +21,7 @@ use crate::device::tavor_model::{Breach, Card, CardCounts, CardFault, Ddr};
 /// Every host of a large fabric has one, so it is smaller than a real host's (policy).
 const PROFILE: Profile = Profile::new(QueueDepths::new(64, 256))
     .with_pds(16)
+    .with_srqs(16)
     .with_qps(64)
     .with_cqs(64)
     .with_address_handles(64)
@@ -117,7 +119,17 @@ unsafe impl Platform for Machine {
     }
 
     unsafe fn free_dma(&mut self, block: DmaBlock) {
-        self.memory.free(block);
+        // SAFETY: the caller promises the same.
+        unsafe { self.memory.free(block) };
+    }
+
+    unsafe fn map_dma(&mut self, bytes: NonNull<[u8]>) -> Option<u64> {
+        // SAFETY: the caller promises the same.
+        unsafe { self.memory.map(bytes) }
+    }
+
+    unsafe fn unmap_dma(&mut self, block: DmaBlock) {
+        self.memory.unmap(block);
     }
 
     fn read_barrier(&mut self) {}

@@ -20,6 +20,7 @@ pub(crate) const SMALLEST: Build = Build { target: "thumbv7em-none-eabihf", opt_
 #[derive(Clone, Copy)]
 pub(crate) enum Contents<'a> {
     Dispatcher,
+    MadNode,
     WithRmpp,
     WithConnections,
     Everything,
@@ -52,6 +53,7 @@ impl Build {
         cargo.env("CARGO_PROFILE_IMAGE_OPT_LEVEL", self.opt_level);
         match contents {
             Contents::Dispatcher => &mut cargo,
+            Contents::MadNode => cargo.arg("--features=mad-node"),
             Contents::WithRmpp => cargo.arg("--features=rmpp"),
             Contents::WithConnections => cargo.arg("--features=connections"),
             Contents::Everything => cargo.arg("--features=everything"),

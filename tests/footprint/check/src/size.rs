@@ -11,25 +11,6 @@ use crate::image::{Contents, SMALLEST};
 const KIB: u64 = 1024;
 const FRAMES_SHOWN: usize = 5;
 
-struct Figure {
-    what: &'static str,
-    bytes: u64,
-    target: Option<u64>,
-    /// A larger figure fails. It is the target, once that has been met.
-    limit: Option<u64>,
-}
-
-impl Figure {
-    fn new(what: &'static str, bytes: u64, target: Option<u64>) -> Self {
-        Self { what, bytes, target, limit: target }
-    }
-
-    /// For a target that is missed, so that the figure at least does not grow unseen.
-    fn held_to(self, limit: u64) -> Self {
-        Self { limit: Some(limit), ..self }
-    }
-}
-
 pub(crate) fn report() -> Result<()> {
     // What is inlined, and so each frame, differs from one image to the next.
     let mut frames = BTreeMap::new();
@@ -37,11 +18,15 @@ pub(crate) fn report() -> Result<()> {
         let bytes = SMALLEST.link(contents)?;
         let image = object::File::parse(&bytes[..])?;
         add_frames(&image, &mut frames)?;
+        if matches!(contents, Contents::MadNode) {
+            require_no_data_path(&image)?;
+        }
         let small_port = image.symbol_by_name("SMALL_PORT").context("no SMALL_PORT")?.size();
         anyhow::Ok((code_len(&image), small_port))
     };
     let api = api::list()?;
     let (dispatcher, small_port) = measure(Contents::Dispatcher)?;
+    let (mad_node, _) = measure(Contents::MadNode)?;
     let (with_rmpp, _) = measure(Contents::WithRmpp)?;
     let (with_connections, _) = measure(Contents::WithConnections)?;
     let (everything, _) = measure(Contents::Everything)?;
@@ -50,27 +35,34 @@ pub(crate) fn report() -> Result<()> {
     let mut frames: Vec<_> = frames.into_iter().map(|(name, bytes)| (bytes, name)).collect();
     frames.sort_by(|a, b| b.cmp(a));
     let figures = [
-        Figure::new("Code: dispatcher, SMA and PMA", dispatcher, Some(24 * KIB)).held_to(32 * KIB),
-        Figure::new("Code: and RMPP", with_rmpp, None),
-        Figure::new("Code: and the SA client, CM and Stack", with_connections, None),
-        Figure::new("Code: and the driver", everything, Some(96 * KIB)).held_to(132 * KIB),
-        Figure::new("Memory: a small port with SMA and PMA", small_port, Some(8 * KIB)),
-        Figure::new("Stack: the largest frame", frames.first().context("no frames")?.0, Some(KIB)),
+        ("Code: dispatcher, SMA and PMA", dispatcher, 24 * KIB),
+        ("Code: and RMPP", with_rmpp, 40 * KIB),
+        ("Code: and the SA client, CM and Stack", with_connections, 84 * KIB),
+        ("Code: and hca-mthca with its verbs", everything, 152 * KIB),
+        ("Code: a MAD-only node with hca-mthca", mad_node, 56 * KIB),
+        ("Memory: a small port with SMA and PMA", small_port, 8 * KIB),
+        ("Stack: the largest frame", frames.first().context("no frames")?.0, KIB),
     ];
 
-    println!("{SMALLEST}\n\n{:<40}{:>8}{:>8}", "", "bytes", "target");
-    for &Figure { what, bytes, target, .. } in &figures {
-        let verdict = if target.is_some_and(|target| bytes > target) { "  missed" } else { "" };
-        let target = target.map(|target| target.to_string()).unwrap_or_default();
-        println!("{what:<40}{bytes:>8}{target:>8}{verdict}");
+    println!("{SMALLEST}\n\n{:<40}{:>8}{:>8}", "", "bytes", "limit");
+    for (what, bytes, limit) in figures {
+        println!("{what:<40}{bytes:>8}{limit:>8}");
     }
     println!("\nThe largest frames");
     for (bytes, function) in frames.iter().take(FRAMES_SHOWN) {
         println!("{bytes:>6}  {function}");
     }
-    for Figure { what, bytes, limit, .. } in figures {
-        let limit = limit.unwrap_or(u64::MAX);
-        ensure!(bytes <= limit, "\"{what}\" has grown to {bytes} bytes, and may be {limit}");
+    for (what, bytes, limit) in figures {
+        ensure!(bytes <= limit, "\"{what}\" is {bytes} bytes, and its limit is {limit}");
+    }
+    Ok(())
+}
+
+fn require_no_data_path(image: &object::File<'_>) -> Result<()> {
+    for symbol in image.symbols() {
+        let name = format!("{:#}", rustc_demangle::demangle(symbol.name()?));
+        let parts = ["hca_mthca::data", "hca_mthca::verbs", "provider::objects", "provider::table"];
+        ensure!(!parts.iter().any(|part| name.contains(part)), "the MAD-only node links {name}");
     }
     Ok(())
 }

@@ -10,12 +10,16 @@ use mad_core::driver::Driver;
 
 use crate::dispatcher::Bytes;
 
-type Mthca = hca_mthca::Mthca<Opaque, Bytes>;
-type StartError = hca_mthca::StartError<Opaque, Bytes>;
+pub(crate) type Mthca = hca_mthca::Mthca<Opaque, Bytes>;
+pub(crate) type StartError = hca_mthca::StartError<Opaque, Bytes>;
 
 pub(crate) fn reach() {
+    reach![Mthca::start, Mthca::register_region];
+    reach_running_card();
+}
+
+pub(crate) fn reach_running_card() {
     reach![
-        Mthca::start,
         Mthca::restart,
         Mthca::shutdown,
         Mthca::handle_interrupt,
@@ -24,7 +28,6 @@ pub(crate) fn reach() {
         Mthca::interrupt_status,
         Mthca::ecc_errors,
         Mthca::ignored_events,
-        Mthca::register_region,
         Mthca::node_guid,
         Mthca::firmware_version,
         Mthca::is_ddr_hidden,
@@ -36,12 +39,12 @@ pub(crate) fn reach() {
     ];
 }
 
-/// The table of methods holds all of `Driver` and the drop, and leads to that of `Verbs`.
+/// The table of methods holds all of `Driver` and the drop. `start` leads to that of `Verbs`.
 fn as_driver(card: &mut Mthca) -> &mut dyn Driver {
     card
 }
 
-struct Opaque;
+pub(crate) struct Opaque;
 
 fn answer<T>(question: impl Sized, any: T) -> T {
     black_box(question);
@@ -76,6 +79,10 @@ unsafe impl Platform for Opaque {
 
     unsafe fn free_dma(&mut self, block: DmaBlock) {
         black_box(block);
+    }
+
+    unsafe fn map_dma(&mut self, bytes: core::ptr::NonNull<[u8]>) -> Option<u64> {
+        answer(bytes, None)
     }
 
     fn read_barrier(&mut self) {

@@ -16,10 +16,15 @@ mod bare;
 mod connections;
 mod dispatcher;
 mod driver;
+mod mad_node;
+mod provider;
 mod sharing;
 mod small_parts;
 
 fn main() {
+    if cfg!(feature = "mad-node") {
+        return mad_node::reach();
+    }
     dispatcher::reach();
     if cfg!(feature = "rmpp") {
         dispatcher::reach_rmpp();
@@ -33,6 +38,7 @@ fn main() {
     }
     if cfg!(feature = "whole-api") {
         small_parts::reach();
+        provider::reach();
     }
     #[cfg(all(feature = "whole-api", target_os = "none"))]
     include!(env!("WHOLE_API"));
