@@ -8,8 +8,8 @@ use mad_core::driver::Driver;
 use mad_core::sa::{Query, SaEventKind};
 use mad_core::wire::{Gid, Guid, PortState};
 
-use crate::node::NodeStack;
-use crate::say;
+use crate::board::say;
+use crate::config::NodeStack;
 
 const PAUSE: Duration = Duration::from_millis(500);
 

@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `node.rs`, `caller.rs` | InfiniBand, for any board: the stack, its memory and its services |
+//! | `config.rs`, `node.rs`, `caller.rs` | InfiniBand, for any board: the stack, its memory and its services |
 //! | `platform.rs` | The board, as the driver wants it |
 //! | `board/` | QEMU's `microvm`, with nothing of InfiniBand |
 
@@ -11,29 +11,25 @@
 
 mod board;
 mod caller;
+mod config;
 mod node;
 mod platform;
 
-use core::fmt::{Display, Write};
 use core::time::Duration;
 
 use mad_core::Instant;
 use mad_core::wire::Guid;
 
-use crate::board::{Board, Serial};
+use crate::board::{Board, Serial, say};
 use crate::caller::Caller;
-use crate::node::{DMA_PAGES, MEMORY_LEN, Node};
+use crate::node::Node;
 use crate::platform::BoardPlatform;
 
 /// The pause between polls that find nothing. Without it, the answers come sooner.
 const NAP: Duration = Duration::from_millis(1);
 
-/// Writes a line on the serial port.
-fn say(line: impl Display) {
-    let _ = writeln!(Serial, "{line}");
-}
-
-fn main(board: Board) {
+#[unsafe(no_mangle)]
+fn board_main(board: Board) {
     if run(board).is_none() {
         say("giving up");
     }

@@ -1,60 +1,24 @@
-//! The card, the stack on its ports, and the services. All their memory is sized here.
+//! The card, the stack on its ports, and the services.
 
 use core::fmt;
 use core::time::Duration;
 
-use embed_services::{EchoServer, Ping, write_port_counters};
-use hca_mthca::{Mthca, PAGE_LEN, Platform, Profile};
+use embed_services::{Ping, write_port_counters};
+use hca_mthca::{Mthca, Platform};
 use mad_core::cm::{Cm, CmSlot};
-use mad_core::driver::QueueDepths;
 use mad_core::sa::{SaClient, SaSlot};
 use mad_core::verbs::Verbs;
 use mad_core::wire::PortState;
-use mad_core::{Error, Instant, Limits, PortConfig, Stack, StackPort};
+use mad_core::{Error, Instant, PortConfig, Stack, StackPort};
 
+use crate::board::say;
 use crate::caller::Caller;
-use crate::say;
+use crate::config::{Arena, CM_SLOTS, DEPTHS, LIMITS, NodeStack, PORTS, PROFILE, Ports, SA_SLOTS};
 
-const PORTS: usize = 2;
-const DEPTHS: QueueDepths = QueueDepths::new(8, 16);
-const LIMITS: Limits = Limits::SMALL.with_sends(8).with_receives(16);
-/// Room for one connection, whose endpoint is like one of a server's.
-const PROFILE: Profile = Profile::new(DEPTHS)
-    .with_pds(1)
-    .with_regions(1)
-    .with_region_pages(EchoServer::REGION_LEN.div_ceil(PAGE_LEN) as u32)
-    .with_cqs(1)
-    .with_qps(1)
-    .with_work_requests(EchoServer::WORK_REQUESTS as u32)
-    .with_queue_pages(2);
-const SA_SLOTS: usize = 1;
-const CM_SLOTS: usize = 2;
-
-/// The bytes of the driver's tables and the ports'.
-pub const MEMORY_LEN: usize = PROFILE.arena_len() + PORTS * LIMITS.arena_len();
-pub const DMA_PAGES: usize = 32;
 /// The most of each kind of work in one poll.
 const BUDGET: usize = 16;
 /// How often the card's health is checked. A card that is polled gives no other sign of an error.
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
-
-type Arena = &'static mut [u8];
-pub type NodeStack = Stack<Arena, Ports, [SaSlot; SA_SLOTS], [CmSlot; CM_SLOTS]>;
-
-/// As many as the card has.
-pub struct Ports([StackPort<Arena>; PORTS], usize);
-
-impl AsRef<[StackPort<Arena>]> for Ports {
-    fn as_ref(&self) -> &[StackPort<Arena>] {
-        &self.0[..self.1]
-    }
-}
-
-impl AsMut<[StackPort<Arena>]> for Ports {
-    fn as_mut(&mut self) -> &mut [StackPort<Arena>] {
-        &mut self.0[..self.1]
-    }
-}
 
 pub struct Node<P: Platform> {
     card: Mthca<P, Arena>,
@@ -66,7 +30,7 @@ pub struct Node<P: Platform> {
 }
 
 impl<P: Platform> Node<P> {
-    /// `memory` has [`MEMORY_LEN`] bytes.
+    /// `memory` has [`MEMORY_LEN`](crate::config::MEMORY_LEN) bytes.
     pub fn start(
         platform: P,
         memory: Arena,

@@ -1,5 +1,6 @@
 //! The Tavor driver's view of the board.
 
+use core::ptr::NonNull;
 use core::time::Duration;
 
 use hca_mthca::{Bar, DmaBlock, Function, Platform};
@@ -66,6 +67,10 @@ unsafe impl Platform for BoardPlatform {
     unsafe fn free_dma(&mut self, block: DmaBlock) {
         // SAFETY: the caller promises that it came from `alloc_dma`, and is no longer used.
         unsafe { self.dma.give_back(block.pointer(), block.size()) };
+    }
+
+    unsafe fn map_dma(&mut self, bytes: NonNull<[u8]>) -> Option<u64> {
+        Some(bytes.cast::<u8>().as_ptr().expose_provenance() as u64)
     }
 
     fn read_barrier(&mut self) {

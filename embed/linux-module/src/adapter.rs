@@ -19,7 +19,7 @@ pub(crate) struct Adapter {
     /// A mutex, because firmware commands sleep. It is empty before the probe ends and after the
     /// removal begins.
     #[pin]
-    node: Mutex<Option<Node>>,
+    node: Mutex<Option<Node<Worker<Adapter>>>>,
     was_interrupted: AtomicBool,
 }
 

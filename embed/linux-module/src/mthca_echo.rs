@@ -17,14 +17,12 @@ mod table;
 
 use core::ptr::NonNull;
 
+use kernel::bindings;
 use kernel::ffi::c_void;
 use kernel::prelude::*;
-use kernel::{bindings, c_str};
 
 use crate::adapter::Binding;
 use crate::os::pci;
-
-const NAME: &CStr = c_str!("mthca_echo");
 
 module! {
     type: MthcaEcho,

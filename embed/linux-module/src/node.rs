@@ -14,11 +14,12 @@ use mad_core::cm::{Cm, CmSlot};
 use mad_core::driver::{Driver, DriverError, QueueDepths};
 use mad_core::sa::{SaClient, SaSlot};
 use mad_core::verbs::Verbs;
-use mad_core::{Errno, Instant, Limits, PortConfig, Stack, StackPort};
+use mad_core::{Instant, Limits, PortConfig, Stack, StackPort};
 
+use crate::os::irq::Handler;
 use crate::os::{self, pci};
 use crate::platform::LinuxPlatform;
-use crate::services::Services;
+use crate::services::{fail, NodeStack, Services};
 use crate::table::Table;
 
 const DEPTHS: QueueDepths = QueueDepths::new(32, 64);
@@ -43,16 +44,14 @@ const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// The pause between polls without an interrupt. The work queue rounds it up to a tick.
 const POLL_PERIOD: Duration = Duration::from_millis(1);
 
-type Card = Mthca<LinuxPlatform, Table<u8>>;
-pub(crate) type NodeStack =
-    Stack<Table<u8>, Table<StackPort<Table<u8>>>, Table<SaSlot>, Table<CmSlot>>;
+type Card<H> = Mthca<LinuxPlatform<H>, Table<u8>>;
 
 /// The large parts are boxed one by one, so that no frame holds them all.
-pub(crate) struct Node {
+pub(crate) struct Node<H: Handler> {
     /// They run while the stack is open.
     services: Option<KBox<Services>>,
     stack: KBox<NodeStack>,
-    card: KBox<Card>,
+    card: KBox<Card<H>>,
     device: Arc<pci::Device>,
     next_check: Instant,
     restarts: u64,
@@ -64,14 +63,11 @@ fn now() -> Instant {
     Instant::from_nanos(Ktime::ktime_get().to_ns() as u64)
 }
 
-/// Logs the cause, which an error number cannot carry.
-pub(crate) fn fail(device: &pci::Device, cause: impl fmt::Display, errno: Errno) -> Error {
-    device.error(format_args!("{cause}"));
-    Error::from_errno(-errno.get())
-}
-
 #[inline(never)]
-fn start_card(device: &pci::Device, platform: LinuxPlatform) -> Result<KBox<Card>> {
+fn start_card<H: Handler>(
+    device: &pci::Device,
+    platform: LinuxPlatform<H>,
+) -> Result<KBox<Card<H>>> {
     let tables = Table::zeros(PROFILE.arena_len())?;
     // SAFETY: A `Table` is a vector that is never resized, so it keeps its bytes.
     let started = unsafe { Mthca::start(platform, PROFILE, tables) };
@@ -95,9 +91,9 @@ fn make_stack(port_count: u8) -> Result<KBox<NodeStack>> {
     Ok(KBox::new(stack, GFP_KERNEL)?)
 }
 
-impl Node {
+impl<H: Handler> Node<H> {
     /// Resets the card, which takes a second, and opens its ports.
-    pub(crate) fn start(device: Arc<pci::Device>, platform: LinuxPlatform) -> Result<Self> {
+    pub(crate) fn start(device: Arc<pci::Device>, platform: LinuxPlatform<H>) -> Result<Self> {
         let card = start_card(&device, platform)?;
         let stack = make_stack(card.limits().port_count())?;
         let mut node = Self {
@@ -205,7 +201,7 @@ impl Node {
     }
 }
 
-impl Drop for Node {
+impl<H: Handler> Drop for Node<H> {
     /// The card's own drop follows. It stops DMA and frees the interrupt, and only then the memory.
     fn drop(&mut self) {
         self.close();

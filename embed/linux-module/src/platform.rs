@@ -6,25 +6,23 @@ use hca_mthca::{Bar, DmaBlock, Function, Interrupts, Platform};
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
-use crate::adapter::Adapter;
-use crate::os::irq::Msix;
-use crate::os::work::Worker;
+use crate::os::irq::{Handler, Msix};
 use crate::os::{self, pci};
 
 const REGISTERS_LEN: usize = 1 << 20;
 const DOORBELLS_LEN: usize = 128 << 10;
 
-pub(crate) struct LinuxPlatform {
-    interrupt: Option<Msix<Worker<Adapter>>>,
-    handler: Arc<Worker<Adapter>>,
+pub(crate) struct LinuxPlatform<H: Handler> {
+    interrupt: Option<Msix<H>>,
+    handler: Arc<H>,
     registers: pci::Window,
     doorbells: pci::Window,
     device: Arc<pci::Device>,
 }
 
-impl LinuxPlatform {
+impl<H: Handler> LinuxPlatform<H> {
     /// Reserves the card's windows, so a card cannot have two platforms.
-    pub(crate) fn new(device: Arc<pci::Device>, handler: Arc<Worker<Adapter>>) -> Result<Self> {
+    pub(crate) fn new(device: Arc<pci::Device>, handler: Arc<H>) -> Result<Self> {
         let registers = pci::Window::map(device.clone(), 0, REGISTERS_LEN)?;
         let doorbells = pci::Window::map(device.clone(), 2, DOORBELLS_LEN)?;
         Ok(Self { interrupt: None, handler, registers, doorbells, device })
@@ -52,7 +50,7 @@ impl LinuxPlatform {
 // - Coherent memory is aligned to the CPU's page, which is at least 4 KiB, is mapped for every
 //   thread, and is freed only by `free_dma`.
 // - The barriers are `rmb` and `wmb`.
-unsafe impl Platform for LinuxPlatform {
+unsafe impl<H: Handler> Platform for LinuxPlatform<H> {
     fn read32(&mut self, bar: Bar, offset: u32) -> u32 {
         self.window(bar).read32(offset).swap_bytes()
     }

@@ -4,13 +4,23 @@ use core::fmt;
 
 use embed_services::{describe_path, EchoServer, Ping};
 use kernel::prelude::*;
+use mad_core::cm::CmSlot;
 use mad_core::driver::{Driver, DriverError};
-use mad_core::sa::{Query, SaEventKind};
+use mad_core::sa::{Query, SaEventKind, SaSlot};
 use mad_core::wire::{Lid, PortState};
-use mad_core::Instant;
+use mad_core::{Errno, Instant, Stack, StackPort};
 
-use crate::node::{fail, NodeStack};
 use crate::os::pci;
+use crate::table::Table;
+
+pub(crate) type NodeStack =
+    Stack<Table<u8>, Table<StackPort<Table<u8>>>, Table<SaSlot>, Table<CmSlot>>;
+
+/// Logs the cause, which an error number cannot carry.
+pub(crate) fn fail(device: &pci::Device, cause: impl fmt::Display, errno: Errno) -> Error {
+    device.error(format_args!("{cause}"));
+    Error::from_errno(-errno.get())
+}
 
 pub(crate) struct Services {
     ports: KVec<PortServices>,

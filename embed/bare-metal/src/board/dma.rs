@@ -2,7 +2,7 @@
 
 use core::ptr::NonNull;
 
-use crate::DMA_PAGES;
+use crate::config::DMA_PAGES;
 
 const PAGE_LEN: usize = 4096;
 

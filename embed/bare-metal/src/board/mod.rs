@@ -10,18 +10,20 @@ mod serial;
 
 use core::arch::{asm, global_asm};
 use core::ffi::{CStr, c_char};
-use core::fmt::Write;
+use core::fmt::{Display, Write};
 use core::panic::PanicInfo;
 
 pub use clock::Clock;
 pub use dma::DmaPool;
 pub use serial::Serial;
 
+use crate::config::MEMORY_LEN;
+
 const STACK_LEN: usize = 64 << 10;
 const CODE_SEGMENT: u16 = 8;
 
 /// The memory that `main` gets for its tables.
-static mut MEMORY: [u8; crate::MEMORY_LEN] = [0; crate::MEMORY_LEN];
+static mut MEMORY: [u8; MEMORY_LEN] = [0; MEMORY_LEN];
 
 global_asm!(
     include_str!("boot.s"),
@@ -37,6 +39,16 @@ pub struct Board {
     pub pci: pci::Bus,
     pub dma: DmaPool,
     pub memory: &'static mut [u8],
+}
+
+unsafe extern "Rust" {
+    /// The program defines it.
+    safe fn board_main(board: Board);
+}
+
+/// Writes a line on the serial port.
+pub fn say(line: impl Display) {
+    let _ = writeln!(Serial, "{line}");
 }
 
 /// The start of PVH's `hvm_start_info`.
@@ -66,7 +78,7 @@ unsafe extern "C" fn start(info: &'static StartInfo) -> ! {
             memory: &mut *memory,
         }
     };
-    crate::main(board);
+    board_main(board);
     power_off()
 }
 
@@ -83,7 +95,7 @@ fn power_off() -> ! {
 
 #[panic_handler]
 fn panic(info: &PanicInfo<'_>) -> ! {
-    let _ = writeln!(Serial, "{info}");
+    say(info);
     power_off()
 }
 

@@ -40,7 +40,7 @@ impl<H: Handler> Msix<H> {
 
         // SAFETY: The device is valid, and has vector 0.
         let number = c_uint::try_from(unsafe { ffi::pci_irq_vector(raw, 0) })?;
-        let (name, cookie) = (crate::NAME.as_char_ptr(), Self::cookie(&handler));
+        let (name, cookie) = (super::NAME.as_char_ptr(), Self::cookie(&handler));
         // SAFETY: The name is static, and `drop` frees the interrupt before it lets go of the
         // handler to which the cookie points.
         to_result(unsafe {

@@ -8,7 +8,11 @@ pub(crate) mod work;
 
 use core::time::Duration;
 
-use kernel::bindings;
+use kernel::str::CStr;
+use kernel::{bindings, c_str};
+
+/// The owner of the interrupt and the windows, as `/proc` shows it.
+const NAME: &CStr = c_str!("mthca_echo");
 
 /// Sleeps for at least this long, or spins if it is only a few microseconds.
 pub(crate) fn sleep(duration: Duration) {

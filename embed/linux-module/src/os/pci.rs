@@ -184,7 +184,7 @@ impl Window {
             return Err(ENODEV);
         }
         // SAFETY: The device is valid, and the name outlives the reservation.
-        to_result(unsafe { ffi::pci_request_region(raw, bar, crate::NAME.as_char_ptr()) })?;
+        to_result(unsafe { ffi::pci_request_region(raw, bar, super::NAME.as_char_ptr()) })?;
         // SAFETY: The device is valid, and has this BAR.
         let Some(base) = NonNull::new(unsafe { bindings::pci_iomap(raw, bar, len) }) else {
             // SAFETY: It was reserved above.
