@@ -58,7 +58,7 @@ impl Fabric {
                 self.deliver(node, Arrival { end_port, physical_port, packet });
             }
             Some(Forwarding::Out(exit)) => {
-                self.depart(PortId::new(node, exit), Site::Transit, packet)
+                self.depart(PortId::new(node, exit), Site::Transit, packet);
             }
             None => self.collect(node),
         }

@@ -117,7 +117,7 @@ impl Card {
                 }
             }
             Some(Bar::Doorbells) if self.is_running() => {
-                self.firmware.hca.write_doorbell(&mut self.board.io(bus), offset, from)
+                self.firmware.hca.write_doorbell(&mut self.board.io(bus), offset, from);
             }
             Some(Bar::Ddr) => self.board.memory.ddr.write(offset, from),
             _ => {}
@@ -160,13 +160,13 @@ impl Card {
                 }
             }
             Some(Register::ClearCauses { shift }) => {
-                interrupts.causes &= !(u64::from(value) << shift)
+                interrupts.causes &= !(u64::from(value) << shift);
             }
             Some(Register::ClearLines { shift }) => {
-                interrupts.lines &= !(u64::from(value) << shift)
+                interrupts.lines &= !(u64::from(value) << shift);
             }
             Some(Register::MsixTable { index }) => {
-                interrupts.set_table_word(index, value.swap_bytes())
+                interrupts.set_table_word(index, value.swap_bytes());
             }
             Some(Register::Reset) if value == 1 => self.reset(),
             _ => breaches.record(

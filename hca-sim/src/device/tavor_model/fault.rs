@@ -114,7 +114,7 @@ impl CardFaults {
         let count_at = |nth: u32| commands + u64::from(nth.max(1));
         match (fault, self.health) {
             (CardFault::FailCommand { nth, status }, _) => {
-                self.failures.push((count_at(nth), Status(status)))
+                self.failures.push((count_at(nth), Status(status)));
             }
             (CardFault::Hang { nth }, _) => self.hangs.push(count_at(nth)),
             (CardFault::Vanish, _) => self.health = Health::Vanished,
@@ -125,7 +125,7 @@ impl CardFaults {
             }
             (CardFault::LoseInterrupts, _) => self.loses_interrupts = true,
             (CardFault::NonsenseCqe { .. } | CardFault::NonsenseEqe { .. }, Health::Running) => {
-                self.due.push(fault)
+                self.due.push(fault);
             }
             _ => {}
         }
