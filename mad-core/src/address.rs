@@ -294,6 +294,10 @@ impl Address {
         self
     }
 
+    pub(crate) fn set_route(&mut self, route: Route) {
+        self.route = route;
+    }
+
     pub(crate) fn set_lid(&mut self, lid: Lid) {
         self.route.lid = lid.get();
     }
@@ -319,6 +323,7 @@ impl Address {
     pub(crate) fn has_local_end_of(&self, other: &Self, lmc: u8) -> bool {
         let (own, other) = (&self.route, &other.route);
         match (own.is_global, other.is_global) {
+            (0, 0) if own.path_bits == other.path_bits => true,
             (0, 0) => (own.path_bits ^ other.path_bits).trailing_zeros() >= lmc.into(),
             (0, _) | (_, 0) => false,
             _ => own.local_gid == other.local_gid,

@@ -37,6 +37,13 @@ impl<T: TryFromBytes + Default> Stored<T> {
     }
 }
 
+impl<T> Stored<T> {
+    #[inline]
+    pub(crate) fn byte(self) -> u8 {
+        self.0[0]
+    }
+}
+
 impl<T: IntoBytes + Immutable> From<T> for Stored<T> {
     #[inline]
     fn from(value: T) -> Self {

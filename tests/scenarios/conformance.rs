@@ -26,7 +26,7 @@ fn the_drivers_record_does_not_follow_the_hardware_into_sqe(driver: DriverKind) 
     let (mad, to) = (Mad::default(), Address::gsi(Lid::new(1)));
     assert_eq!(rig.driver().post_send(qp, &[SendRequest::new(WorkId::new(1), &mad, &to)]), Ok(1));
     rig.settle();
-    let mut buffer = [[0; Completions::BUFFER_LEN]];
+    let mut buffer = [ReceiveBuffer::default()];
     let mut batch = Completions::new(&mut buffer, 1);
     rig.driver().poll_cq(1, &mut batch).unwrap();
     assert_ne!(batch.iter().next().unwrap().0.status(), CompletionStatus::SUCCESS);
@@ -65,7 +65,7 @@ impl Driver for HidesFlushes {
 
     fn poll_cq(&mut self, port: u8, batch: &mut Completions<'_>) -> Result<(), DriverError> {
         while batch.room() > 0 {
-            let mut buffer = [[0; Completions::BUFFER_LEN]];
+            let mut buffer = [ReceiveBuffer::default()];
             let mut one = Completions::new(&mut buffer, 1);
             self.0.driver().poll_cq(port, &mut one)?;
             let Some((completion, bytes)) = one.iter().next() else { break };

@@ -8,7 +8,7 @@ use std::vec::Vec;
 
 use mad_core::Route;
 use mad_core::driver::{
-    Completion, Completions, Driver, DriverError, Interface, MadQp, QueueDepths,
+    Completion, Completions, Driver, DriverError, Interface, MadQp, QueueDepths, ReceiveBuffer,
 };
 use mad_core::qp::{
     Access, AckTimeout, Psn, QpAttributes, QpType, RetryCount, RnrRetryCount, RnrTimer, management,
@@ -140,7 +140,7 @@ pub(super) fn raise(hca: &mut Hca, kind: u32, object: u32) {
 
 /// Polls port 1 with room for one completion.
 pub(super) fn poll_one(hca: &mut Hca) -> Result<Option<(Completion, Vec<u8>)>, DriverError> {
-    let mut buffer = [[0; Completions::BUFFER_LEN]];
+    let mut buffer = [ReceiveBuffer::default()];
     let mut batch = Completions::new(&mut buffer, 1);
     Driver::poll_cq(hca, 1, &mut batch)?;
     Ok(batch.iter().next().map(|(completion, bytes)| (*completion, bytes.to_vec())))

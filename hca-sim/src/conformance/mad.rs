@@ -2,11 +2,12 @@
 
 use mad_core::driver::{
     Completion, CompletionStatus, Completions, DriverError, Interface, MadQp, QueueDepths,
-    SendRequest, WorkId,
+    ReceiveBuffer, SendRequest, WorkId,
 };
 use mad_core::qp::{AttributeMask, Psn, QpAttributes, QpState, ToError, ToReset, management};
 use mad_core::wire::{AttributeId, Class, Gid, Grh, Lid, Mad, Method, PortState, QKey, Qpn};
 use mad_core::{Address, GlobalRoute, Route};
+use zerocopy::IntoBytes;
 
 use super::Rig;
 use super::check::{Failure, Outcome, patiently};
@@ -131,7 +132,8 @@ impl<'a> Bench<'a> {
         self.rig.settle();
         let (port, mut all) = (self.rig.port(), Vec::new());
         for room in [1, 3].into_iter().cycle().take(10_000) {
-            let mut buffers = [[0xee; Completions::BUFFER_LEN]; 3];
+            let mut buffers = [ReceiveBuffer::default(); 3];
+            buffers.as_mut_bytes().fill(0xee);
             let mut batch = Completions::new(&mut buffers, room);
             self.rig.driver().poll_cq(port, &mut batch)?;
             all.extend(batch.iter().map(|(completion, buffer)| (*completion, buffer.to_vec())));

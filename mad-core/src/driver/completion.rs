@@ -1,6 +1,8 @@
 //! What a driver reports about finished work.
 
-use super::WorkId;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::{Incoming, WorkId};
 use crate::wire::{Grh, Lid, Mad, Qpn};
 
 code! {
@@ -129,11 +131,27 @@ impl Completion {
     }
 }
 
+record! {
+    /// The memory for one entry of [`Completions`].
+    #[derive(Debug)]
+    pub struct ReceiveBuffer {
+        pub(crate) grh: [u8; Grh::LEN],
+        /// The driver writes its MAD, and the port the rest.
+        pub(crate) incoming: Incoming,
+    }
+}
+
+impl Default for ReceiveBuffer {
+    fn default() -> Self {
+        Self::new_zeroed()
+    }
+}
+
 /// The batch that [`poll_cq`](super::Driver::poll_cq) fills: completions, and a buffer for each.
 #[derive(Debug)]
 pub struct Completions<'a> {
     entries: heapless::Vec<Completion, { Completions::MAX }>,
-    buffers: &'a mut [[u8; Completions::BUFFER_LEN]],
+    buffers: &'a mut [ReceiveBuffer],
 }
 
 impl<'a> Completions<'a> {
@@ -144,8 +162,14 @@ impl<'a> Completions<'a> {
 
     /// An empty batch with room for `most` completions, or for as many as there are buffers.
     #[inline]
-    pub fn new(buffers: &'a mut [[u8; Completions::BUFFER_LEN]], most: usize) -> Self {
-        let room = buffers.len().min(most).min(Self::MAX);
+    pub fn new(buffers: &'a mut [ReceiveBuffer], most: usize) -> Self {
+        Self::over(buffers, most.min(Self::MAX))
+    }
+
+    /// For at most [`Self::MAX`] buffers.
+    #[inline]
+    pub(crate) fn over(buffers: &'a mut [ReceiveBuffer], most: usize) -> Self {
+        let room = buffers.len().min(most);
         Self { entries: heapless::Vec::new(), buffers: buffers.get_mut(..room).unwrap_or_default() }
     }
 
@@ -161,12 +185,26 @@ impl<'a> Completions<'a> {
     pub fn push(&mut self, completion: Completion) -> Option<&mut [u8]> {
         let buffer = self.buffers.get_mut(self.entries.len())?;
         self.entries.push(completion).ok()?;
-        Some(buffer)
+        buffer.as_mut_bytes().get_mut(..Self::BUFFER_LEN)
     }
 
     /// The completions so far, oldest first, each with its buffer.
     #[inline]
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Completion, &[u8])> {
-        self.entries.iter().zip(self.buffers.iter().map(|buffer| buffer.as_slice()))
+        self.entries.iter().zip(
+            self.buffers
+                .iter()
+                .map(|buffer| buffer.as_bytes().get(..Self::BUFFER_LEN).unwrap_or_default()),
+        )
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (&Completion, &mut ReceiveBuffer)> {
+        self.entries.iter().zip(self.buffers.iter_mut())
     }
 }

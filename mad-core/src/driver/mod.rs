@@ -12,7 +12,7 @@ mod management;
 mod port;
 mod work;
 
-pub use completion::{Completion, CompletionStatus, Completions, ReceiveInfo};
+pub use completion::{Completion, CompletionStatus, Completions, ReceiveBuffer, ReceiveInfo};
 pub use error::{DriverError, Users};
 pub use events::{DeviceEvent, PortEvent, PortEvents};
 pub(crate) use lookup::has_gid;

@@ -3,7 +3,7 @@
 //! A slot is its own event, so the queue cannot overflow.
 
 use super::blocks::Chain;
-use super::slot::{AGENT, Phase, Progress, QUEUE, Slots};
+use super::slot::{EVENT, Phase, Progress, QUEUE, Slots};
 use crate::driver::{Incoming, Interface, PortEvent, PortEvents};
 use crate::service::MethodMask;
 use crate::slots::List;
@@ -44,15 +44,15 @@ record! {
         pub message: Chain,
         pub message_number: u32,
         pub backlog: List<QUEUE>,
-        pub unsettled: List<AGENT>,
-        pub events: List<AGENT>,
+        pub events: List<EVENT>,
+        /// These four lie together, so that one comparison finds a plain agent.
         pub life: Stored<Life>,
         pub rmpp: Stored<RmppMode>,
+        port_events: u8,
+        pub qp_events: QpEvents,
         pub is_on_smi: u8,
         pub class: u8,
         pub class_version: u8,
-        port_events: u8,
-        pub qp_events: QpEvents,
     }
 
     /// QP events that wait to be reported.
@@ -91,6 +91,17 @@ impl Agent {
     #[inline]
     pub(super) fn interface(&self) -> Interface {
         if self.is_on_smi != 0 { Interface::Smi } else { Interface::Gsi }
+    }
+
+    #[inline]
+    pub(super) fn tid_with(&self, low: u32) -> u64 {
+        u64::from(self.id) << 32 | u64::from(low)
+    }
+
+    #[inline]
+    pub(super) fn next_tid(&mut self) -> u64 {
+        self.last_tid = self.last_tid.wrapping_add(1);
+        self.tid_with(self.last_tid)
     }
 
     pub(super) fn has_room_for_request(&self) -> bool {
@@ -141,13 +152,11 @@ impl Agent {
         self.qp_events.0 | self.port_events != 0
     }
 
-    /// Whether it surely has no event, and no long message to give back.
+    /// Whether its next event, if it has one, is simply that of the first slot in its queue.
     #[inline]
-    pub(super) fn is_quiet(&self) -> bool {
-        self.events.is_empty()
-            && !self.has_announcement()
-            && self.is_open()
-            && self.message_number == 0
+    pub(super) fn is_plain(&self) -> bool {
+        let state = [self.life.byte(), self.rmpp.byte(), self.port_events, self.qp_events.0];
+        state == [Life::Open as u8, RmppMode::None as u8, 0, 0]
     }
 
     /// The slot of its next event, if that has one.
@@ -157,13 +166,23 @@ impl Agent {
     }
 
     /// `message` is the id and the length of the long message that the event is for, if any.
-    #[inline]
     pub(super) fn next_event(
         &mut self,
         slots: &mut Slots,
         message: Option<(u64, u32)>,
     ) -> Option<Event> {
         let Some(index) = self.next_slot() else { return self.next_announcement() };
+        self.take_event(slots, index, message)
+    }
+
+    /// Takes the event of the first slot in its queue.
+    #[inline(always)]
+    pub(super) fn take_event(
+        &mut self,
+        slots: &mut Slots,
+        index: u32,
+        message: Option<(u64, u32)>,
+    ) -> Option<Event> {
         let slot = slots.get(index)?;
         let (id, context) = (SendId { index, generation: slot.generation }, slot.context);
         let phase = slot.phase;
@@ -173,10 +192,10 @@ impl Agent {
             request = Some((id, context));
             if phase != Phase::Done {
                 // The hardware still has the request; its end joins the queue later.
-                self.events.remove(slots, index);
+                self.events.pop_front(slots);
             }
         } else if phase == Phase::Done {
-            self.events.remove(slots, index);
+            self.events.pop_front(slots);
             slots.sends = slots.sends.wrapping_sub(1);
             let slot = slots.free(index)?;
             let (tid, retries, result) = (slot.mad().tid(), slot.retries_used, slot.result());
@@ -184,11 +203,17 @@ impl Agent {
         } else {
             self.unqueue(slots, index);
         }
-        let incoming = &slots.get(index)?.packet;
+        let packet = &slots.get(index)?.packet;
         if phase == Phase::Refused {
-            return Some(Event::Refused(Refusal(*incoming)));
+            return Some(Event::Refused(Refusal(*packet)));
         }
-        Some(Event::Received(Received { incoming: *incoming, request, message }))
+        Some(Event::Received(Received {
+            mad: packet.mad,
+            source: packet.source,
+            arrival_port: packet.arrival_port,
+            request,
+            message,
+        }))
     }
 
     #[cold]

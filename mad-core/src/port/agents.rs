@@ -222,7 +222,7 @@ impl Agents {
             (quota, wanted.open_limit(port.depths().receive()));
         agent.block_limit = config::blocks_for(wanted.reassembly_limit);
         (agent.next_server, agent.message) = (NIL, Chain::EMPTY);
-        (agent.backlog, agent.unsettled, agent.events) = (List::EMPTY, List::EMPTY, List::EMPTY);
+        (agent.backlog, agent.events) = (List::EMPTY, List::EMPTY);
         Ok(AgentId { index, generation })
     }
 

@@ -8,32 +8,36 @@ use super::blocks::Block;
 use super::counters::Counts;
 use super::rmpp::Transfer;
 use super::slot::{Slot, Slots};
-use crate::driver::Completions;
+use crate::driver::{Completions, ReceiveBuffer};
 use crate::slots::{Link, Timer};
 
-pub(super) type Buffer = [u8; Completions::BUFFER_LEN];
+record! {
+    /// The timer heap and the TID index share a table, which saves cutting another.
+    pub(super) struct Entry {
+        pub timer: Timer,
+        pub bucket: Link,
+    }
+}
 
-/// How many records each table has, in the order in which they lie after the counters.
+/// How many records each table has, in the order in which they lie. The counters follow the entries.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     agents: u32,
     slots: u32,
-    timers: u32,
-    buckets: u32,
-    buffers: u32,
+    entries: u32,
     /// One for each slot, or none.
     transfers: u32,
     blocks: u32,
+    buffers: u32,
+    /// Where the buffers begin.
+    inbox: usize,
 }
 
 pub(super) struct Tables<'a> {
     pub counts: &'a mut Counts,
     pub agents: &'a mut Agents,
     pub slots: &'a mut Slots,
-    pub timers: &'a mut [Timer],
-    pub buckets: &'a mut [Link],
-    /// Where the driver puts one batch of received MADs.
-    pub inbox: &'a mut [Buffer],
+    pub entries: &'a mut [Entry],
     /// RMPP's tables, which it cuts when it needs them.
     pub rest: &'a mut [u8],
 }
@@ -63,65 +67,76 @@ impl Layout {
             timers.wrapping_add(limits.receives).wrapping_add(limits.replies).wrapping_add(1);
         // A small port gives up batching to stay small.
         let batch = if slots < 32 { 1 } else { Completions::MAX };
-        Self {
+        let mut layout = Self {
             agents: limits.agents,
             slots,
-            timers,
-            buckets: timers.wrapping_mul(2),
+            entries: timers.wrapping_mul(if timers < 1024 { 2 } else { 4 }),
             buffers: batch as u32,
             transfers: if limits.blocks == 0 { 0 } else { slots },
             blocks: limits.blocks,
-        }
+            inbox: 0,
+        };
+        let len = ((size_of::<Counts>() + Agents::HEADER_LEN + Slots::HEADER_LEN) as u64)
+            .wrapping_add(bytes_for::<Agent>(layout.agents))
+            .wrapping_add(bytes_for::<Slot>(layout.slots))
+            .wrapping_add(bytes_for::<Entry>(layout.entries))
+            .wrapping_add(bytes_for::<Transfer>(layout.transfers))
+            .wrapping_add(bytes_for::<Block>(layout.blocks));
+        layout.inbox = if len > usize::MAX as u64 { usize::MAX } else { len as usize };
+        layout
     }
 
     pub(super) const fn len(self) -> usize {
-        let len = ((size_of::<Counts>() + Agents::HEADER_LEN + Slots::HEADER_LEN) as u64)
-            .wrapping_add(bytes_for::<Agent>(self.agents))
-            .wrapping_add(bytes_for::<Slot>(self.slots))
-            .wrapping_add(bytes_for::<Timer>(self.timers))
-            .wrapping_add(bytes_for::<Link>(self.buckets))
-            .wrapping_add(bytes_for::<Buffer>(self.buffers))
-            .wrapping_add(bytes_for::<Transfer>(self.transfers))
-            .wrapping_add(bytes_for::<Block>(self.blocks));
-        if len > usize::MAX as u64 { usize::MAX } else { len as usize }
+        self.inbox.saturating_add(bytes_for::<ReceiveBuffer>(self.buffers) as usize)
+    }
+
+    /// The bytes of the tables, and the buffers into which the driver puts one batch of MADs.
+    #[inline]
+    pub(super) fn cut_inbox<'a>(
+        &self,
+        bytes: &'a mut [u8],
+    ) -> Option<(&'a mut [u8], &'a mut [ReceiveBuffer])> {
+        let (tables, mut rest) = bytes.split_at_mut_checked(self.inbox)?;
+        Some((tables, take(&mut rest, self.buffers)?))
     }
 
     #[inline]
     pub(super) fn cut<'a>(&self, bytes: &'a mut [u8]) -> Option<Tables<'a>> {
-        let (counts, mut rest) = Counts::mut_from_prefix(bytes).ok()?;
-        Some(Tables {
-            counts,
-            agents: take(&mut rest, self.agents)?,
-            slots: take(&mut rest, self.slots)?,
-            timers: take(&mut rest, self.timers)?,
-            buckets: take(&mut rest, self.buckets)?,
-            inbox: take(&mut rest, self.buffers)?,
-            rest,
-        })
+        let (agents, mut rest) = self.cut_agents(bytes)?;
+        let (slots, entries) = (take(&mut rest, self.slots)?, take(&mut rest, self.entries)?);
+        let (counts, rest) = Counts::mut_from_prefix(rest).ok()?;
+        Some(Tables { counts, agents, slots, entries, rest })
     }
 
-    /// All that taking an event needs.
+    /// The agents, and the bytes that begin with the slots.
     #[inline]
-    pub(super) fn cut_front<'a>(
+    pub(super) fn cut_agents<'a>(
         &self,
-        bytes: &'a mut [u8],
-    ) -> Option<(&'a mut Agents, &'a mut Slots)> {
-        let mut rest = bytes.get_mut(size_of::<Counts>()..)?;
-        Some((take(&mut rest, self.agents)?, take(&mut rest, self.slots)?))
+        mut bytes: &'a mut [u8],
+    ) -> Option<(&'a mut Agents, &'a mut [u8])> {
+        Some((take(&mut bytes, self.agents)?, bytes))
+    }
+
+    #[inline]
+    pub(super) fn cut_slots<'a>(&self, mut rest: &'a mut [u8]) -> Option<&'a mut Slots> {
+        take(&mut rest, self.slots)
     }
 
     pub(super) fn cut_rest<'a>(
-        &self,
+        limits: &Limits,
         mut rest: &'a mut [u8],
     ) -> Option<(&'a mut [Transfer], &'a mut [Block])> {
-        Some((take(&mut rest, self.transfers)?, take(&mut rest, self.blocks)?))
+        let layout = Self::of(*limits);
+        Some((take(&mut rest, layout.transfers)?, take(&mut rest, layout.blocks)?))
     }
 
     /// For calls that change nothing.
     pub(super) fn view<'a>(&self, bytes: &'a [u8]) -> Option<(&'a Counts, &'a Agents, &'a Slots)> {
-        let (counts, rest) = Counts::ref_from_prefix(bytes).ok()?;
-        let (agents, rest) = Agents::ref_from_prefix_with_elems(rest, self.agents as usize).ok()?;
-        let (slots, _) = Slots::ref_from_prefix_with_elems(rest, self.slots as usize).ok()?;
+        let (agents, rest) =
+            Agents::ref_from_prefix_with_elems(bytes, self.agents as usize).ok()?;
+        let (slots, rest) = Slots::ref_from_prefix_with_elems(rest, self.slots as usize).ok()?;
+        let (_, rest) = <[Entry]>::ref_from_prefix_with_elems(rest, self.entries as usize).ok()?;
+        let (counts, _) = Counts::ref_from_prefix(rest).ok()?;
         Some((counts, agents, slots))
     }
 }

@@ -3,9 +3,10 @@
 use super::io::Io;
 use super::{Counter, PortConfig};
 use crate::Instant;
-use crate::directed::Station;
+use crate::directed::{self, Hop, RouteError, Station};
 use crate::driver::{DriverError, OpenedPort, PortAttributes, PortEvent, PortEvents};
 use crate::retry::RetryTimer;
+use crate::wire::Mad;
 use crate::wire::PortState;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +61,11 @@ impl Device {
         self.opened.switch_ports().map_or(Station::adapter(self.number()), Station::switch)
     }
 
+    /// Moves a directed SMP's hop pointer for its departure, and gives its next hop.
+    pub(super) fn depart(&self, mad: &mut Mad) -> Result<Option<Hop>, RouteError> {
+        mad.directed_mut().map_or(Ok(None), |mut smp| directed::depart(&mut smp, self.station()))
+    }
+
     /// Notes that it has done useful work.
     #[inline]
     pub(super) fn note_progress(&mut self) {
@@ -100,6 +106,12 @@ impl Device {
         if self.status == Status::Lost {
             (self.status, self.reopens) = (Status::Closed, RetryTimer::IDLE);
         }
+    }
+
+    /// Whether it is open, and its attributes are fresh.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.status == Status::Open && !self.is_stale
     }
 
     pub(super) fn hold(&mut self, event: PortEvent) {

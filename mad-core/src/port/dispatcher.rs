@@ -1,14 +1,12 @@
-//! Joins the port's parts for one call: the order of work in a poll, and which part gets what.
+//! Joins the port's parts for one call, and passes between them what one has for another.
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::admission::{admit, depart};
-use super::arena::{Buffer, Layout, Tables};
+use super::arena::{Layout, Tables};
 use super::blocks::Pool;
 use super::device::{Device, Status};
 use super::io::{Io, Work};
-use super::queue_pair::Posting;
-use super::slot::{Phase, SendFlags};
+use super::slot::{Phase, Progress, SendFlags};
 use super::tids::Tids;
 use super::transactions::{self, Transactions};
 use super::{Counter, Limits, PortConfig, receive, rmpp};
@@ -20,7 +18,7 @@ use crate::hash::scramble;
 use crate::time::earliest;
 use crate::wire::Mad;
 use crate::wire::field::copy_prefix;
-use crate::{Address, AgentId, Error, Instant, RmppMode, SendFailure, SendId, SendOptions};
+use crate::{Address, Instant, SendFailure};
 
 const INTERFACES: [Interface; 2] = [Interface::Smi, Interface::Gsi];
 
@@ -64,7 +62,10 @@ impl State {
     ) -> Option<()> {
         let layout = Layout::of(limits);
         let (old, new) = (self.layout.cut(old)?, layout.cut(new)?);
-        let (old_rmpp, new_rmpp) = (self.layout.cut_rest(old.rest)?, layout.cut_rest(new.rest)?);
+        let (old_rmpp, new_rmpp) = (
+            Layout::cut_rest(&self.device.config.limits(), old.rest)?,
+            Layout::cut_rest(&limits, new.rest)?,
+        );
         if self.rmpp.pool.in_use == 0 {
             self.rmpp.pool = Pool::EMPTY;
         }
@@ -75,8 +76,8 @@ impl State {
             (new.agents.as_mut_bytes(), old.agents.as_bytes()),
             (new.slots.as_mut_bytes(), old.slots.used_bytes()),
             (
-                new.timers.as_mut_bytes(),
-                old.timers.get(..self.sends.timers.len() as usize)?.as_bytes(),
+                new.entries.as_mut_bytes(),
+                old.entries.get(..self.sends.timeouts.heap_len())?.as_bytes(),
             ),
             (new_rmpp.0.as_mut_bytes(), transfers.as_bytes()),
             (
@@ -86,7 +87,7 @@ impl State {
         ] {
             copy_prefix(to, from);
         }
-        Tids { buckets: new.buckets, slots: new.slots, seed: self.sends.seed }.rebuild();
+        Tids { entries: new.entries, slots: new.slots, seed: self.sends.seed }.rebuild();
         (self.layout, self.sends.reply_limit) = (layout, limits.replies);
         self.device.config = self.device.config.with_limits(limits);
         Some(())
@@ -104,7 +105,6 @@ pub(super) struct Dispatcher<'a> {
     pub device: &'a mut Device,
     pub rmpp: rmpp::Area<'a>,
     last_error: &'a mut Option<DriverError>,
-    inbox: &'a mut [Buffer],
 }
 
 /// An [`Io`] that leaves the dispatcher's other fields free to be borrowed.
@@ -120,17 +120,22 @@ macro_rules! io {
 }
 
 impl<'a> Dispatcher<'a> {
-    #[inline]
-    pub(super) fn new(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
+    #[inline(always)]
+    pub(super) fn cut(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
         let State { sends, device, rmpp, layout, last_error } = state;
-        let Tables { counts, agents, slots, timers, buckets, inbox, rest } = layout.cut(storage)?;
+        let Tables { counts, agents, slots, entries, rest } = layout.cut(storage)?;
         Some(Self {
-            sends: Transactions { state: sends, counts, agents, slots, timers, buckets },
+            sends: Transactions { state: sends, counts, agents, slots, entries },
             device,
-            rmpp: rmpp::Area { state: rmpp, layout, bytes: rest },
+            rmpp: rmpp::Area { state: rmpp, bytes: rest },
             last_error,
-            inbox,
         })
+    }
+
+    /// [`Self::cut`] where speed does not matter.
+    #[inline(never)]
+    pub(super) fn new(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
+        Self::cut(state, storage)
     }
 
     /// Prepares fresh storage, and takes a port that the driver has just opened as far as it goes
@@ -152,37 +157,9 @@ impl<'a> Dispatcher<'a> {
         }
     }
 
-    #[inline]
-    pub(super) fn send(
-        &mut self,
-        agent: AgentId,
-        mad: &Mad,
-        options: &SendOptions,
-    ) -> Result<SendId, Error> {
-        if self.sends.agents.get_open(agent)?.rmpp == RmppMode::ByService && mad.is_rmpp() {
-            return self.send_long(agent, mad.as_bytes(), options);
-        }
-        if options.retries != 0 && options.timeout == 0 && !options.retry_on_send_error {
-            return Err(Error::RetriesWithoutTimeout);
-        }
-        let id = admit(&mut self.sends, self.device, agent, mad, options, SendFlags::empty())?;
-        self.sends.schedule(id.index);
-        Ok(id)
-    }
-
-    pub(super) fn send_long(
-        &mut self,
-        agent: AgentId,
-        message: &[u8],
-        options: &SendOptions,
-    ) -> Result<SendId, Error> {
-        let (engine, mut rmpp) = self.rmpp().ok_or(Error::AgentHasNoRmpp)?;
-        (engine.send)(&mut rmpp, agent, message, options)
-    }
-
     /// Sends from the room kept for replies, which agents cannot use up.
     pub(super) fn send_own(&mut self, mad: &mut Mad, to: &Address) {
-        match depart(mad, self.device) {
+        match self.device.depart(mad) {
             Ok(hop) => _ = self.sends.send_own(mad, to, hop),
             Err(_) => self.sends.counts.bump(Counter::DroppedReplies),
         }
@@ -196,7 +173,6 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Has RMPP let go of a send that is about to be concluded.
-    #[inline]
     pub(super) fn release(&mut self, index: u32, is_answered: bool) -> Option<()> {
         let flags = self.sends.slots.get(index)?.flags;
         flags.intersects(SendFlags::SEGMENTED | SendFlags::SUSPENDED).then_some(())?;
@@ -211,11 +187,15 @@ impl<'a> Dispatcher<'a> {
     }
 
     pub(super) fn unregister(&mut self, index: u32) -> Option<()> {
+        self.withdraw(index);
+        (self.sends.agents.get(index)?.unfinished != 0).then(|| self.cancel_orphans())
+    }
+
+    /// Unregisters an agent, but for those of its sends that have left its backlog.
+    fn withdraw(&mut self, index: u32) -> Option<()> {
         self.sends.agents.withdraw(index);
-        // The backlog first, or each cancelled request would let the next one out.
-        while let agent = self.sends.agents.get(index)?
-            && let Some(send) = agent.backlog.first().or(agent.unsettled.first())
-        {
+        // Or else each cancelled request would let the next one out.
+        while let Some(send) = self.sends.agents.get(index)?.backlog.first() {
             self.cancel(send);
         }
         if let Some((engine, mut rmpp)) = self.rmpp() {
@@ -225,83 +205,83 @@ impl<'a> Dispatcher<'a> {
         Some(())
     }
 
+    /// Cancels the sends of agents that have been unregistered. It walks the slots, since a list of
+    /// each agent's sends would cost every send more than this costs the few that it ends.
+    fn cancel_orphans(&mut self) {
+        for index in 0..self.sends.slots.touched() {
+            let send = self.sends.slots.get(index).filter(|slot| slot.is_unsettled());
+            if send
+                .and_then(|send| self.sends.agents.get(send.agent))
+                .is_some_and(|it| !it.is_open())
+            {
+                self.cancel(index);
+            }
+        }
+    }
+
     /// Ends every send, and leaves every agent its last events. No completion is looked at.
     pub(super) fn shut_down(&mut self) {
         for index in 0..self.device.config.limits().agents {
             if self.sends.agents.get(index).is_some_and(|agent| agent.is_open()) {
-                self.unregister(index);
+                self.withdraw(index);
             }
         }
+        self.cancel_orphans();
         for interface in INTERFACES {
             self.sends.state.qp(interface).write_off();
             self.follow_qp(interface);
         }
     }
 
-    #[inline]
-    pub(super) fn poll(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        self.device.has_more = false;
-        let mut work = 0usize;
-        if self.device.status() == Status::Open || self.reopen(driver) {
-            // Completions come before timers, so a response within the budget beats its timeout.
-            work = self.drain_completions(driver, budget);
-        }
-        if !self.sends.state.local.is_empty() {
-            work = work.wrapping_add(receive::deliver_local(self, driver, budget));
-        }
+    /// The steps of a poll between its completions and its sends, most of which are seldom due.
+    /// `event` is what the driver has said already, if it was asked.
+    #[inline(never)]
+    pub(super) fn attend(
+        &mut self,
+        driver: &mut dyn Driver,
+        mut event: Option<DeviceEvent>,
+        budget: usize,
+    ) -> usize {
+        let mut work = receive::deliver_local(self, driver, budget);
         if self.device.status() == Status::Open {
             // After the MADs, because an SMP that the firmware has just handled can cause one.
-            let event = driver.poll_event(self.device.number());
-            if event.is_some() || self.device.is_query_due(self.sends.state.now) {
-                work = work.wrapping_add(self.drain_events(driver, event, budget));
-            }
+            event = event.or_else(|| driver.poll_event(self.device.number()));
+            work = work.wrapping_add(self.drain_events(driver, event, budget));
         }
-        if self.sends.state.timers.is_due(self.sends.state.now) {
-            work = work.wrapping_add(self.expire_timers(budget));
-        }
-        work.wrapping_add(self.post(driver, budget))
-    }
-
-    /// Recovers the QPs, and posts up to `budget` sends on each. Says how many left their queues.
-    #[inline]
-    pub(super) fn post(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        let mut work = 0usize;
+        work = work.wrapping_add(self.expire_timers(budget));
         for interface in INTERFACES {
-            if self.sends.state.qp(interface).needs_service {
-                work = work.wrapping_add(self.service(driver, interface, budget));
+            if self.sends.state.qp(interface).needs_care {
+                self.care_for(driver, interface);
             }
         }
         work
     }
 
-    #[inline(never)]
-    fn service(&mut self, driver: &mut dyn Driver, interface: Interface, budget: usize) -> usize {
-        let now = self.sends.state.now;
-        if !self.sends.state.qp(interface).is_ready() {
-            let io = io!(self, driver);
-            self.sends.state.qp(interface).recover(io, self.sends.slots);
-            self.follow_qp(interface);
+    fn care_for(&mut self, driver: &mut dyn Driver, interface: Interface) {
+        let io = io!(self, driver);
+        let qp = self.sends.state.qp(interface);
+        if !qp.is_ready() {
+            qp.recover(io, self.sends.slots);
         }
-        if self.sends.state.qp(interface).replenish_due().is_some_and(|due| due <= now) {
-            let io = io!(self, driver);
-            self.sends.state.qp(interface).replenish(io);
-            self.follow_qp(interface);
+        if qp.replenish_due().is_some_and(|due| due <= io.now) {
+            qp.replenish(io);
         }
-        let mut done = 0usize;
-        while done < budget && self.sends.state.qp(interface).sends.next().is_some() {
-            let (io, most) = (io!(self, driver), budget.wrapping_sub(done));
-            match self.sends.state.qp(interface).post(io, self.sends.slots, most) {
-                Posting::Took(0) => break,
-                Posting::Took(count) => done = done.wrapping_add(count),
-                Posting::Failed(index, failure) => {
-                    self.end_transmission(index, Err(failure));
-                    done = done.wrapping_add(1);
-                }
-                Posting::Stuck => self.follow_qp(interface),
-            }
-        }
-        self.sends.state.qp(interface).end_service();
-        done
+        self.follow_qp(interface);
+        self.sends.state.qp(interface).end_care();
+    }
+
+    /// Says how many sends have failed by it.
+    #[cold]
+    pub(super) fn take_refusal(
+        &mut self,
+        driver: &mut dyn Driver,
+        interface: Interface,
+        error: Option<DriverError>,
+    ) -> usize {
+        let io = io!(self, driver);
+        let failed = self.sends.state.qp(interface).take_refusal(io, self.sends.slots, error);
+        self.follow_qp(interface);
+        failed.map(|(index, failure)| self.end_transmission(index, Err(failure))).is_some().into()
     }
 
     /// Passes on what a QP has lost and what it has to tell.
@@ -346,90 +326,68 @@ impl<'a> Dispatcher<'a> {
 
     /// Says whether the driver's port is open now.
     #[cold]
-    fn reopen(&mut self, driver: &mut dyn Driver) -> bool {
+    pub(super) fn reopen(&mut self, driver: &mut dyn Driver) -> bool {
         if self.device.reopen(io!(self, driver)) {
             self.follow_device();
         }
         self.device.status() == Status::Open
     }
 
-    /// Handles up to `budget` completions, and says how many.
-    #[inline]
-    fn drain_completions(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        let inbox = core::mem::take(&mut self.inbox);
-        let mut done = 0;
-        loop {
-            let mut batch = Completions::new(inbox, budget.wrapping_sub(done));
-            let result = driver.poll_cq(self.device.number(), &mut batch);
-            let count = batch.iter().len();
-            if count != 0 {
-                self.complete_all(driver, &batch);
-            }
-            done = done.wrapping_add(count);
-            if let Err(error) = result {
-                self.device.fail(io!(self, driver), error);
-                self.follow_device();
-            } else if count != 0 && batch.room() == 0 {
-                self.device.has_more = done >= budget;
-                if done < budget {
-                    continue;
-                }
-            }
-            self.inbox = inbox;
-            return done;
-        }
+    pub(super) fn fail_device(&mut self, driver: &mut dyn Driver, error: DriverError) {
+        self.device.fail(io!(self, driver), error);
+        self.follow_device();
     }
 
-    #[inline(never)]
-    fn complete_all(&mut self, driver: &mut dyn Driver, batch: &Completions<'_>) {
-        for (completion, buffer) in batch.iter() {
-            let is_known = match Work::of(completion.id()) {
+    #[inline(always)]
+    pub(super) fn complete_all(&mut self, driver: &mut dyn Driver, batch: &mut Completions<'_>) {
+        for (completion, buffer) in batch.iter_mut() {
+            let known = match Work::of(completion.id()) {
                 Work::Send { slot, posting } => self.complete_send(slot, posting, completion),
                 Work::Receive { interface, epoch } => {
-                    let info = completion.receive();
-                    let is_known =
-                        self.sends.state.qp(interface).complete_receive(epoch, info.is_some());
-                    match info {
-                        _ if !is_known => {}
-                        Some(info) => {
-                            self.device.note_progress();
-                            receive::receive(self, driver, interface, info, buffer);
+                    let qp = self.sends.state.qp(interface);
+                    qp.complete_receive(epoch, completion.receive().is_some()).then(|| {
+                        match completion.receive() {
+                            Some(info) => {
+                                self.device.note_progress();
+                                receive::receive(self, driver, interface, info, buffer);
+                            }
+                            None => {
+                                // This puts the QP in ERR, from which only a reset leads out.
+                                self.sends.counts.bump(Counter::ReceiveErrors);
+                                self.fail_qp(interface);
+                            }
                         }
-                        None => {
-                            // This puts the QP in ERR, from which only a reset leads out.
-                            self.sends.counts.bump(Counter::ReceiveErrors);
-                            self.fail_qp(interface);
-                        }
-                    }
-                    is_known
+                    })
                 }
             };
-            if !is_known {
+            if known.is_none() {
                 self.sends.counts.bump(Counter::StrayCompletions);
             }
         }
     }
 
-    /// `false` if no such send is posted.
+    /// `None` if no such send is posted.
     #[inline]
-    fn complete_send(&mut self, index: u32, posting: u32, completion: &Completion) -> bool {
+    fn complete_send(&mut self, index: u32, posting: u32, completion: &Completion) -> Option<()> {
         let sends = &mut self.sends;
-        let slot = sends.slots.get_used(index);
-        let Some(slot) = slot.filter(|slot| slot.phase == Phase::Posted && slot.posting == posting)
-        else {
-            return false;
-        };
-        let (qp, is_segment) =
-            (sends.state.qp(slot.interface()), slot.flags.contains(SendFlags::SEGMENTED));
+        let slot = sends
+            .slots
+            .get_used(index)
+            .filter(|it| it.phase == Phase::Posted && it.posting == posting)?;
+        let (qp, timeout) = (sends.state.qp(slot.interface()), slot.timeout);
+        let is_plain = !slot.flags.intersects(SendFlags::SEGMENTED | SendFlags::SUSPENDED)
+            && !slot.progress.contains(Progress::SETTLED);
         if completion.status() == CompletionStatus::SUCCESS {
+            qp.complete_send(sends.slots, sends.counts, index);
             self.device.note_progress();
+            match is_plain && timeout != 0 {
+                true => sends.begin_wait(index, timeout),
+                false => self.end_transmission(index, Ok(())),
+            };
+        } else if let Some(failure) = qp.fail_send(sends.slots, sends.counts, index, completion) {
+            self.end_transmission(index, Err(failure));
         }
-        match qp.complete_send(sends.slots, sends.counts, index, completion) {
-            Some(Ok(())) if !is_segment => _ = sends.transmitted(index, Ok(())),
-            Some(result) => _ = self.end_transmission(index, result),
-            None => {}
-        }
-        true
+        Some(())
     }
 
     #[inline(never)]
@@ -445,7 +403,6 @@ impl<'a> Dispatcher<'a> {
         (engine.segment_ended)(&mut rmpp, index, result)
     }
 
-    #[cold]
     fn drain_events(
         &mut self,
         driver: &mut dyn Driver,
@@ -472,14 +429,12 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Handles up to `budget` timeouts, and says how many.
-    #[inline(never)]
     fn expire_timers(&mut self, budget: usize) -> usize {
         let mut done = 0;
         while done < budget
-            && let Some(index) = self.sends.take_expired()
-            && let Some(slot) = self.sends.slots.get(index)
+            && let Some((index, slot)) = self.sends.take_expired()
         {
-            if slot.phase == Phase::Waiting && !slot.flags.contains(SendFlags::SEGMENTED) {
+            if slot.phase == Phase::Detached && !slot.flags.contains(SendFlags::SEGMENTED) {
                 self.sends.retry(index, SendFailure::TimedOut);
             } else if let Some((engine, mut rmpp)) = self.rmpp() {
                 (engine.expire)(&mut rmpp, index);

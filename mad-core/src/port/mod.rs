@@ -1,13 +1,13 @@
 //! The dispatcher: one port's QP0 and QP1, its agents, and their sends.
 //!
-//! This file is the public face. Each call cuts the arena into tables and hands over to the
-//! `dispatcher`, which joins these parts:
+//! This file is the public face. A send comes in through `admission`, and `poll` does the I/O.
+//! Each cuts the `arena` into tables for the `dispatcher`, which joins these parts:
 //!
 //! | Part | Owns |
 //! |---|---|
 //! | `slot` | Each MAD under way |
 //! | `agents` | Registrations, and each `agent`'s events |
-//! | `transactions` | A send's timer, its retries and its one end |
+//! | `transactions` | A send's retries and its one end, with its `timeouts` and `tids` |
 //! | `queue_pair` | A QP's state and recovery, with its `send_queue` and `receive_queue` |
 //! | `device` | Opening the driver's port again, and its attributes |
 //! | `rmpp` | Long messages, whose data lies in `blocks` |
@@ -22,6 +22,7 @@ mod counters;
 mod device;
 mod dispatcher;
 mod io;
+mod poll;
 mod queue_pair;
 mod receive;
 mod receive_queue;
@@ -29,6 +30,7 @@ mod rmpp;
 mod send_queue;
 mod slot;
 mod tids;
+mod timeouts;
 mod transactions;
 
 use core::fmt;
@@ -38,10 +40,12 @@ pub(crate) use agents::Service;
 pub use config::{Limits, PortConfig};
 pub use counters::Counter;
 
+use self::admission::{admit, admit_directed, admit_long};
 use self::dispatcher::{Dispatcher, State};
+use self::slot::SendFlags;
 use crate::driver::{Driver, DriverError, Incoming, MadOutcome, PortAttributes};
-use crate::wire::Mad;
 use crate::wire::field::copy_prefix;
+use crate::wire::{Class, Mad};
 use crate::{
     Address, AgentId, Capacity, Error, Event, Instant, MadService, Received, Registration,
     RmppMode, SendId, SendOptions, StorageError,
@@ -195,7 +199,7 @@ impl<S: Storage> Port<S> {
     /// [`next_deadline`](Self::next_deadline), or simply in a loop.
     pub fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
         self.state.sends.now = self.state.sends.now.max(now);
-        self.dispatcher().as_mut().map_or(0, |dispatcher| dispatcher.poll(driver, budget.max(1)))
+        poll::poll(&mut self.state, self.storage.as_mut(), driver, budget.max(1)).unwrap_or(0)
     }
 
     /// When to poll next if the device reports nothing; `None` if there is no need.
@@ -221,13 +225,29 @@ impl<S: Storage> Port<S> {
     }
 
     /// As [`MadService::send`]. The next poll posts it.
+    #[inline]
     pub fn send(
         &mut self,
         agent: AgentId,
         mad: &Mad,
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher()?.send(agent, mad, &options.into())
+        let options = &options.into();
+        if mad.is_rmpp() && self.runs_rmpp_for(agent) {
+            return self.send_long(agent, mad.as_bytes(), *options);
+        }
+        let (state, storage) = (&mut self.state, self.storage.as_mut());
+        match mad.class() {
+            Class::SUBNET_DIRECTED_ROUTE => admit_directed(state, storage, agent, mad, options),
+            _ => admit(state, storage, agent, mad, options, SendFlags::empty()),
+        }
+    }
+
+    #[inline(never)]
+    fn runs_rmpp_for(&self, agent: AgentId) -> bool {
+        let view = self.state.layout.view(self.storage.as_ref());
+        view.and_then(|(_, agents, _)| agents.peek(agent.index))
+            .is_some_and(|it| it.rmpp == RmppMode::ByService)
     }
 
     /// As [`MadService::send_long`].
@@ -241,7 +261,7 @@ impl<S: Storage> Port<S> {
         message: &[u8],
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        self.dispatcher()?.send_long(agent, message, &options.into())
+        admit_long(&mut self.state, self.storage.as_mut(), agent, message, &options.into())
     }
 
     /// As [`MadService::read_message`].
@@ -290,17 +310,22 @@ impl<S: Storage> Port<S> {
     /// As [`MadService::next_event`].
     #[inline]
     pub fn next_event(&mut self, agent: AgentId) -> Option<Event> {
-        let (agents, slots) = self.state.layout.cut_front(self.storage.as_mut())?;
-        let record = agents.get(agent.index).filter(|it| !it.is_quiet() && it.is(agent))?;
-        match record.rmpp == RmppMode::ByService {
-            true => self.next_event_with_rmpp(agent),
-            false => record.next_event(slots, None),
+        let (agents, rest) = self.state.layout.cut_agents(self.storage.as_mut())?;
+        let record = agents.get(agent.index).filter(|it| it.generation == agent.generation)?;
+        if record.is_plain() {
+            let index = record.events.first()?;
+            return record.take_event(self.state.layout.cut_slots(rest)?, index, None);
         }
+        self.next_other_event(agent)
     }
 
     #[inline(never)]
-    fn next_event_with_rmpp(&mut self, agent: AgentId) -> Option<Event> {
+    fn next_other_event(&mut self, agent: AgentId) -> Option<Event> {
         let dispatcher = &mut self.dispatcher().ok()?;
+        let record = dispatcher.sends.agents.get(agent.index).filter(|it| it.is(agent))?;
+        if record.rmpp != RmppMode::ByService {
+            return record.next_event(dispatcher.sends.slots, None);
+        }
         let (engine, mut rmpp) = dispatcher.rmpp()?;
         (engine.next_event)(&mut rmpp, agent.index)
     }
@@ -369,7 +394,7 @@ impl<S: Storage> Port<S> {
 
     /// Posts what has been queued since the poll, so that it need not wait for the next.
     pub(crate) fn post_queued(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        self.dispatcher().map_or(0, |mut dispatcher| dispatcher.post(driver, budget))
+        poll::post(&mut self.state, self.storage.as_mut(), driver, budget)
     }
 
     /// Sends a MAD from the room kept for replies, which agents cannot use up.
@@ -386,13 +411,17 @@ impl<S: Storage> Port<S> {
         respond: &mut dyn FnMut(&Incoming, &mut Mad) -> MadOutcome,
     ) -> usize {
         let mut served = 0usize;
-        while let Some((_, slots)) = self.state.layout.cut_front(self.storage.as_mut())
+        while let Some((.., slots)) = self.state.layout.view(self.storage.as_ref())
             && slots.replies < self.state.sends.reply_limit
             && let Some(event) = &self.next_event(agent)
         {
             let Event::Received(request) = event else { continue };
             let mut reply = Mad::ZERO;
-            if respond(&request.incoming, &mut reply) == MadOutcome::Reply {
+            if respond(
+                &Incoming::new(request.mad, request.source, request.arrival_port),
+                &mut reply,
+            ) == MadOutcome::Reply
+            {
                 self.send_own(&mut reply, request.source());
             }
             served = served.saturating_add(1);

@@ -11,8 +11,8 @@ use super::io::Io;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::slot::{Phase, Progress, Slots};
-use crate::driver::{Completion, CompletionStatus, DriverError, MadQp, QueueDepths};
-use crate::qp::{Psn, QpAttributes, QpState, ToReset, management};
+use crate::driver::{Completion, CompletionStatus, Driver, DriverError, MadQp, QueueDepths};
+use crate::qp::{Psn, QpAttributes, ToReset, management};
 use crate::retry::RetryTimer;
 use crate::time::earliest;
 use crate::{Instant, QpEvent, SendFailure};
@@ -26,23 +26,16 @@ enum Status {
     /// The same, but a worse failure has come. The driver may be in the middle of the command, so
     /// that is seen through before the rebuild.
     ResumingToRebuild,
-    /// On its way through RESET to RTS; this is the next state to enter.
-    Building(QpState),
+    /// On its way to RTS, with this as the next state to enter.
+    ToReset,
+    ToInit,
+    ToRtr,
+    ToRts,
     /// It went with the port, which is to be opened again.
     Closed,
     Lost,
     /// The port has no such QP.
     Absent,
-}
-
-/// What came of trying to post.
-pub(super) enum Posting {
-    /// The driver took this many.
-    Took(usize),
-    /// This send has left the queue, and will not reach the hardware.
-    Failed(u32, SendFailure),
-    /// The QP has failed.
-    Stuck,
 }
 
 pub(super) struct QueuePair {
@@ -54,8 +47,8 @@ pub(super) struct QueuePair {
     name: MadQp,
     rebuild_limit: u8,
     status: Status,
-    /// If not, a poll has nothing to do for it.
-    pub needs_service: bool,
+    /// If not, it is ready or absent, and a poll has only sends to post.
+    pub needs_care: bool,
     /// No completion will come for what is posted or flushed, or be believed.
     is_written_off: bool,
     /// Whether the agents have heard that it failed, and so are to hear when it works.
@@ -73,7 +66,7 @@ impl QueuePair {
             name,
             rebuild_limit,
             status: Status::Closed,
-            needs_service: true,
+            needs_care: true,
             is_written_off: false,
             is_reported: false,
             events: QpEvents::NONE,
@@ -81,7 +74,7 @@ impl QueuePair {
     }
 
     fn enter(&mut self, status: Status) {
-        (self.status, self.command, self.needs_service) = (status, RetryTimer::IDLE, true);
+        (self.status, self.command, self.needs_care) = (status, RetryTimer::IDLE, true);
     }
 
     /// Takes over the fresh QP that the driver has made, if it has.
@@ -89,7 +82,7 @@ impl QueuePair {
         let Some(depths) = depths else { return self.enter(Status::Absent) };
         self.sends.set_depth(depths.send());
         self.receives.set_depth(depths.receive());
-        self.enter(Status::Building(QpState::Init));
+        self.enter(Status::ToInit);
     }
 
     /// Takes a fresh QP as far as it goes without waiting.
@@ -121,11 +114,7 @@ impl QueuePair {
     pub(super) fn revive(&mut self, is_port_open: bool) {
         if self.status == Status::Lost {
             self.rebuilds.reset();
-            self.enter(if is_port_open {
-                Status::Building(QpState::Reset)
-            } else {
-                Status::Closed
-            });
+            self.enter(if is_port_open { Status::ToReset } else { Status::Closed });
         }
     }
 
@@ -156,13 +145,13 @@ impl QueuePair {
 
     fn begin_rebuild(&mut self, counts: &mut Counts, now: Instant) {
         self.report_failure();
-        if !matches!(self.status, Status::Building(_)) {
+        if matches!(self.status, Status::Ready | Status::Resuming | Status::ResumingToRebuild) {
             self.rebuilds.forget_old(now);
         }
         if !self.rebuilds.back_off(now, self.rebuild_limit) {
             return self.give_up(counts);
         }
-        self.enter(Status::Building(QpState::Reset));
+        self.enter(Status::ToReset);
         self.command = RetryTimer::due_at(self.rebuilds.due());
     }
 
@@ -181,7 +170,7 @@ impl QueuePair {
     /// A send that the hardware has lost, taken out of the queue. Ask until there is none, after
     /// anything that can fail the QP.
     pub(super) fn take_lost(&mut self, slots: &mut Slots, counts: &mut Counts) -> Option<u32> {
-        let lost = self.sends.any_transmitted().filter(|_| self.is_written_off);
+        let lost = self.sends.any_transmitted(slots).filter(|_| self.is_written_off);
         self.is_written_off = lost.is_some();
         self.sends.remove(slots, lost?);
         counts.bump(Counter::FlushedLost);
@@ -201,10 +190,10 @@ impl QueuePair {
         let qkey = self.name.interface().qkey();
         Some(match self.status {
             Status::Resuming | Status::ResumingToRebuild => management::SqeToRts::new().into(),
-            Status::Building(QpState::Reset) => ToReset::new().into(),
-            Status::Building(QpState::Init) => management::ResetToInit::new(0, qkey).into(),
-            Status::Building(QpState::Rtr) => management::InitToRtr::new().into(),
-            Status::Building(_) => management::RtrToRts::new(Psn::new(0)).into(),
+            Status::ToReset => ToReset::new().into(),
+            Status::ToInit => management::ResetToInit::new(0, qkey).into(),
+            Status::ToRtr => management::InitToRtr::new().into(),
+            Status::ToRts => management::RtrToRts::new(Psn::new(0)).into(),
             _ => return None,
         })
     }
@@ -234,12 +223,12 @@ impl QueuePair {
                 self.sends.expect_flushes(slots);
                 Status::Ready
             }
-            Status::Building(QpState::Reset) => {
+            Status::ToReset => {
                 self.write_off();
-                Status::Building(QpState::Init)
+                Status::ToInit
             }
-            Status::Building(QpState::Init) => Status::Building(QpState::Rtr),
-            Status::Building(QpState::Rtr) => Status::Building(QpState::Rts),
+            Status::ToInit => Status::ToRtr,
+            Status::ToRtr => Status::ToRts,
             _ => {
                 if core::mem::take(&mut self.is_reported) {
                     io.counts.bump(Counter::QpRebuilds);
@@ -272,119 +261,140 @@ impl QueuePair {
     #[inline]
     pub(super) fn complete_receive(&mut self, epoch: u32, is_success: bool) -> bool {
         let is_posted = self.receives.complete(epoch);
-        self.needs_service |= self.receives.is_short();
+        if self.receives.is_short() {
+            self.needs_care = true;
+        }
         if is_posted && is_success {
             self.rebuilds.reset();
         }
         is_posted
     }
 
-    /// Takes a posted send out of the queue and gives its result, unless it is to be posted again.
+    /// Detaches a posted send that has left.
     #[inline]
-    pub(super) fn complete_send(
+    pub(super) fn complete_send(&mut self, slots: &mut Slots, counts: &mut Counts, index: u32) {
+        self.sends.remove(slots, index);
+        counts.bump(Counter::Transmitted);
+        self.rebuilds.reset();
+    }
+
+    /// Detaches a posted send that has not left and says why, unless it is to be posted again.
+    #[cold]
+    pub(super) fn fail_send(
         &mut self,
         slots: &mut Slots,
         counts: &mut Counts,
         index: u32,
         completion: &Completion,
-    ) -> Option<Result<(), SendFailure>> {
-        let progress = slots.get(index)?.progress;
-        self.sends.remove(slots, index);
-        match completion.status() {
-            CompletionStatus::SUCCESS => {
-                counts.bump(Counter::Transmitted);
-                self.rebuilds.reset();
-                Some(Ok(()))
+    ) -> Option<SendFailure> {
+        let (progress, status) = (slots.get(index)?.progress, completion.status());
+        let mut failure = SendFailure::Flushed;
+        if status != CompletionStatus::FLUSHED {
+            counts.bump(Counter::SendErrors);
+            if self.is_ready() {
+                self.enter(Status::Resuming);
             }
-            CompletionStatus::FLUSHED if progress.contains(Progress::SETTLED) => Some(Ok(())),
+            failure = SendFailure::Hardware { status, vendor_code: completion.vendor_code() };
+        } else if !progress.contains(Progress::SETTLED) {
             // A flush is reposted if a recovery expects it, or is about to. It never starts one.
-            CompletionStatus::FLUSHED => {
-                let is_expected = progress.contains(Progress::REPOST) || completion.is_displaced();
-                if matches!(self.status, Status::Resuming | Status::ResumingToRebuild)
-                    || self.is_ready() && is_expected
-                {
-                    self.needs_service = true;
-                    self.sends.push(slots, index, Phase::Flushed);
-                    return None;
-                }
-                counts.bump(Counter::FlushedLost);
-                Some(Err(SendFailure::Flushed))
+            let is_expected = progress.contains(Progress::REPOST) || completion.is_displaced();
+            if matches!(self.status, Status::Resuming | Status::ResumingToRebuild)
+                || self.is_ready() && is_expected
+            {
+                self.sends.repost(slots, index);
+                return None;
             }
-            status => {
-                counts.bump(Counter::SendErrors);
-                if self.is_ready() {
-                    self.enter(Status::Resuming);
-                }
-                Some(Err(SendFailure::Hardware { status, vendor_code: completion.vendor_code() }))
+            counts.bump(Counter::FlushedLost);
+        }
+        self.sends.remove(slots, index);
+        Some(failure)
+    }
+
+    #[inline]
+    pub(super) fn may_post(&self, now: Instant) -> bool {
+        self.is_ready() && self.sends.has_room() && self.command.due() <= now
+    }
+
+    /// Posts one batch of at most `most` sends, and says how many the driver took.
+    #[inline]
+    pub(super) fn post(
+        &mut self,
+        driver: &mut dyn Driver,
+        (slots, counts): (&mut Slots, &mut Counts),
+        most: usize,
+    ) -> Result<usize, DriverError> {
+        match self.sends.post(driver, self.name, (slots, counts), most)? {
+            0 => Err(DriverError::Again),
+            taken => {
+                self.command.reset();
+                Ok(taken)
             }
         }
     }
 
-    /// Posts one batch of at most `most` sends.
-    #[inline]
-    pub(super) fn post(&mut self, io: &mut Io<'_>, slots: &mut Slots, most: usize) -> Posting {
-        let Some(first) = self.sends.next() else { return Posting::Took(0) };
-        if self.is_lost() {
-            return self.drop_send(io, slots, first, SendFailure::QpLost);
+    /// Deals with a send that could not be posted, with the driver's error if it was asked. Gives
+    /// the send, detached, if it has failed by that. The QP may have failed instead.
+    pub(super) fn take_refusal(
+        &mut self,
+        io: &mut Io<'_>,
+        slots: &mut Slots,
+        error: Option<DriverError>,
+    ) -> Option<(u32, SendFailure)> {
+        let Some(error) = error else {
+            return self
+                .is_lost()
+                .then(|| self.drop_next(io.counts, slots, SendFailure::QpLost))?;
+        };
+        self.needs_care = true;
+        if error != DriverError::Again {
+            self.command.reset();
+            io.note(Counter::PostsRefused, error);
+            return self.drop_next(io.counts, slots, SendFailure::Refused);
         }
-        if !self.is_ready() || !self.sends.has_room() || self.command.due() > io.now {
-            return Posting::Took(0);
+        if !self.command.again(io.now) {
+            io.note(
+                Counter::DriverErrors,
+                DriverError::Device("the send queue takes no more work"),
+            );
+            self.fail(io.counts, io.now);
         }
-        match self.sends.post(io, self.name, slots, most) {
-            Ok(0) | Err(DriverError::Again) if self.command.again(io.now) => Posting::Took(0),
-            Ok(0) | Err(DriverError::Again) => {
-                let error = DriverError::Device("the send queue takes no more work");
-                io.note(Counter::DriverErrors, error);
-                self.fail(io.counts, io.now);
-                Posting::Stuck
-            }
-            Ok(taken) => {
-                self.command.reset();
-                Posting::Took(taken)
-            }
-            Err(error) => {
-                self.command.reset();
-                io.note(Counter::PostsRefused, error);
-                self.drop_send(io, slots, first, SendFailure::Refused)
-            }
-        }
+        None
     }
 
     /// A flushed send that cannot be posted again is reported as flushed.
     #[cold]
-    fn drop_send(
+    fn drop_next(
         &mut self,
-        io: &mut Io<'_>,
+        counts: &mut Counts,
         slots: &mut Slots,
-        index: u32,
         mut failure: SendFailure,
-    ) -> Posting {
-        if slots.get(index).is_some_and(|slot| slot.phase == Phase::Flushed) {
-            io.counts.bump(Counter::FlushedLost);
+    ) -> Option<(u32, SendFailure)> {
+        let index = self.sends.next()?;
+        if slots.get(index)?.phase == Phase::Flushed {
+            counts.bump(Counter::FlushedLost);
             failure = SendFailure::Flushed;
         }
         self.sends.remove(slots, index);
-        Posting::Failed(index, failure)
+        Some((index, failure))
     }
 
-    /// Ends a poll's work on the QP.
-    #[inline]
-    pub(super) fn end_service(&mut self) {
-        let has_sends = self.sends.next().is_some();
-        if self.is_ready() && !has_sends {
+    /// Ends a poll's recovery and replenishing.
+    pub(super) fn end_care(&mut self) {
+        if self.is_ready() && self.sends.next().is_none() {
             // What the driver was too busy for may have been cancelled since.
             self.command = RetryTimer::IDLE;
-            self.needs_service = self.receives.is_short();
-        } else {
-            self.needs_service = has_sends || !self.is_lost();
         }
+        self.needs_care = match self.is_ready() {
+            true => self.receives.is_short() || self.command.has_failed(),
+            false => !self.is_lost(),
+        };
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        if !self.needs_service {
+        let has_sends = self.sends.next().is_some();
+        if !self.needs_care && !has_sends {
             return None;
         }
-        let has_sends = self.sends.next().is_some();
         let has_command = match self.status {
             // If the send that the driver was too busy for has gone, one more poll notes that.
             Status::Ready => has_sends && self.sends.has_room() || self.command.has_failed(),

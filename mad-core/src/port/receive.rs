@@ -1,14 +1,14 @@
 //! Validates what arrives, and finds who it is for.
 
-use zerocopy::FromBytes;
-
 use super::Counter;
 use super::device::Status as DeviceStatus;
 use super::dispatcher::Dispatcher;
 use super::rmpp::control::Control;
 use super::slot::{Phase, Progress};
 use crate::directed::{self, Hop};
-use crate::driver::{Completions, Driver, Incoming, Interface, MadOutcome, ReceiveInfo};
+use crate::driver::{
+    Completions, Driver, Incoming, Interface, MadOutcome, ReceiveBuffer, ReceiveInfo,
+};
 use crate::wire::{AttributeId, Class, Grh, Mad, Method, RmppStatus, RmppType, Status};
 use crate::{Address, GlobalRoute, LinkLayer, RmppMode, Route, SendFailure};
 
@@ -22,16 +22,16 @@ fn is_well_formed(mad: &Mad, interface: Interface) -> bool {
         && !is_stray_cm
 }
 
-/// The way back to the sender of a packet that had a GRH.
+/// Completes the way back to the sender of a packet that had a GRH.
 #[inline(never)]
-fn global_route(local: Route, info: &ReceiveInfo, buffer: &[u8], link: LinkLayer) -> Route {
-    let global = GlobalRoute::back_along(&Grh::from_prefix(buffer).unwrap_or_default());
-    match link {
-        LinkLayer::InfiniBand => local.with_global(global),
+fn add_global_route(source: &mut Address, info: &ReceiveInfo, grh: &[u8], link: LinkLayer) {
+    let global = GlobalRoute::back_along(&Grh::from_prefix(grh).unwrap_or_default());
+    source.set_route(match link {
+        LinkLayer::InfiniBand => source.route().with_global(global),
         LinkLayer::Ethernet => {
             Route::ethernet(global).with_vlan(info.vlan()).with_service_level(info.service_level())
         }
-    }
+    });
 }
 
 #[inline]
@@ -40,24 +40,26 @@ pub(super) fn receive(
     driver: &mut dyn Driver,
     interface: Interface,
     info: &ReceiveInfo,
-    buffer: &[u8],
+    ReceiveBuffer { grh, incoming }: &mut ReceiveBuffer,
 ) -> Option<()> {
     port.sends.counts.bump(Counter::Received);
-    let (mad, _) = Mad::ref_from_prefix(buffer.get(Grh::LEN..)?).ok()?;
-    if info.length() as usize != Completions::BUFFER_LEN || !is_well_formed(mad, interface) {
+    if info.length() as usize != Completions::BUFFER_LEN
+        || !is_well_formed(&incoming.mad, interface)
+    {
         port.sends.counts.bump(Counter::DroppedMalformed);
         return None;
     }
     let opened = &port.device.opened;
     let arrival_port = opened.switch_ports().map_or(port.device.number(), |_| info.arrival_port());
-    let mut route = Route::to(info.source_lid())
+    let route = Route::to(info.source_lid())
         .with_service_level(info.service_level())
         .with_path_bits(info.path_bits());
+    incoming.arrival_port = arrival_port;
+    incoming.source =
+        Address::new(route, info.source_qp(), interface.qkey()).with_pkey_index(info.pkey_index());
     if info.has_grh() {
-        route = global_route(route, info, buffer, opened.link_layer());
+        add_global_route(&mut incoming.source, info, grh, opened.link_layer());
     }
-    let source = Address::new(route, info.source_qp(), interface.qkey());
-    let mut incoming = Incoming::new(*mad, source.with_pkey_index(info.pkey_index()), arrival_port);
     if let Some(mut smp) = incoming.mad.directed_mut() {
         match directed::arrive(&mut smp, port.device.station(), arrival_port) {
             Ok(Hop::Local) => {}
@@ -71,13 +73,18 @@ pub(super) fn receive(
             }
         }
     }
-    dispatch(port, driver, &incoming);
+    // The firmware sends no request through the port, so a response to one is none of its business.
+    let (mad, lmc) = (&incoming.mad, port.device.attributes.lmc());
+    let is_plain = mad.method().get() & Method::RESPONSE_BIT != 0 && !mad.is_rmpp();
+    if !is_plain || port.sends.complete_wait(incoming, lmc).is_none() {
+        offer(port, driver, incoming);
+    }
     Some(())
 }
 
-/// Offers a MAD to the driver, the open requests, the software agents and the registered ones.
+/// Offers a MAD to the driver, RMPP, its open request, the software agents and the registered ones.
 #[inline(never)]
-fn dispatch(port: &mut Dispatcher<'_>, driver: &mut dyn Driver, incoming: &Incoming) {
+fn offer(port: &mut Dispatcher<'_>, driver: &mut dyn Driver, incoming: &Incoming) {
     let (mad, mut reply) = (&incoming.mad, Mad::ZERO);
     let outcome = match port.device.status() {
         DeviceStatus::Open => driver.process_mad(port.device.number(), incoming, &mut reply),
@@ -154,7 +161,6 @@ fn take_rmpp(port: &mut Dispatcher<'_>, incoming: &Incoming, request: Option<u32
 }
 
 /// Delivers up to `budget` SMPs that are for this node, and says how many.
-#[inline(never)]
 pub(super) fn deliver_local(
     port: &mut Dispatcher<'_>,
     driver: &mut dyn Driver,
@@ -176,12 +182,12 @@ pub(super) fn deliver_local(
         let source = Address::DIRECTED.with_pkey_index(slot.peer().pkey_index());
         let incoming = Incoming::new(*slot.mad(), source, port.device.number());
         slot.progress.insert(Progress::TRANSMITTED);
-        sends.state.local.remove(sends.slots, index);
+        sends.detach(index);
         sends.counts.bump(Counter::LocalDeliveries);
         port.end_transmission(index, Ok(()));
         done = done.wrapping_add(1);
         match is_well_formed(&incoming.mad, Interface::Smi) {
-            true => dispatch(port, driver, &incoming),
+            true => offer(port, driver, &incoming),
             false => port.sends.counts.bump(Counter::DroppedMalformed),
         }
     }

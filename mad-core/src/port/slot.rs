@@ -3,16 +3,17 @@
 use bitflags::bitflags;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::directed::Hop;
 use crate::driver::{CompletionStatus, Incoming, Interface};
-use crate::slots::{Link, Linked, Links, List, NIL};
+use crate::slots::{Link, Linked, Links, NIL};
 use crate::stored::Stored;
-use crate::wire::{Mad, RmppStatus};
+use crate::wire::{Lid, Mad, RmppStatus};
 use crate::{Address, SendFailure};
 
 /// The chain of the one list that a slot's phase names.
 pub(super) const QUEUE: usize = 0;
-/// The chain of an agent's unsettled sends, and of its events.
-pub(super) const AGENT: usize = 1;
+/// The chain of an agent's events.
+pub(super) const EVENT: usize = 1;
 
 stored_enum! {
     pub(super) enum Phase {
@@ -26,6 +27,8 @@ stored_enum! {
         Reassembling,
         /// The same once it is finished.
         Remembered,
+        /// A send that is in no queue and has no timer, on its way to another phase.
+        Detached,
         /// In the agent's backlog, held back by its limit on open requests.
         Backlog,
         /// In the list of SMPs to this node.
@@ -69,6 +72,8 @@ record! {
         pub context: u64,
         /// In nanoseconds; 0 if nothing is awaited.
         pub timeout: u64,
+        /// While it is waiting.
+        pub deadline: u64,
         /// Changes when the slot is freed, which makes its id stale.
         pub generation: u32,
         /// Changes when the slot leaves the hardware, which makes its work id stale.
@@ -149,21 +154,62 @@ impl Slot {
     }
 
     #[inline]
-    pub(super) fn set_result(&mut self, result: Result<(), SendFailure>) {
-        self.outcome = Stored::from(match result {
-            Ok(()) => Outcome::Ok,
-            Err(SendFailure::TimedOut) => Outcome::TimedOut,
-            Err(SendFailure::Cancelled) => Outcome::Cancelled,
-            Err(SendFailure::Refused) => Outcome::Refused,
-            Err(SendFailure::Flushed) => Outcome::Flushed,
-            Err(SendFailure::QpLost) => Outcome::QpLost,
-            Err(SendFailure::ResponseTooLong) => Outcome::ResponseTooLong,
-            Err(SendFailure::ResponseNeedsRmpp) => Outcome::ResponseNeedsRmpp,
-            Err(SendFailure::Aborted(status)) => {
+    pub(super) fn next_in_queue(&self) -> u32 {
+        self.links[QUEUE].next
+    }
+
+    /// Whether it is an agent's send whose result is still open.
+    pub(super) fn is_unsettled(&self) -> bool {
+        use Phase::{Backlog, Flushed, Local, Posted, Queued, Suspended, Waiting};
+        matches!(
+            self.phase.get(),
+            Backlog | Local | Queued | Posted | Flushed | Waiting | Suspended
+        ) && !self.progress.contains(Progress::SETTLED)
+            && self.agent != NIL
+    }
+
+    /// Makes it a send that has not been tried.
+    #[inline]
+    pub(super) fn load(&mut self, mad: &Mad, to: &Address) {
+        (self.packet.source, self.packet.arrival_port, self.retries_used) = (*to, 0, 0);
+        self.packet.mad = *mad;
+    }
+
+    #[inline(always)]
+    pub(super) fn take_response(&mut self, response: &Incoming) {
+        self.progress.insert(Progress::HAS_RESPONSE);
+        (self.packet.source, self.packet.arrival_port) = (response.source, response.arrival_port);
+        self.packet.mad = response.mad;
+    }
+
+    /// Has a directed SMP's next hop override its address.
+    pub(super) fn aim(&mut self, hop: Option<Hop>) {
+        match hop {
+            Some(Hop::Local) => self.flags.insert(SendFlags::LOCAL),
+            Some(Hop::Out(port)) => {
+                self.packet.source.set_lid(Lid::PERMISSIVE);
+                self.packet.arrival_port = port;
+            }
+            Some(Hop::ToLid(lid)) => self.packet.source.set_lid(lid),
+            None => {}
+        }
+    }
+
+    #[cold]
+    pub(super) fn set_failure(&mut self, failure: SendFailure) {
+        self.outcome = Stored::from(match failure {
+            SendFailure::TimedOut => Outcome::TimedOut,
+            SendFailure::Cancelled => Outcome::Cancelled,
+            SendFailure::Refused => Outcome::Refused,
+            SendFailure::Flushed => Outcome::Flushed,
+            SendFailure::QpLost => Outcome::QpLost,
+            SendFailure::ResponseTooLong => Outcome::ResponseTooLong,
+            SendFailure::ResponseNeedsRmpp => Outcome::ResponseNeedsRmpp,
+            SendFailure::Aborted(status) => {
                 self.status = status.get();
                 Outcome::Aborted
             }
-            Err(SendFailure::Hardware { status, vendor_code }) => {
+            SendFailure::Hardware { status, vendor_code } => {
                 (self.status, self.vendor_code) = (status.get(), vendor_code);
                 Outcome::Hardware
             }
@@ -172,9 +218,11 @@ impl Slot {
 
     #[inline]
     pub(super) fn result(&self) -> Result<(), SendFailure> {
+        if self.outcome == Outcome::Ok {
+            return Ok(());
+        }
         Err(match self.outcome.get() {
-            Outcome::Ok => return Ok(()),
-            Outcome::TimedOut => SendFailure::TimedOut,
+            Outcome::Ok | Outcome::TimedOut => SendFailure::TimedOut,
             Outcome::Cancelled => SendFailure::Cancelled,
             Outcome::Refused => SendFailure::Refused,
             Outcome::Flushed => SendFailure::Flushed,
@@ -228,12 +276,8 @@ impl Slots {
     }
 
     #[inline]
-    pub(super) fn iter(&self, list: &List<QUEUE>) -> impl Iterator<Item = (u32, &Slot)> + use<'_> {
-        let mut index = list.first().unwrap_or(NIL);
-        core::iter::from_fn(move || {
-            let slot = self.table.get(index as usize)?;
-            Some((core::mem::replace(&mut index, slot.links[QUEUE].next), slot))
-        })
+    pub(super) fn peek(&self, index: u32) -> Option<&Slot> {
+        self.table.get(index as usize)
     }
 
     /// For an index that comes from outside.
@@ -245,7 +289,7 @@ impl Slots {
 
     /// A slot that is in no list and has no timer. Each taker keeps to its own limit, and the
     /// limits add up to the table.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self) -> Option<(u32, &mut Slot)> {
         if self.free.index == NIL {
             self.touch_another()?;
@@ -253,6 +297,7 @@ impl Slots {
         let index = self.free.index;
         let slot = self.table.get_mut(index as usize)?;
         self.free = slot.next;
+        (slot.phase, slot.outcome) = (Phase::Detached.into(), Outcome::Ok.into());
         (slot.flags, slot.progress) = (SendFlags::empty(), Progress::empty());
         Some((index, slot))
     }

@@ -8,21 +8,22 @@
 //!                            Flushed
 //! ```
 //!
-//! Any phase can lead to Done, but Posted only once the hardware has let go. A detached send is in
-//! no queue and has no timer.
+//! Any phase can lead to Done, but Posted only once the hardware has let go.
 
 use super::agents::Agents;
+use super::arena::Entry;
 use super::counters::Counts;
 use super::queue_pair::QueuePair;
 use super::slot::{Phase, Progress, QUEUE, SendFlags, Slot, Slots};
 use super::tids::Tids;
+use super::timeouts::Timeouts;
 use super::{Counter, PortConfig};
 use crate::directed::Hop;
 use crate::driver::{Incoming, Interface, MadQp};
 use crate::service::UNLIMITED_RETRIES;
-use crate::slots::{Link, List, NIL, Timed, Timer, Timers};
+use crate::slots::{List, NIL};
 use crate::time::earliest;
-use crate::wire::{Class, Lid, Mad, Method};
+use crate::wire::{Class, Mad, Method};
 use crate::{Address, Error, Instant, SendFailure, SendId, retry};
 
 /// The part of [`Transactions`] that is not in the arena.
@@ -30,7 +31,7 @@ pub(super) struct State {
     /// The latest time that the caller has given.
     pub now: Instant,
     pub seed: u64,
-    pub timers: Timers,
+    pub timeouts: Timeouts,
     /// QP0 and QP1.
     pub qps: [QueuePair; 2],
     /// The SMPs for this node.
@@ -48,7 +49,7 @@ impl State {
         Self {
             now,
             seed,
-            timers: Timers::EMPTY,
+            timeouts: Timeouts::EMPTY,
             qps: [qp(Interface::Smi), qp(Interface::Gsi)],
             local: List::EMPTY,
             local_has_waited: false,
@@ -57,31 +58,23 @@ impl State {
     }
 
     #[inline]
+    #[expect(clippy::indexing_slicing, reason = "there is one for each interface")]
     pub(super) fn qp(&mut self, interface: Interface) -> &mut QueuePair {
-        let [smi, gsi] = &mut self.qps;
-        if interface == Interface::Smi { smi } else { gsi }
+        &mut self.qps[interface as usize]
+    }
+
+    /// Whether a poll has nothing to do for it but post.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.local.is_empty()
+            && !self.timeouts.may_be_due(self.now)
+            && !self.qps.iter().any(|qp| qp.needs_care)
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let own = if self.local.is_empty() { self.timers.next_deadline() } else { Some(self.now) };
+        let own =
+            if self.local.is_empty() { self.timeouts.next_deadline() } else { Some(self.now) };
         self.qps.iter().fold(own, |deadline, qp| earliest(deadline, qp.next_deadline()))
-    }
-}
-
-struct Heap<'a> {
-    timers: &'a mut [Timer],
-    slots: &'a mut Slots,
-}
-
-impl Timed for Heap<'_> {
-    #[inline]
-    fn timer(&mut self, position: u32) -> Option<&mut Timer> {
-        self.timers.get_mut(position as usize)
-    }
-
-    #[inline]
-    fn timer_position(&mut self, slot: u32) -> Option<&mut Link> {
-        Some(&mut self.slots.get(slot)?.timer_position)
     }
 }
 
@@ -90,39 +83,66 @@ pub(super) struct Transactions<'a> {
     pub counts: &'a mut Counts,
     pub agents: &'a mut Agents,
     pub slots: &'a mut Slots,
-    pub timers: &'a mut [Timer],
-    pub buckets: &'a mut [Link],
+    pub entries: &'a mut [Entry],
 }
 
 impl Transactions<'_> {
+    /// For a rare call, so that the usual path can keep these in registers.
+    #[inline(always)]
+    pub(super) fn reborrow(&mut self) -> Transactions<'_> {
+        let Self { state, counts, agents, slots, entries } = self;
+        Transactions { state, counts, agents, slots, entries }
+    }
+
     #[inline]
     pub(super) fn tids(&mut self) -> Tids<'_> {
-        Tids { buckets: self.buckets, slots: self.slots, seed: self.state.seed }
+        Tids { entries: self.entries, slots: self.slots, seed: self.state.seed }
     }
 
-    /// Puts a detached slot into a phase in which its timer runs.
-    #[inline]
-    pub(super) fn wait(&mut self, index: u32, phase: Phase, nanos: u64) -> Option<()> {
-        self.slots.get(index)?.phase = phase.into();
-        let (heap, deadline) = (
-            &mut Heap { timers: self.timers, slots: self.slots },
-            self.state.now.plus_nanos(nanos),
-        );
-        self.state.timers.start(heap, index, deadline);
-        Some(())
+    /// [`Tids::lookup`] where speed does not matter.
+    pub(super) fn find(
+        &mut self,
+        tid: u64,
+        class: Class,
+        is_wanted: &dyn Fn(&Slot) -> bool,
+    ) -> Option<u32> {
+        self.tids().lookup(tid, class, is_wanted)
     }
 
-    #[inline]
-    pub(super) fn stop_timer(&mut self, index: u32) {
-        self.state.timers.stop(&mut Heap { timers: self.timers, slots: self.slots }, index);
+    pub(super) fn index(&mut self, index: u32) {
+        self.tids().add(index);
     }
 
-    /// A slot whose deadline has passed, with its timer stopped.
-    pub(super) fn take_expired(&mut self) -> Option<u32> {
-        let heap = &mut Heap { timers: self.timers, slots: self.slots };
-        let index = self.state.timers.expired(heap, self.state.now)?;
-        self.stop_timer(index);
-        Some(index)
+    pub(super) fn unindex(&mut self, index: u32) {
+        self.tids().forget(index);
+    }
+
+    /// Has a detached send wait this long.
+    #[inline(always)]
+    pub(super) fn begin_wait(&mut self, index: u32, nanos: u64) -> Option<()> {
+        self.slots.get(index)?.phase = Phase::Waiting.into();
+        self.state.timeouts.start_wait(self.slots, index, self.state.now.plus_nanos(nanos))
+    }
+
+    /// [`Self::begin_wait`] where speed does not matter.
+    pub(super) fn wait(&mut self, index: u32, nanos: u64) -> Option<()> {
+        self.begin_wait(index, nanos)
+    }
+
+    /// Starts, moves or stops the timer of an incoming transfer.
+    pub(super) fn set_timer(&mut self, index: u32, nanos: Option<u64>) {
+        let deadline = nanos.map(|nanos| self.state.now.plus_nanos(nanos));
+        self.state.timeouts.set(self.entries, self.slots, index, deadline);
+    }
+
+    /// A slot whose deadline has passed. If it is a send, it has been detached.
+    pub(super) fn take_expired(&mut self) -> Option<(u32, &mut Slot)> {
+        let index = self.state.timeouts.take_expired(self.entries, self.slots, self.state.now)?;
+        let slot = self.slots.get(index)?;
+        if slot.phase == Phase::Waiting {
+            slot.phase = Phase::Detached.into();
+        }
+        Some((index, slot))
     }
 
     /// Starts a transmission of a detached send, unless its agent has too many requests open.
@@ -151,9 +171,7 @@ impl Transactions<'_> {
             self.state.local.push_back(self.slots, index);
             return Some(());
         }
-        let qp = self.state.qp(slot.interface());
-        qp.needs_service = true;
-        qp.sends.push(self.slots, index, Phase::Queued)
+        self.state.qp(slot.interface()).sends.push(self.slots, index)
     }
 
     /// Gives up a send's place among its agent's open requests, to the oldest in the backlog.
@@ -169,12 +187,11 @@ impl Transactions<'_> {
     }
 
     /// For a send that is not posted.
-    #[inline]
     pub(super) fn detach(&mut self, index: u32) -> Option<()> {
         let slot = self.slots.get(index)?;
         let (agent, interface) = (slot.agent, slot.interface());
-        match slot.phase.get() {
-            Phase::Waiting => self.stop_timer(index),
+        match core::mem::replace(&mut slot.phase, Phase::Detached.into()).get() {
+            Phase::Waiting => self.state.timeouts.stop_wait(self.entries, self.slots, index),
             Phase::Queued | Phase::Flushed => {
                 self.state.qp(interface).sends.remove(self.slots, index)?;
             }
@@ -186,36 +203,34 @@ impl Transactions<'_> {
     }
 
     /// One transmission of a detached send is over: it ends, or its wait begins.
-    #[inline]
     pub(super) fn transmitted(
         &mut self,
         index: u32,
         result: Result<(), SendFailure>,
     ) -> Option<()> {
         let slot = self.slots.get(index)?;
-        let timeout = slot.timeout;
-        if slot.progress.contains(Progress::SETTLED) {
-            return self.finish(index);
-        }
-        if slot.flags.contains(SendFlags::SUSPENDED) {
-            slot.phase = Phase::Suspended.into();
-            return Some(());
-        }
-        let wait = match result {
-            Ok(()) if timeout == 0 => return self.end(index, result),
-            Ok(()) => timeout,
-            Err(_) if slot.flags.contains(SendFlags::ACKNOWLEDGED) => timeout,
-            Err(SendFailure::QpLost) => return self.end(index, result),
-            Err(_) if !slot.flags.contains(SendFlags::RETRY_ON_ERROR) => {
-                return self.end(index, result);
+        let (flags, mut wait) = (slot.flags, slot.timeout);
+        match result {
+            _ if slot.progress.contains(Progress::SETTLED) => return self.conclude(index, result),
+            _ if flags.contains(SendFlags::SUSPENDED) => {
+                slot.phase = Phase::Suspended.into();
+                return Some(());
+            }
+            Ok(()) if wait == 0 => return self.conclude(index, result),
+            Ok(()) => {}
+            Err(_) if flags.contains(SendFlags::ACKNOWLEDGED) => {}
+            Err(failure)
+                if failure == SendFailure::QpLost || !flags.contains(SendFlags::RETRY_ON_ERROR) =>
+            {
+                return self.conclude(index, result);
             }
             // With no limit on retries, a lasting fault would keep the port spinning.
             Err(_) if slot.retries_allowed == UNLIMITED_RETRIES => {
-                timeout.max(retry::INTERVAL_NANOS)
+                wait = wait.max(retry::INTERVAL_NANOS)
             }
             Err(failure) => return self.retry(index, failure),
-        };
-        self.wait(index, Phase::Waiting, wait)
+        }
+        self.wait(index, wait)
     }
 
     /// Sends a detached send again, or ends it with this failure if it may not be.
@@ -225,13 +240,13 @@ impl Transactions<'_> {
         let is_delivered = slot.flags.contains(SendFlags::ACKNOWLEDGED);
         if is_delivered && slot.mad().method() == Method::SEND && failure == SendFailure::TimedOut {
             // A Send needs no response.
-            return self.end(index, Ok(()));
+            return self.conclude(index, Ok(()));
         }
         if is_delivered || slot.retries_used >= slot.retries_allowed {
             if failure == SendFailure::TimedOut {
                 self.counts.bump(Counter::Timeouts);
             }
-            return self.end(index, Err(failure));
+            return self.conclude(index, Err(failure));
         }
         slot.retries_used = slot.retries_used.wrapping_add(1).min(UNLIMITED_RETRIES - 1);
         self.counts.bump(Counter::Retries);
@@ -240,58 +255,43 @@ impl Transactions<'_> {
         self.schedule(index)
     }
 
-    /// Decides the result of a send in any phase. It ends now, or when the hardware lets go.
-    #[inline]
+    /// Decides the result of a send in any phase, unless that is settled. It ends now, or when the
+    /// hardware lets go.
     pub(super) fn conclude(&mut self, index: u32, result: Result<(), SendFailure>) -> Option<()> {
-        if self.slots.get(index)?.phase == Phase::Posted {
-            return self.settle(index, result);
-        }
-        self.detach(index);
-        self.end(index, result)
-    }
-
-    /// Ends a detached send.
-    #[inline]
-    pub(super) fn end(&mut self, index: u32, result: Result<(), SendFailure>) -> Option<()> {
-        self.settle(index, result);
-        self.finish(index)
-    }
-
-    #[inline]
-    fn settle(&mut self, index: u32, result: Result<(), SendFailure>) -> Option<()> {
         let slot = self.slots.get(index)?;
-        let Some(agent) = self.agents.get(slot.agent) else {
-            return result.err().map(|_| self.counts.bump(Counter::DroppedReplies));
-        };
-        slot.set_result(result);
+        let (is_over, progress) = (slot.phase != Phase::Posted, slot.progress);
+        let (owner, is_new) = (slot.agent, !progress.contains(Progress::SETTLED));
+        if owner == NIL {
+            return self.end_own(index, result);
+        }
         slot.progress.insert(Progress::SETTLED);
-        let progress = slot.progress;
-        agent.unsettled.remove(self.slots, index);
-        if progress.contains(Progress::HAS_RESPONSE) {
+        if let (Err(failure), true) = (result, is_new) {
+            slot.set_failure(failure);
+        }
+        self.unindex(index);
+        if is_over {
+            self.detach(index);
+            self.slots.get(index)?.phase = Phase::Done.into();
+            self.counts.bump(Counter::SendsEnded);
+        }
+        let agent = self.agents.get(owner)?;
+        agent.unfinished = agent.unfinished.wrapping_sub(is_over.into());
+        // A response and the end share one place in the agent's queue.
+        let is_announced = if progress.contains(Progress::HAS_RESPONSE) { is_new } else { is_over };
+        if is_announced {
             agent.events.push_back(self.slots, index);
         }
-        self.tids().forget(index);
-        if progress.contains(Progress::COUNTED) {
-            self.yield_place(index);
-        }
+        self.yield_place(index);
         Some(())
     }
 
-    /// Hands a detached, settled send to its agent.
-    #[inline]
-    fn finish(&mut self, index: u32) -> Option<()> {
-        let slot = self.slots.get(index)?;
-        let Some(agent) = self.agents.get(slot.agent) else {
-            self.slots.replies = self.slots.replies.wrapping_sub(1);
-            return self.slots.free(index).map(drop);
-        };
-        slot.phase = Phase::Done.into();
-        agent.unfinished = agent.unfinished.wrapping_sub(1);
-        if !slot.progress.contains(Progress::HAS_RESPONSE) {
-            agent.events.push_back(self.slots, index);
+    /// Ends a detached send of the port's own.
+    fn end_own(&mut self, index: u32, result: Result<(), SendFailure>) -> Option<()> {
+        if result.is_err() {
+            self.counts.bump(Counter::DroppedReplies);
         }
-        self.counts.bump(Counter::SendsEnded);
-        Some(())
+        self.slots.replies = self.slots.replies.wrapping_sub(1);
+        self.slots.free(index).map(drop)
     }
 
     /// The request that this response completes.
@@ -299,7 +299,7 @@ impl Transactions<'_> {
     /// The responder's LID is not compared: a port may answer from any of its LIDs, and a
     /// redirected request is answered by another port. But the response must come to the LID or the
     /// GID from which the request left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn match_response(&mut self, response: &Incoming, lmc: u8) -> Option<u32> {
         let class = response.mad.class();
         self.tids().lookup(response.mad.tid(), class, |request| {
@@ -310,13 +310,36 @@ impl Transactions<'_> {
         })
     }
 
-    #[inline]
     pub(super) fn deliver_response(&mut self, index: u32, response: &Incoming) -> Option<()> {
-        let slot = self.slots.get(index)?;
-        slot.packet = *response;
-        slot.progress.insert(Progress::HAS_RESPONSE);
+        self.slots.get(index)?.take_response(response);
         self.counts.bump(Counter::ResponsesMatched);
         self.conclude(index, Ok(()))
+    }
+
+    /// [`Self::deliver_response`] for the usual request, which is only waiting. `None` for any
+    /// other, and then nothing has changed.
+    #[inline(always)]
+    pub(super) fn complete_wait(&mut self, response: &Incoming, lmc: u8) -> Option<()> {
+        let (tid, index) = (response.mad.tid(), self.match_response(response, lmc)?);
+        self.slots
+            .get(index)
+            .filter(|it| it.phase == Phase::Waiting && !it.flags.contains(SendFlags::SEGMENTED))?;
+        self.tids().forget_under(index, tid);
+        self.state.timeouts.stop_wait(self.entries, self.slots, index);
+        let slot = self.slots.get(index)?;
+        slot.phase = Phase::Done.into();
+        slot.progress.insert(Progress::SETTLED);
+        let agent = self.agents.get(slot.agent)?;
+        agent.unfinished = agent.unfinished.wrapping_sub(1);
+        agent.events.push_back(self.slots, index);
+        self.counts.bump(Counter::ResponsesMatched);
+        self.counts.bump(Counter::SendsEnded);
+        let slot = self.slots.get(index)?;
+        slot.take_response(response);
+        if slot.progress.contains(Progress::COUNTED) {
+            self.yield_place(index);
+        }
+        Some(())
     }
 
     /// Queues a MAD that answers no request as `Received` or `Refused`, and gives its slot if there
@@ -327,18 +350,8 @@ impl Transactions<'_> {
         index
     }
 
-    /// The slot of an agent's send whose result is still open.
     pub(super) fn unsettled(&mut self, id: SendId) -> Result<&mut Slot, Error> {
-        let is_open = |slot: &&mut Slot| {
-            use Phase::{Backlog, Flushed, Local, Posted, Queued, Suspended, Waiting};
-            slot.generation == id.generation
-                && matches!(
-                    slot.phase.get(),
-                    Backlog | Local | Queued | Posted | Flushed | Waiting | Suspended
-                )
-                && !slot.progress.contains(Progress::SETTLED)
-                && slot.agent != NIL
-        };
+        let is_open = |slot: &&mut Slot| slot.generation == id.generation && slot.is_unsettled();
         self.slots.get_used(id.index).filter(is_open).ok_or(Error::SendEnded)
     }
 
@@ -349,20 +362,10 @@ impl Transactions<'_> {
         }
         slot.timeout = timeout.max(1);
         if slot.phase == Phase::Waiting && !slot.flags.contains(SendFlags::SEGMENTED) {
-            self.stop_timer(id.index);
-            self.wait(id.index, Phase::Waiting, timeout);
+            self.detach(id.index);
+            self.wait(id.index, timeout);
         }
         Ok(())
-    }
-
-    /// A detached slot that holds the MAD as one transmission with no owner.
-    #[inline]
-    pub(super) fn take_slot(&mut self, mad: &Mad, address: &Address) -> Option<(u32, &mut Slot)> {
-        let (index, slot) = self.slots.take()?;
-        (slot.packet.mad, slot.packet.source, slot.packet.arrival_port) = (*mad, *address, 0);
-        (slot.agent, slot.timeout, slot.retries_allowed, slot.retries_used) = (NIL, 0, 0, 0);
-        slot.flags.set(SendFlags::SMI, mad.class().is_subnet_management());
-        Some((index, slot))
     }
 
     /// Sends a MAD of the port's own: once, with its TID as it is, and with nobody told the end.
@@ -378,7 +381,10 @@ impl Transactions<'_> {
             self.counts.bump(Counter::DroppedReplies);
             return None;
         }
-        let (index, slot) = self.take_slot(mad, to)?;
+        let (index, slot) = self.slots.take()?;
+        slot.load(mad, to);
+        slot.flags.set(SendFlags::SMI, mad.class().is_subnet_management());
+        (slot.agent, slot.timeout, slot.retries_allowed) = (NIL, 0, 0);
         slot.aim(hop);
         if is_local {
             // Ahead of other local requests, each of which will need this slot for its own reply.
@@ -389,20 +395,5 @@ impl Transactions<'_> {
         }
         self.slots.replies = self.slots.replies.wrapping_add(1);
         self.slots.get(index)
-    }
-}
-
-impl Slot {
-    /// Has a directed SMP's next hop override its address.
-    pub(super) fn aim(&mut self, hop: Option<Hop>) {
-        match hop {
-            Some(Hop::Local) => self.flags.insert(SendFlags::LOCAL),
-            Some(Hop::Out(port)) => {
-                self.packet.source.set_lid(Lid::PERMISSIVE);
-                self.packet.arrival_port = port;
-            }
-            Some(Hop::ToLid(lid)) => self.packet.source.set_lid(lid),
-            None => {}
-        }
     }
 }

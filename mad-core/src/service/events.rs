@@ -59,7 +59,10 @@ pub enum QpEvent {
 /// A MAD for an agent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Received {
-    pub(crate) incoming: Incoming,
+    // Not an `Incoming`: a MAD and an address are quicker to copy than the two as one.
+    pub(crate) mad: Mad,
+    pub(crate) source: Address,
+    pub(crate) arrival_port: u8,
     pub(crate) request: Option<(SendId, u64)>,
     pub(crate) message: Option<(u64, u32)>,
 }
@@ -67,7 +70,8 @@ pub struct Received {
 impl Received {
     /// For an implementation of [`MadService`](crate::MadService): a request of one MAD.
     pub const fn new(incoming: Incoming) -> Self {
-        Self { incoming, request: None, message: None }
+        let Incoming { mad, source, arrival_port } = incoming;
+        Self { mad, source, arrival_port, request: None, message: None }
     }
 
     /// Makes it the response to the send with this id and context.
@@ -91,7 +95,7 @@ impl Received {
 
     /// The MAD; of a long message, its first segment.
     pub const fn mad(&self) -> &Mad {
-        self.incoming.mad()
+        &self.mad
     }
 
     /// The bytes that [`Port::read_message`](crate::Port::read_message) has: of a long message its
@@ -102,12 +106,12 @@ impl Received {
 
     /// Who sent it, which is also where a reply goes.
     pub const fn source(&self) -> Address {
-        self.incoming.source()
+        self.source
     }
 
     /// The physical port at which it arrived.
     pub const fn arrival_port(&self) -> u8 {
-        self.incoming.arrival_port()
+        self.arrival_port
     }
 
     /// The send that it answers; `None` if it is a request.

@@ -62,6 +62,15 @@ impl<const CHAIN: usize> List<CHAIN> {
         self.first = index;
     }
 
+    #[inline]
+    pub(crate) fn pop_front(&mut self, slots: &mut (impl Linked + ?Sized)) {
+        self.first = slots.links(self.first, CHAIN).map_or(NIL, |links| links.next);
+        match slots.links(self.first, CHAIN) {
+            Some(first) => first.previous = NIL,
+            None => self.last = NIL,
+        }
+    }
+
     /// The slot must be in this list.
     #[inline]
     pub(crate) fn remove(&mut self, slots: &mut (impl Linked + ?Sized), index: u32) {

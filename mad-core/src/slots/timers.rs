@@ -33,7 +33,8 @@ pub(crate) struct Timers {
 }
 
 impl Timers {
-    pub(crate) const EMPTY: Self = Self { len: 0, first: Instant::ZERO };
+    pub(crate) const EMPTY: Self = Self { len: 0, first: Self::NEVER };
+    const NEVER: Instant = Instant::from_nanos(u64::MAX);
 
     pub(crate) fn len(&self) -> u32 {
         self.len
@@ -44,14 +45,15 @@ impl Timers {
         (self.len != 0).then_some(self.first)
     }
 
+    /// At the end of time this is true of an empty heap too.
     #[inline]
-    pub(crate) fn is_due(&self, now: Instant) -> bool {
-        self.first <= now && self.len != 0
+    pub(crate) fn may_be_due(&self, now: Instant) -> bool {
+        self.first <= now
     }
 
     /// A slot whose deadline has passed. Its timer is still to be stopped.
     pub(crate) fn expired(&self, slots: &mut (impl Timed + ?Sized), now: Instant) -> Option<u32> {
-        slots.timer(0).filter(|_| self.is_due(now)).map(|timer| timer.slot)
+        slots.timer(0).filter(|_| self.may_be_due(now) && self.len != 0).map(|timer| timer.slot)
     }
 
     /// Starts, moves or stops a slot's timer.
@@ -68,24 +70,26 @@ impl Timers {
     }
 
     /// The slot's timer must not be running.
-    #[inline]
-    pub(crate) fn start(
-        &mut self,
-        slots: &mut (impl Timed + ?Sized),
-        slot: u32,
-        deadline: Instant,
-    ) {
+    fn start(&mut self, slots: &mut (impl Timed + ?Sized), slot: u32, deadline: Instant) {
         let (end, deadline) = (self.len, deadline.as_nanos());
         self.len = end.wrapping_add(1);
         let hole = self.raise(slots, end, deadline);
         self.put(slots, hole, Timer { deadline, slot });
     }
 
-    #[inline]
     pub(crate) fn stop(&mut self, slots: &mut (impl Timed + ?Sized), slot: u32) -> Option<()> {
         let hole = core::mem::replace(slots.timer_position(slot)?, Link::NONE).index;
-        self.len = self.len.checked_sub(1).filter(|&last| hole <= last)?;
-        let last = *slots.timer(self.len).filter(|_| hole != self.len)?;
+        if hole >= self.len {
+            return None;
+        }
+        self.len = self.len.wrapping_sub(1);
+        if self.len == 0 {
+            self.first = Self::NEVER;
+        }
+        if hole == self.len {
+            return None;
+        }
+        let last = *slots.timer(self.len)?;
         let mut place = self.raise(slots, hole, last.deadline);
         if place == hole {
             place = self.lower(slots, hole, last.deadline);
@@ -94,7 +98,6 @@ impl Timers {
     }
 
     /// Moves a hole up past every later deadline, and says where to.
-    #[inline]
     fn raise(&mut self, slots: &mut (impl Timed + ?Sized), mut hole: u32, deadline: u64) -> u32 {
         while let Some(parent) = hole.checked_sub(1).map(|left| left / ARITY)
             && let Some(&mut later) = slots.timer(parent).filter(|timer| timer.deadline > deadline)
@@ -106,7 +109,6 @@ impl Timers {
     }
 
     /// Moves a hole down past every earlier deadline, and says where to.
-    #[inline]
     fn lower(&mut self, slots: &mut (impl Timed + ?Sized), mut hole: u32, deadline: u64) -> u32 {
         loop {
             let first = hole.wrapping_mul(ARITY).wrapping_add(1);
@@ -125,7 +127,6 @@ impl Timers {
         }
     }
 
-    #[inline]
     fn put(&mut self, slots: &mut (impl Timed + ?Sized), index: u32, timer: Timer) -> Option<()> {
         if index == 0 {
             self.first = Instant::from_nanos(timer.deadline);

@@ -63,7 +63,7 @@ impl Mad {
     /// Whether it is a packet of an RMPP transfer.
     #[inline]
     pub(crate) fn is_rmpp(&self) -> bool {
-        self.rmpp().is_some_and(|header| header.is_active())
+        Rmpp(self).is_active() && self.rmpp().is_some()
     }
 }
 

@@ -78,15 +78,15 @@ pub(super) fn begin(
         return None;
     }
     let (index, slot) = rmpp.sends.slots.take()?;
-    (slot.packet, slot.agent) = (*first, agent);
+    (slot.packet, slot.agent, slot.phase) = (*first, agent, Phase::Reassembling.into());
     let transfer = rmpp.transfers.get_mut(index as usize)?;
     (transfer.chain, transfer.partner) = (Chain::EMPTY, request.unwrap_or(NIL));
     transfer.inbound = Inbound { receiver: Receiver::new(announced), moved_at: 0, reply_window: 0 };
     rmpp.state.inbound = rmpp.state.inbound.wrapping_add(1);
     rmpp.state.reassembling.push_back(rmpp.sends.slots, index);
-    rmpp.sends.tids().add(index);
+    rmpp.sends.index(index);
     let limit = stall_limit(rmpp, index)?;
-    rmpp.sends.wait(index, Phase::Reassembling, limit);
+    rmpp.sends.set_timer(index, Some(limit));
     match request {
         Some(request) => suspend(rmpp, request, index)?,
         None => {
@@ -183,8 +183,8 @@ pub(super) fn take_segment(
 fn stop_reassembling(rmpp: &mut Context<'_, '_>, index: u32) -> Option<u32> {
     rmpp.state.reassembling.remove(rmpp.sends.slots, index);
     rmpp.state.remembered.push_back(rmpp.sends.slots, index);
-    rmpp.sends.stop_timer(index);
-    rmpp.sends.wait(index, Phase::Remembered, MEMORY_NANOS);
+    rmpp.sends.slots.get(index)?.phase = Phase::Remembered.into();
+    rmpp.sends.set_timer(index, Some(MEMORY_NANOS));
     let request = rmpp.transfers.get(index as usize)?.partner;
     if let Some(slot) = rmpp.sends.slots.get(request) {
         slot.flags.remove(SendFlags::SUSPENDED);
@@ -247,8 +247,8 @@ pub(super) fn forget(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
     rmpp.sends.slots.get(index).filter(|slot| slot.phase == Phase::Remembered)?;
     rmpp.state.remembered.remove(rmpp.sends.slots, index);
     rmpp.state.inbound = rmpp.state.inbound.wrapping_sub(1);
-    rmpp.sends.stop_timer(index);
-    rmpp.sends.tids().forget(index);
+    rmpp.sends.set_timer(index, None);
+    rmpp.sends.unindex(index);
     rmpp.sends.slots.free(index).map(drop)
 }
 
@@ -260,7 +260,8 @@ pub(super) fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
     let moved_at = Instant::from_nanos(rmpp.transfers.get(index as usize)?.inbound.moved_at);
     let deadline = moved_at.plus_nanos(stall_limit(rmpp, index)?).as_nanos();
     if let left @ 1.. = deadline.saturating_sub(rmpp.sends.state.now.as_nanos()) {
-        return rmpp.sends.wait(index, Phase::Reassembling, left);
+        rmpp.sends.set_timer(index, Some(left));
+        return Some(());
     }
     abort(rmpp, index, RmppStatus::TOTAL_TIME_TOO_LONG);
     fail(rmpp, index, SendFailure::TimedOut)

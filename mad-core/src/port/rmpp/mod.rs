@@ -24,7 +24,7 @@ use super::transactions::Transactions;
 use crate::driver::Incoming;
 use crate::slots::List;
 use crate::wire::{Class, Mad, Rmpp, RmppStatus, RmppType};
-use crate::{AgentId, Counter, Error, Event, Received, RmppMode, SendFailure, SendId, SendOptions};
+use crate::{Address, AgentId, Counter, Error, Event, Received, RmppMode, SendFailure};
 
 /// The bytes of a segment that follow the RMPP header: the class's header, and data.
 const PAYLOAD_LEN: u32 = 220;
@@ -89,7 +89,6 @@ struct Transfers {
 /// RMPP's state, and the bytes of its tables.
 pub(super) struct Area<'a> {
     pub state: &'a mut State,
-    pub layout: &'a Layout,
     pub bytes: &'a mut [u8],
 }
 
@@ -99,7 +98,7 @@ impl Area<'_> {
         sends: &'c mut Transactions<'a>,
         device: &'c Device,
     ) -> Option<Context<'c, 'a>> {
-        let (transfers, table) = self.layout.cut_rest(self.bytes)?;
+        let (transfers, table) = Layout::cut_rest(&device.config.limits(), self.bytes)?;
         let blocks = Blocks { pool: &mut self.state.pool, table };
         Some(Context { sends, device, state: &mut self.state.transfers, transfers, blocks })
     }
@@ -116,7 +115,7 @@ pub(super) struct Context<'c, 'a> {
 impl Context<'_, '_> {
     /// The slot with this MAD's TID and class that `is_wanted` accepts.
     fn find(&mut self, mad: &Mad, is_wanted: &dyn Fn(&Slot) -> bool) -> Option<u32> {
-        self.sends.tids().lookup(mad.tid(), mad.class(), is_wanted)
+        self.sends.find(mad.tid(), mad.class(), is_wanted)
     }
 
     /// Frees the message of a slot, which counts against its agent's limit.
@@ -128,12 +127,14 @@ impl Context<'_, '_> {
     }
 }
 
-type Send = fn(&mut Context<'_, '_>, AgentId, &[u8], &SendOptions) -> Result<SendId, Error>;
+type Check =
+    for<'m> fn(&mut Context<'_, '_>, AgentId, &Mad, &'m [u8], &Address) -> Result<&'m [u8], Error>;
 type SegmentEnded = fn(&mut Context<'_, '_>, u32, Result<(), SendFailure>) -> Option<()>;
 
 /// The ways into RMPP, as pointers, so that a program without it does not link its code.
 pub(super) struct Engine {
-    pub send: Send,
+    pub check: Check,
+    pub start: fn(&mut Context<'_, '_>, u32, &[u8]) -> Option<()>,
     pub segment_ended: SegmentEnded,
     pub take: fn(&mut Context<'_, '_>, &Incoming, Option<u32>) -> Option<()>,
     pub expire: fn(&mut Context<'_, '_>, u32) -> Option<()>,
@@ -145,7 +146,8 @@ pub(super) struct Engine {
 
 /// Only [`Limits`](super::Limits) with room for long messages may name it.
 pub(super) static ENGINE: Engine = Engine {
-    send: outbound::send,
+    check: outbound::check,
+    start: outbound::start,
     segment_ended: outbound::segment_ended,
     take,
     expire,
@@ -172,7 +174,7 @@ impl fmt::Debug for Engine {
 
 fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
     match rmpp.sends.slots.get(index)?.phase.get() {
-        Phase::Waiting => outbound::expire(rmpp, index),
+        Phase::Detached => outbound::expire(rmpp, index),
         _ => inbound::expire(rmpp, index),
     }
 }

@@ -4,13 +4,12 @@ use super::control::{Control, opposite};
 use super::sender::Sender;
 use super::{Context, Geometry, PAYLOAD_LEN, inbound};
 use crate::driver::Incoming;
-use crate::port::admission::admit;
 use crate::port::blocks::Chain;
 use crate::port::slot::{Phase, SendFlags, Slot};
 use crate::service::UNLIMITED_RETRIES;
 use crate::wire::field::copy_prefix;
 use crate::wire::{Mad, Method, RmppStatus, RmppType};
-use crate::{Address, AgentId, Counter, Error, RmppMode, SendFailure, SendId, SendOptions};
+use crate::{Address, AgentId, Counter, Error, RmppMode, SendFailure};
 
 /// How long a receiver may be silent (policy). It is less than the time for which one remembers a
 /// finished transfer, so that no repeat is taken for a new message.
@@ -28,15 +27,15 @@ record! {
     }
 }
 
-pub(super) fn send(
+/// Checks that a message with these headers can be sent now, and gives its data.
+pub(super) fn check<'m>(
     rmpp: &mut Context<'_, '_>,
     agent: AgentId,
-    message: &[u8],
-    options: &SendOptions,
-) -> Result<SendId, Error> {
+    mad: &Mad,
+    message: &'m [u8],
+    to: &Address,
+) -> Result<&'m [u8], Error> {
     let mode = rmpp.sends.agents.get_open(agent)?.rmpp;
-    let mut mad = Mad::ZERO;
-    copy_prefix(mad.as_bytes_mut(), message);
     let geometry = Geometry::of(mad.class()).ok_or(Error::ClassHasNoRmpp(mad.class()))?;
     if mode != RmppMode::ByService {
         return Err(Error::AgentHasNoRmpp);
@@ -50,24 +49,27 @@ pub(super) fn send(
         return Err(Error::NoRoomForMessage { needed: data.len(), free });
     }
     // The ACKs of two such transfers could not be told apart.
-    if mad.is_response() && find(rmpp, &mad, mad.method(), &options.address).is_some() {
+    if mad.is_response() && find(rmpp, mad, mad.method(), to).is_some() {
         return Err(Error::DuplicateTid(mad.tid()));
     }
-    let id = admit(rmpp.sends, rmpp.device, agent, &mad, options, SendFlags::SEGMENTED)?;
+    Ok(data)
+}
 
+/// Begins the transfer of a send that has just been admitted.
+pub(super) fn start(rmpp: &mut Context<'_, '_>, index: u32, data: &[u8]) -> Option<()> {
+    let Incoming { mad, source: to, .. } = rmpp.sends.slots.get(index)?.packet;
+    let segment_len = (Geometry::of(mad.class())?.data_len() as usize).max(1);
     let mut chain = Chain::EMPTY;
     let pieces = data.chunks(segment_len).chain(data.is_empty().then_some(data));
     for (segment, piece) in (1..=u32::MAX).zip(pieces) {
         let last = chain.last;
         rmpp.blocks.insert(&mut chain, last, segment, piece);
     }
-    let sender = Sender::new(chain.len, inbound::first_window(rmpp, &mad, &options.address));
-    if let Some(transfer) = rmpp.transfers.get_mut(id.index as usize) {
-        (transfer.chain, transfer.data_len) = (chain, data.len() as u32);
-        transfer.outbound = Outbound { sender, base: chain.first, cursor: chain.first, errors: 0 };
-    }
-    carry_on(rmpp, id.index);
-    Ok(id)
+    let sender = Sender::new(chain.len, inbound::first_window(rmpp, &mad, &to));
+    let transfer = rmpp.transfers.get_mut(index as usize)?;
+    (transfer.chain, transfer.data_len) = (chain, data.len() as u32);
+    transfer.outbound = Outbound { sender, base: chain.first, cursor: chain.first, errors: 0 };
+    carry_on(rmpp, index)
 }
 
 /// The outgoing transfer with this MAD's TID and class, and this method, to that port.
@@ -109,7 +111,7 @@ fn carry_on(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
     let Outbound { sender, .. } = &mut transfer.outbound;
     let Some(number) = sender.next_segment() else {
         let wait = sender.start_wait(rmpp.sends.state.now, silence_limit(slot, sender));
-        return rmpp.sends.wait(index, Phase::Waiting, wait);
+        return rmpp.sends.wait(index, wait);
     };
     let (segments, acknowledged) = (sender.segments, sender.acknowledged);
     let outbound = &mut transfer.outbound;
@@ -159,7 +161,7 @@ pub(super) fn segment_ended(
     }
     // A lasting fault must not keep the port spinning, so the segment counts as lost.
     let wait = outbound.sender.start_wait(rmpp.sends.state.now, u64::MAX);
-    rmpp.sends.wait(index, Phase::Waiting, wait)
+    rmpp.sends.wait(index, wait)
 }
 
 /// No ACK has come in time.
@@ -177,7 +179,7 @@ pub(super) fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {
 /// Gives up a detached transfer.
 fn fail(rmpp: &mut Context<'_, '_>, index: u32, failure: SendFailure) -> Option<()> {
     abort(rmpp, index, RmppStatus::TOO_MANY_RETRIES);
-    rmpp.sends.end(index, Err(failure))
+    rmpp.sends.conclude(index, Err(failure))
 }
 
 /// Frees the data, and tells a receiver that has some of it to wait for no more.
@@ -223,7 +225,7 @@ pub(super) fn take_ack(
     let has_changed = sender.take_ack(rmpp.sends.state.now, segment, header.length_or_window())?;
     if !sender.is_finished() {
         if has_changed && phase == Phase::Waiting {
-            rmpp.sends.stop_timer(index);
+            rmpp.sends.detach(index);
             carry_on(rmpp, index);
         }
     } else if !flags.contains(SendFlags::AWAITS_RESPONSE) {
@@ -234,7 +236,7 @@ pub(super) fn take_ack(
         turn_around.answer(rmpp.sends, ack);
         if phase != Phase::Posted {
             rmpp.sends.detach(index);
-            rmpp.sends.wait(index, Phase::Waiting, timeout);
+            rmpp.sends.wait(index, timeout);
         }
     }
     Ok(())
