@@ -16,6 +16,7 @@ use mad_core::wire::*;
 use mad_core::*;
 
 const OPEN_REQUESTS: [usize; 3] = [16, 1024, 65_536];
+const MOST_INSTRUCTIONS: u64 = 1500;
 const COUNTED_TRIPS: u64 = 100_000;
 const TIMED_TRIPS: u64 = 2_000_000;
 
@@ -138,5 +139,6 @@ fn main() {
         let (base_count, base_nanos) = *first.get_or_insert((counted, nanos));
         let (by_count, by_time) = (counted as f64 / base_count as f64, nanos / base_nanos);
         println!("{open:>13}  {counted:>12}  {by_count:>5.2}  {nanos:>11.0}  {by_time:>5.2}");
+        assert!(counted <= MOST_INSTRUCTIONS, "a trip may take {MOST_INSTRUCTIONS} instructions");
     }
 }

@@ -44,7 +44,7 @@ fn tables_are_whole_under_loss() {
     for driver in DRIVERS {
         let lab = fat_tree(36, driver);
         let _opensm = lab.bring_up("", "");
-        let queries = ["saquery -t 40000 NR", "saquery -t 40000 LR", "saquery -t 40000 PR"];
+        let queries = ["saquery NR", "saquery LR", "saquery PR"];
         let whole = queries.map(|query| lab.run("host2", query));
         assert_eq!(
             whole.each_ref().map(|table| table.matches("Record dump").count()),
@@ -65,4 +65,23 @@ fn tables_are_whole_under_loss() {
         }
         assert!(lab.statistic("packets_dropped") > 0 && lab.statistic("sqe_recoveries") > 0);
     }
+}
+
+#[test]
+fn the_nodes_of_648_hosts_come_within_saquerys_own_timeout_under_loss() {
+    let lab = fat_tree(648, "");
+    let _opensm = lab.bring_up("", "");
+    let whole = lab.run("host648", "saquery NR");
+    assert_eq!(whole.matches("NodeRecord dump").count(), 702);
+
+    lab.ctl("drop host648 1 0.01");
+    lab.ctl("drop host1 1 0.01");
+    // saquery never repeats a query that is lost.
+    let answers = (0..20).filter_map(|_| {
+        let mut asking = lab.start("host648", "saquery NR");
+        asking.wait().success().then(|| asking.output())
+    });
+    let answered = answers.inspect(|answer| assert!(*answer == whole)).count();
+    assert!(answered >= 18, "{answered} of 20");
+    assert!(lab.statistic("packets_dropped") > 100);
 }

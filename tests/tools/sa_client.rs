@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use hca_sim::topology::{PortId, Topology};
-use hca_sim::{DriverKind, Fabric};
+use hca_sim::{Aim, DriverKind, Fabric, Fault, Packet};
 use mad_core::cm::{CmEventKind, Parameters, Request};
 use mad_core::qp::QpType;
 use mad_core::sa::SaEventKind::{Failed, InForce, Withdrawn};
@@ -187,6 +187,39 @@ fn every_kind_of_request_is_served(driver: DriverKind) {
     assert!(!site.saquery("IIR").contains(&site.gid(site.client).to_string()));
 }
 
+fn a_group_with_no_name_is_made_once_and_left(driver: DriverKind) {
+    let site = Site::new(driver);
+    let groups = || site.saquery("MCMR").matches("MCMember Record dump").count();
+    let before = groups();
+    let unnamed = Query::group(Gid::default()).keys(PKey::DEFAULT, QKey::new(0x4242));
+    let is_joins = |packet: &Packet| {
+        packet.mad().is_some_and(|mad| mad.attribute_id() == AttributeId::MC_MEMBER_RECORD)
+    };
+    let manager = site.lab.fabric().find("first").unwrap();
+    (0..2).for_each(|_| site.lab.fabric().inject(manager, Fault::Drop, Aim::matching(is_joins)));
+    let member = site.ask(|sa| sa.join(1, &unnamed, JoinState::FULL_MEMBER));
+    site.expect(member, InForce);
+    assert_eq!(groups(), before + 1);
+    site.lab.fabric().sa(site.client).cancel(member).unwrap();
+    site.expect(member, Withdrawn);
+    assert_eq!(groups(), before);
+}
+
+fn the_sa_key_makes_a_request_trusted(driver: DriverKind) {
+    let site = Site::new(driver);
+    let gid = site.gid(site.client);
+    site.expect(site.join(), InForce);
+    let is_listed = || site.table(Query::group(GROUP)).iter().any(|it| it.port_gid() == gid);
+    let subscribe = || site.ask(|sa| sa.subscribe(1, TrapNumber::BAD_M_KEY));
+    assert!(!is_listed());
+    site.expect(subscribe(), refused(Status::SA_INVALID_REQUEST));
+
+    // OpenSM's default.
+    site.lab.fabric().sa(site.client).set_sa_key(1);
+    assert!(is_listed());
+    site.expect(subscribe(), InForce);
+}
+
 fn the_client_follows_a_handover(driver: DriverKind) {
     let site = Site::new(driver);
     let service = site.register();
@@ -277,6 +310,8 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
 
 stack_tests::on_both_drivers!(
     every_kind_of_request_is_served,
+    a_group_with_no_name_is_made_once_and_left,
+    the_sa_key_makes_a_request_trusted,
     the_client_follows_a_handover,
     a_connection_protects_itself_with_opensms_paths
 );

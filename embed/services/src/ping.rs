@@ -1,7 +1,7 @@
 //! The server of infiniband-diags' `ibping`.
 
 use mad_core::wire::{Class, Method, Status};
-use mad_core::{AgentId, Error, Event, Port, Registration, Storage};
+use mad_core::{AgentId, Error, Event, MadService, Registration};
 
 const CLASS: Class = Class::new(0x32);
 const OPENIB_OUI: u32 = 0x00_1405;
@@ -17,13 +17,13 @@ pub struct Ping {
 
 impl Ping {
     /// Takes one of the port's agents.
-    pub fn attach(port: &mut Port<impl Storage>, name: &'static str) -> Result<Self, Error> {
+    pub fn attach(port: &mut dyn MadService, name: &'static str) -> Result<Self, Error> {
         let claim = Registration::gsi().class(CLASS, 1).oui(OPENIB_OUI).methods([Method::GET]);
         Ok(Self { agent: port.register(claim)?, name })
     }
 
     /// Answers the pings that wait. The agent's quota bounds them.
-    pub fn poll(&mut self, port: &mut Port<impl Storage>) {
+    pub fn poll(&mut self, port: &mut dyn MadService) {
         while let Some(event) = port.next_event(self.agent) {
             let Event::Received(request) = event else { continue };
             let mut reply = request.mad().response(Status::OK);
@@ -33,7 +33,7 @@ impl Ping {
             let name = self.name.bytes().take(data.len() - 1);
             data.iter_mut().zip(name).for_each(|(place, byte)| *place = byte);
             // If there is no room for the reply, the client counts the ping as lost.
-            let _ = port.send(self.agent, &reply, request.source());
+            port.send_unsignaled(self.agent, &reply, request.source());
         }
     }
 }
