@@ -50,6 +50,23 @@ pub(crate) const fn nanos(duration: Duration) -> u64 {
     duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos() as u64)
 }
 
+/// The soonest of several deadlines.
+pub(crate) struct Earliest(pub Option<Instant>);
+
+impl Earliest {
+    #[inline]
+    pub(crate) fn add_if(&mut self, applies: bool, deadline: Instant) {
+        if applies {
+            self.add(deadline);
+        }
+    }
+
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    fn add(&mut self, deadline: Instant) {
+        self.0 = Some(self.0.map_or(deadline, |other| other.min(deadline)));
+    }
+}
+
 /// The sooner of two deadlines, either of which may be absent.
 pub(crate) fn earliest(a: Option<Instant>, b: Option<Instant>) -> Option<Instant> {
     match (a, b) {

@@ -10,17 +10,22 @@ use crate::directed::Hop;
 use crate::driver::Interface;
 use crate::wire::field::copy_prefix;
 use crate::wire::{Class, Lid, Mad, Method, Qpn};
-use crate::{Address, AgentId, Error, SendId, SendOptions, TidPolicy};
+use crate::{Address, AgentId, Error, RmppMode, SendId, SendOptions, TidPolicy};
 
-/// [`admit`] for a directed SMP, which changes on its way out.
+/// [`admit`] for an RMPP segment, which may be a whole message, or a directed SMP, which changes on
+/// its way out.
 #[inline(never)]
-pub(super) fn admit_directed(
+pub(super) fn admit_special(
     state: &mut State,
     storage: &mut [u8],
     agent: AgentId,
     mad: &Mad,
     options: &SendOptions,
 ) -> Result<SendId, Error> {
+    let owner = state.layout.cut_agents(storage).and_then(|(agents, _)| agents.get(agent.index));
+    if mad.is_rmpp() && owner.is_some_and(|it| it.rmpp == RmppMode::ByService) {
+        return admit_long(state, storage, agent, mad.as_bytes(), options);
+    }
     let mut mad = *mad;
     let hop = state.device.depart(&mut mad).map_err(Error::Route)?;
     let flags = if hop == Some(Hop::Local) { SendFlags::LOCAL } else { SendFlags::empty() };
@@ -41,12 +46,16 @@ pub(super) fn admit_long(
 ) -> Result<SendId, Error> {
     let mut mad = Mad::ZERO;
     copy_prefix(mad.as_bytes_mut(), message);
-    let dispatcher = &mut Dispatcher::new(state, storage).ok_or(SHRUNK_STORAGE)?;
-    let (engine, mut rmpp) = dispatcher.rmpp().ok_or(Error::AgentHasNoRmpp)?;
+    let dispatcher = &mut Dispatcher::new(state, storage);
+    let (engine, mut rmpp) =
+        dispatcher.as_mut().and_then(Dispatcher::rmpp).ok_or(Error::AgentHasNoRmpp)?;
     let data = (engine.check)(&mut rmpp, agent, &mad, message, &options.address)?;
     let id = admit(state, storage, agent, &mad, options, SendFlags::SEGMENTED)?;
-    let dispatcher = &mut Dispatcher::new(state, storage).ok_or(SHRUNK_STORAGE)?;
-    dispatcher.rmpp().and_then(|(engine, mut rmpp)| (engine.start)(&mut rmpp, id.index, data));
+    let dispatcher = &mut Dispatcher::new(state, storage);
+    dispatcher
+        .as_mut()
+        .and_then(Dispatcher::rmpp)
+        .and_then(|(engine, mut rmpp)| (engine.start)(&mut rmpp, id.index, data));
     Ok(id)
 }
 
@@ -137,13 +146,13 @@ pub(super) fn admit(
     Ok(id)
 }
 
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 fn has_way(to: &Address) -> bool {
     to.lid() != Lid::UNASSIGNED || to.has_grh()
 }
 
 /// A response counts as reachable wherever its request came from, as that is not its sender's mistake.
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 fn check(
     owner: &Agent,
     interface: Interface,
@@ -167,7 +176,7 @@ fn explain(is_agents: bool, interface: Interface, class: Class, is_reachable: bo
 }
 
 /// What a timeout adds to a send's flags.
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 fn waiting_flags(mad: &Mad, flags: SendFlags, is_response: bool) -> SendFlags {
     let awaits = if is_response { SendFlags::empty() } else { SendFlags::AWAITS_RESPONSE };
     match mad.class() {

@@ -176,7 +176,7 @@ impl Agent {
     }
 
     /// Takes the event of the first slot in its queue.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn take_event(
         &mut self,
         slots: &mut Slots,
@@ -217,7 +217,7 @@ impl Agent {
     }
 
     #[cold]
-    fn next_announcement(&mut self) -> Option<Event> {
+    pub(super) fn next_announcement(&mut self) -> Option<Event> {
         if let Some(event) = self.qp_events.take() {
             return Some(Event::Qp(event));
         }

@@ -5,8 +5,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 pub(super) use super::agent::Agent;
 use super::agent::Life;
 use super::blocks::Chain;
-use super::{Limits, config};
-use crate::driver::{Interface, OpenedPort};
+use super::config;
+use super::device::Device;
+use crate::driver::Interface;
 use crate::hash::scramble;
 use crate::service::MAX_OUIS;
 use crate::slots::{Link, List, NIL};
@@ -124,21 +125,21 @@ impl Agents {
     pub(super) fn register(
         &mut self,
         wanted: &Registration,
-        limits: &Limits,
-        port: &OpenedPort,
+        device: &Device,
     ) -> Result<AgentId, RegistrationError> {
         wanted.validate()?;
+        let limits = device.config.limits();
         if wanted.rmpp == RmppMode::ByService && limits.transfer_places() == 0 {
             return Err(RegistrationError::NoRoomForRmpp);
         }
         if wanted.methods.is_empty() && wanted.rmpp != RmppMode::ByAgent {
-            return self.add(wanted, 0, limits, port);
+            return self.add(wanted, 0, device);
         }
         self.check_claims(wanted)?;
         let available = limits.receives.saturating_sub(self.receives_reserved);
         let share = limits.receives.checked_div(limits.agents).unwrap_or(0);
         let quota = wanted.receive_quota.unwrap_or(share.min(available).max(1));
-        let id = self.add(wanted, quota, limits, port)?;
+        let id = self.add(wanted, quota, device)?;
         let next = core::mem::replace(&mut self.first_server, Link { index: id.index });
         if let Some(agent) = self.get(id.index) {
             agent.next_server = next.index;
@@ -149,19 +150,19 @@ impl Agents {
     pub(super) fn register_service(
         &mut self,
         service: Service,
-        limits: &Limits,
-        port: &OpenedPort,
+        device: &Device,
     ) -> Result<AgentId, RegistrationError> {
         if self.holder(service).index != NIL {
             return Err(RegistrationError::ServiceTaken);
         }
+        let limits = device.config.limits();
         // More than it could reply to would be no use, and the SM must get through first.
         let (interface, share) = match service {
             Service::Sma => (Interface::Smi, limits.receives / 2),
             Service::Pma => (Interface::Gsi, limits.receives / 8),
         };
         let quota = share.min(limits.replies).clamp(1, 64);
-        let id = self.add(&Registration::on(interface), quota, limits, port)?;
+        let id = self.add(&Registration::on(interface), quota, device)?;
         self.holder(service).index = id.index;
         Ok(id)
     }
@@ -179,7 +180,7 @@ impl Agents {
                 let taken = wanted.methods.first_shared(&rival.methods);
                 verdict =
                     taken.map_or(Ok(()), |method| Err(RegistrationError::MethodTaken(method)));
-            } else if is_rival && !other_ouis.contains(&oui) {
+            } else if is_rival && other_ouis.iter().all(|&other| other != oui) {
                 verdict = other_ouis.push(oui).map_err(|_| RegistrationError::TooManyOuis);
             }
             verdict.is_err()
@@ -191,9 +192,9 @@ impl Agents {
         &mut self,
         wanted: &Registration,
         quota: u32,
-        limits: &Limits,
-        port: &OpenedPort,
+        device: &Device,
     ) -> Result<AgentId, RegistrationError> {
+        let (limits, port) = (device.config.limits(), &device.opened);
         if wanted.interface == Interface::Smi && !port.has_smi() {
             return Err(RegistrationError::NoSmi);
         }
@@ -257,7 +258,8 @@ impl Agents {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::driver::QueueDepths;
+    use crate::driver::{OpenedPort, QueueDepths};
+    use crate::{Limits, PortConfig};
 
     #[test]
     fn ids_wrap_below_the_top_byte_and_skip_zero_and_live_ones() {
@@ -266,8 +268,9 @@ mod tests {
         agents.format(0);
         let id_after = |last| {
             agents.last_id = last;
-            let port = OpenedPort::new(QueueDepths::DEFAULT);
-            let agent = agents.register(&Registration::gsi(), &Limits::SMALL, &port).unwrap();
+            let opened = OpenedPort::new(QueueDepths::DEFAULT);
+            let device = Device::new(PortConfig::new(1, Limits::SMALL), opened);
+            let agent = agents.register(&Registration::gsi(), &device).unwrap();
             agents.get(agent.index).unwrap().id
         };
         assert_eq!([0, 1, 0xff_fffe, 0xff_fffe].map(id_after), [1, 2, 0xff_ffff, 3]);

@@ -107,7 +107,8 @@ record! {
 }
 
 impl Counts {
-    #[inline]
+    #[cfg_attr(target_pointer_width = "64", inline)]
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn bump(&mut self, counter: Counter) {
         if let Some(count) = self.0.get_mut(counter as usize) {
             count.set(count.get().wrapping_add(1));

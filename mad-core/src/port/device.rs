@@ -6,6 +6,7 @@ use crate::Instant;
 use crate::directed::{self, Hop, RouteError, Station};
 use crate::driver::{DriverError, OpenedPort, PortAttributes, PortEvent, PortEvents};
 use crate::retry::RetryTimer;
+use crate::time::Earliest;
 use crate::wire::Mad;
 use crate::wire::PortState;
 
@@ -73,13 +74,13 @@ impl Device {
     }
 
     /// Closes it, because its completions can no longer be trusted.
-    pub(super) fn fail(&mut self, io: &mut Io<'_>, error: DriverError) {
+    pub(super) fn fail(&mut self, io: &mut Io<'_>, error: &DriverError) {
         io.driver.close_port(self.number());
         self.reopens.forget_old(io.now);
         self.plan_reopening(io, error);
     }
 
-    fn plan_reopening(&mut self, io: &mut Io<'_>, error: DriverError) {
+    fn plan_reopening(&mut self, io: &mut Io<'_>, error: &DriverError) {
         io.note(Counter::DriverErrors, error);
         let may_try = self.reopens.back_off(io.now, self.config.rebuild_attempts());
         self.status = if may_try { Status::Closed } else { Status::Lost };
@@ -90,7 +91,7 @@ impl Device {
         if self.status != Status::Closed || self.reopens.due() > io.now {
             return false;
         }
-        match io.driver.open_port(self.number(), self.config.depths()) {
+        match &io.driver.open_port(self.number(), self.config.depths()) {
             Ok(opened) => {
                 self.opened = opened.limited_to(self.config.depths());
                 (self.status, self.is_stale, self.query) = (Status::Open, true, RetryTimer::IDLE);
@@ -133,8 +134,8 @@ impl Device {
 
     /// Reads the attributes, and gives the events that may now be told.
     pub(super) fn refresh(&mut self, io: &mut Io<'_>) -> PortEvents {
-        if let Err(error) = self.query(io) {
-            if error != DriverError::Again {
+        if let Err(error) = &self.query(io) {
+            if !matches!(error, DriverError::Again) {
                 io.note(Counter::DriverErrors, error);
             }
             if self.query.again(io.now) {
@@ -146,12 +147,9 @@ impl Device {
         core::mem::take(&mut self.held_events)
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
-        match self.status {
-            _ if self.has_more => Some(Instant::ZERO),
-            Status::Open => self.is_stale.then_some(self.query.due()),
-            Status::Closed => Some(self.reopens.due()),
-            Status::Lost => None,
-        }
+    pub(super) fn add_deadlines(&self, to: &mut Earliest) {
+        to.add_if(self.has_more, Instant::ZERO);
+        to.add_if(self.status == Status::Open && self.is_stale, self.query.due());
+        to.add_if(self.status == Status::Closed, self.reopens.due());
     }
 }

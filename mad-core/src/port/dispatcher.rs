@@ -15,7 +15,7 @@ use crate::driver::{
     OpenedPort,
 };
 use crate::hash::scramble;
-use crate::time::earliest;
+use crate::time::Earliest;
 use crate::wire::Mad;
 use crate::wire::field::copy_prefix;
 use crate::{Address, Instant, SendFailure};
@@ -94,8 +94,10 @@ impl State {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let deadline = earliest(self.device.next_deadline(), self.sends.next_deadline());
-        deadline.map(|deadline| deadline.max(self.sends.now))
+        let mut earliest = Earliest(None);
+        self.device.add_deadlines(&mut earliest);
+        self.sends.add_deadlines(&mut earliest);
+        earliest.0.map(|deadline| deadline.max(self.sends.now))
     }
 }
 
@@ -120,7 +122,7 @@ macro_rules! io {
 }
 
 impl<'a> Dispatcher<'a> {
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn cut(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
         let State { sends, device, rmpp, layout, last_error } = state;
         let Tables { counts, agents, slots, entries, rest } = layout.cut(storage)?;
@@ -263,9 +265,7 @@ impl<'a> Dispatcher<'a> {
         if !qp.is_ready() {
             qp.recover(io, self.sends.slots);
         }
-        if qp.replenish_due().is_some_and(|due| due <= io.now) {
-            qp.replenish(io);
-        }
+        qp.replenish(io);
         self.follow_qp(interface);
         self.sends.state.qp(interface).end_care();
     }
@@ -276,7 +276,7 @@ impl<'a> Dispatcher<'a> {
         &mut self,
         driver: &mut dyn Driver,
         interface: Interface,
-        error: Option<DriverError>,
+        error: Option<&DriverError>,
     ) -> usize {
         let io = io!(self, driver);
         let failed = self.sends.state.qp(interface).take_refusal(io, self.sends.slots, error);
@@ -333,12 +333,12 @@ impl<'a> Dispatcher<'a> {
         self.device.status() == Status::Open
     }
 
-    pub(super) fn fail_device(&mut self, driver: &mut dyn Driver, error: DriverError) {
+    pub(super) fn fail_device(&mut self, driver: &mut dyn Driver, error: &DriverError) {
         self.device.fail(io!(self, driver), error);
         self.follow_device();
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn complete_all(&mut self, driver: &mut dyn Driver, batch: &mut Completions<'_>) {
         for (completion, buffer) in batch.iter_mut() {
             let known = match Work::of(completion.id()) {

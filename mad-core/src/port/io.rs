@@ -14,8 +14,8 @@ pub(super) struct Io<'a> {
 
 impl Io<'_> {
     #[cold]
-    pub(super) fn note(&mut self, counter: Counter, error: DriverError) {
-        *self.last_error = Some(error);
+    pub(super) fn note(&mut self, counter: Counter, error: &DriverError) {
+        *self.last_error = Some(*error);
         self.counts.bump(counter);
     }
 }

@@ -11,6 +11,8 @@
 //! | `queue_pair` | A QP's state and recovery, with its `send_queue` and `receive_queue` |
 //! | `device` | Opening the driver's port again, and its attributes |
 //! | `rmpp` | Long messages, whose data lies in `blocks` |
+//!
+//! The usual way of a MAD is forced inline only on 64-bit CPUs. On the others, code space is dearer.
 
 mod admission;
 mod agent;
@@ -40,7 +42,7 @@ pub(crate) use agents::Service;
 pub use config::{Limits, PortConfig};
 pub use counters::Counter;
 
-use self::admission::{admit, admit_directed, admit_long};
+use self::admission::{admit, admit_long, admit_special};
 use self::dispatcher::{Dispatcher, State};
 use self::slot::SendFlags;
 use crate::driver::{Driver, DriverError, Incoming, MadOutcome, PortAttributes};
@@ -119,7 +121,7 @@ impl<S: Storage> Port<S> {
             Ok(opened) => Self { state: State::new(config, now, opened), storage },
             Err(error) => return Err(StorageError { error, storage }),
         };
-        let started = port.dispatcher().and_then(|mut dispatcher| Ok(dispatcher.start(driver)?));
+        let started = port.with(|dispatcher| Ok(dispatcher.start(driver)?));
         match started {
             Ok(()) => Ok(port),
             Err(error) => {
@@ -146,7 +148,7 @@ impl<S: Storage> Port<S> {
         if self.state.device.status() == device::Status::Open {
             driver.close_port(self.number());
         }
-        if let Ok(dispatcher) = &mut self.dispatcher() {
+        if let Some(dispatcher) = &mut Dispatcher::new(&mut self.state, self.storage.as_mut()) {
             dispatcher.shut_down();
         }
         let mut index = 0;
@@ -187,9 +189,15 @@ impl<S: Storage> Port<S> {
         }
     }
 
-    #[inline]
-    fn dispatcher(&mut self) -> Result<Dispatcher<'_>, Error> {
-        Dispatcher::new(&mut self.state, self.storage.as_mut()).ok_or(SHRUNK_STORAGE)
+    /// Lends the dispatcher where it is made, as moving it would cost each caller code.
+    #[inline(always)]
+    fn with<T>(
+        &mut self,
+        call: impl FnOnce(&mut Dispatcher<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        Dispatcher::new(&mut self.state, self.storage.as_mut())
+            .as_mut()
+            .map_or(Err(SHRUNK_STORAGE), call)
     }
 
     /// Does the I/O: takes completions and events, runs timers and recovery, and posts.
@@ -212,16 +220,18 @@ impl<S: Storage> Port<S> {
 
     /// As [`MadService::register`].
     pub fn register(&mut self, registration: Registration) -> Result<AgentId, Error> {
-        let Dispatcher { sends, device, .. } = self.dispatcher()?;
-        Ok(sends.agents.register(&registration, &device.config.limits(), &device.opened)?)
+        let (agents, _) =
+            self.state.layout.cut_agents(self.storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
+        Ok(agents.register(&registration, &self.state.device)?)
     }
 
     /// As [`MadService::unregister`].
     pub fn unregister(&mut self, agent: AgentId) -> Result<(), Error> {
-        let dispatcher = &mut self.dispatcher()?;
-        dispatcher.sends.agents.get_open(agent)?;
-        dispatcher.unregister(agent.index);
-        Ok(())
+        self.with(|dispatcher| {
+            dispatcher.sends.agents.get_open(agent)?;
+            dispatcher.unregister(agent.index);
+            Ok(())
+        })
     }
 
     /// As [`MadService::send`]. The next poll posts it.
@@ -233,21 +243,11 @@ impl<S: Storage> Port<S> {
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
         let options = &options.into();
-        if mad.is_rmpp() && self.runs_rmpp_for(agent) {
-            return self.send_long(agent, mad.as_bytes(), *options);
-        }
         let (state, storage) = (&mut self.state, self.storage.as_mut());
-        match mad.class() {
-            Class::SUBNET_DIRECTED_ROUTE => admit_directed(state, storage, agent, mad, options),
-            _ => admit(state, storage, agent, mad, options, SendFlags::empty()),
+        if mad.is_rmpp() || mad.class() == Class::SUBNET_DIRECTED_ROUTE {
+            return admit_special(state, storage, agent, mad, options);
         }
-    }
-
-    #[inline(never)]
-    fn runs_rmpp_for(&self, agent: AgentId) -> bool {
-        let view = self.state.layout.view(self.storage.as_ref());
-        view.and_then(|(_, agents, _)| agents.peek(agent.index))
-            .is_some_and(|it| it.rmpp == RmppMode::ByService)
+        admit(state, storage, agent, mad, options, SendFlags::empty())
     }
 
     /// As [`MadService::send_long`].
@@ -277,18 +277,22 @@ impl<S: Storage> Port<S> {
             copy_prefix(into, received.mad().as_bytes().get(offset..).unwrap_or_default());
             return Ok(count);
         }
-        let dispatcher = &mut self.dispatcher()?;
-        let (engine, mut rmpp) = dispatcher.rmpp().ok_or(Error::MessageGone)?;
         let offset = offset.min(received.message_len());
-        (engine.read)(&mut rmpp, received, offset, into).map(|()| count).ok_or(Error::MessageGone)
+        self.with(|dispatcher| {
+            let (engine, mut rmpp) = dispatcher.rmpp().ok_or(Error::MessageGone)?;
+            (engine.read)(&mut rmpp, received, offset, into)
+                .map(|()| count)
+                .ok_or(Error::MessageGone)
+        })
     }
 
     /// As [`MadService::cancel`].
     pub fn cancel(&mut self, send: SendId) -> Result<(), Error> {
-        let dispatcher = &mut self.dispatcher()?;
-        dispatcher.sends.unsettled(send)?;
-        dispatcher.cancel(send.index);
-        Ok(())
+        self.with(|dispatcher| {
+            dispatcher.sends.unsettled(send).ok_or(Error::SendEnded)?;
+            dispatcher.cancel(send.index);
+            Ok(())
+        })
     }
 
     /// Gives a send a new timeout, which also governs its later retries. If it is waiting, the
@@ -304,7 +308,7 @@ impl<S: Storage> Port<S> {
         timeout: Duration,
     ) -> Result<(), Error> {
         self.state.sends.now = self.state.sends.now.max(now);
-        self.dispatcher()?.sends.set_timeout(send, crate::time::nanos(timeout))
+        self.with(|dispatcher| dispatcher.sends.set_timeout(send, crate::time::nanos(timeout)))
     }
 
     /// As [`MadService::next_event`].
@@ -312,21 +316,23 @@ impl<S: Storage> Port<S> {
     pub fn next_event(&mut self, agent: AgentId) -> Option<Event> {
         let (agents, rest) = self.state.layout.cut_agents(self.storage.as_mut())?;
         let record = agents.get(agent.index).filter(|it| it.generation == agent.generation)?;
-        if record.is_plain() {
-            let index = record.events.first()?;
-            return record.take_event(self.state.layout.cut_slots(rest)?, index, None);
+        if !record.is_plain() {
+            if !record.is(agent) {
+                return None;
+            } else if record.rmpp == RmppMode::ByService {
+                return self.next_long_event(agent);
+            } else if record.next_slot().is_none() {
+                return record.next_announcement();
+            }
         }
-        self.next_other_event(agent)
+        let index = record.events.first()?;
+        record.take_event(self.state.layout.cut_slots(rest)?, index, None)
     }
 
     #[inline(never)]
-    fn next_other_event(&mut self, agent: AgentId) -> Option<Event> {
-        let dispatcher = &mut self.dispatcher().ok()?;
-        let record = dispatcher.sends.agents.get(agent.index).filter(|it| it.is(agent))?;
-        if record.rmpp != RmppMode::ByService {
-            return record.next_event(dispatcher.sends.slots, None);
-        }
-        let (engine, mut rmpp) = dispatcher.rmpp()?;
+    fn next_long_event(&mut self, agent: AgentId) -> Option<Event> {
+        let dispatcher = &mut Dispatcher::new(&mut self.state, self.storage.as_mut());
+        let (engine, mut rmpp) = dispatcher.as_mut()?.rmpp()?;
         (engine.next_event)(&mut rmpp, agent.index)
     }
 
@@ -388,8 +394,9 @@ impl<S: Storage> Port<S> {
 /// For the software SMA and PMA.
 impl<S: Storage> Port<S> {
     pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
-        let Dispatcher { sends, device, .. } = self.dispatcher()?;
-        Ok(sends.agents.register_service(service, &device.config.limits(), &device.opened)?)
+        let (agents, _) =
+            self.state.layout.cut_agents(self.storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
+        Ok(agents.register_service(service, &self.state.device)?)
     }
 
     /// Posts what has been queued since the poll, so that it need not wait for the next.
@@ -399,7 +406,7 @@ impl<S: Storage> Port<S> {
 
     /// Sends a MAD from the room kept for replies, which agents cannot use up.
     pub(crate) fn send_own(&mut self, mad: &mut Mad, address: Address) {
-        if let Ok(dispatcher) = &mut self.dispatcher() {
+        if let Some(dispatcher) = &mut Dispatcher::new(&mut self.state, self.storage.as_mut()) {
             dispatcher.send_own(mad, &address);
         }
     }

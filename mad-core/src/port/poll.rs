@@ -17,7 +17,9 @@ pub(super) fn poll(
     let mut work = 0;
     // Completions come before timers, so a response within the budget beats its timeout.
     state.device.has_more = false;
-    if state.device.status() == Status::Open || Dispatcher::new(state, tables)?.reopen(driver) {
+    if state.device.status() == Status::Open
+        || Dispatcher::new(state, tables).as_mut()?.reopen(driver)
+    {
         work = take_batch(state, tables, inbox, driver, budget);
         if state.device.has_more {
             work = drain(state, tables, inbox, driver, budget, work);
@@ -26,13 +28,14 @@ pub(super) fn poll(
     let is_quiet = state.device.is_quiet() && state.sends.is_quiet();
     let event = if is_quiet { driver.poll_event(state.device.number()) } else { None };
     if !is_quiet || event.is_some() {
-        work = work.wrapping_add(Dispatcher::new(state, tables)?.attend(driver, event, budget));
+        work = work
+            .wrapping_add(Dispatcher::new(state, tables).as_mut()?.attend(driver, event, budget));
     }
     Some(work.wrapping_add(post(state, tables, driver, budget)))
 }
 
 /// Posts up to `budget` sends on each QP, and says how many left their queues.
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 pub(super) fn post(
     state: &mut State,
     tables: &mut [u8],
@@ -53,7 +56,7 @@ pub(super) fn post(
 }
 
 /// Handles one batch of at most `most` completions, and says how many.
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 fn take_batch(
     state: &mut State,
     tables: &mut [u8],
@@ -67,7 +70,7 @@ fn take_batch(
         complete(state, tables, driver, batch);
     }
     if let Err(error) = &result {
-        fail(state, tables, driver, *error);
+        fail(state, tables, driver, error);
     }
     batch.len()
 }
@@ -103,7 +106,7 @@ fn complete(
 }
 
 #[cold]
-fn fail(state: &mut State, tables: &mut [u8], driver: &mut dyn Driver, error: DriverError) {
+fn fail(state: &mut State, tables: &mut [u8], driver: &mut dyn Driver, error: &DriverError) {
     state.device.has_more = false;
     if let Some(dispatcher) = &mut Dispatcher::new(state, tables) {
         dispatcher.fail_device(driver, error);
@@ -120,9 +123,13 @@ fn post_batch(
 ) -> usize {
     let Some(Tables { slots, counts, .. }) = state.layout.cut(tables) else { return 0 };
     let (now, qp) = (state.sends.now, state.sends.qp(interface));
-    let error = match qp.may_post(now).then(|| qp.post(driver, (slots, counts), most)) {
-        Some(Ok(count)) => return count,
-        refusal => refusal.and_then(Result::err),
-    };
-    Dispatcher::new(state, tables).map_or(0, |mut it| it.take_refusal(driver, interface, error))
+    let mut error = None;
+    if qp.may_post(now)
+        && let count @ 1.. = qp.post(driver, (slots, counts), most, &mut error)
+    {
+        return count;
+    }
+    Dispatcher::new(state, tables)
+        .as_mut()
+        .map_or(0, |it| it.take_refusal(driver, interface, error.as_ref()))
 }

@@ -14,7 +14,7 @@ use super::slot::{Phase, Progress, Slots};
 use crate::driver::{Completion, CompletionStatus, Driver, DriverError, MadQp, QueueDepths};
 use crate::qp::{Psn, QpAttributes, ToReset, management};
 use crate::retry::RetryTimer;
-use crate::time::earliest;
+use crate::time::Earliest;
 use crate::{Instant, QpEvent, SendFailure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -180,7 +180,7 @@ impl QueuePair {
     /// Moves a QP that is not ready as far towards RTS as it can go now.
     #[cold]
     pub(super) fn recover(&mut self, io: &mut Io<'_>, slots: &mut Slots) {
-        while let Err(error) = self.issue_commands(io, slots) {
+        while let Err(error) = &self.issue_commands(io, slots) {
             io.note(Counter::DriverErrors, error);
             self.begin_rebuild(io.counts, io.now);
         }
@@ -240,16 +240,18 @@ impl QueuePair {
         self.enter(next);
     }
 
-    /// When receives are next to be posted, if too many are missing. Receiving goes on in SQE.
-    #[inline]
-    pub(super) fn replenish_due(&self) -> Option<Instant> {
-        (self.receives.is_short() && matches!(self.status, Status::Ready | Status::Resuming))
-            .then_some(self.receives.retry.due())
+    /// Whether too many receives are missing. Receiving goes on in SQE.
+    fn lacks_receives(&self) -> bool {
+        self.receives.is_short() && matches!(self.status, Status::Ready | Status::Resuming)
     }
 
+    /// Posts receives, if that is due.
     pub(super) fn replenish(&mut self, io: &mut Io<'_>) {
-        let Err(error) = self.receives.fill(io.driver, self.name) else { return };
-        if error != DriverError::Again {
+        if !self.lacks_receives() || self.receives.retry.due() > io.now {
+            return;
+        }
+        let Err(error) = &self.receives.fill(io.driver, self.name) else { return };
+        if !matches!(error, DriverError::Again) {
             io.note(Counter::PostsRefused, error);
         }
         if !self.receives.retry.again(io.now) {
@@ -322,14 +324,13 @@ impl QueuePair {
         driver: &mut dyn Driver,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-    ) -> Result<usize, DriverError> {
-        match self.sends.post(driver, self.name, (slots, counts), most)? {
-            0 => Err(DriverError::Again),
-            taken => {
-                self.command.reset();
-                Ok(taken)
-            }
+        error: &mut Option<DriverError>,
+    ) -> usize {
+        let taken = self.sends.post(driver, self.name, (slots, counts), most, error);
+        if taken != 0 {
+            self.command.reset();
         }
+        taken
     }
 
     /// Deals with a send that could not be posted, with the driver's error if it was asked. Gives
@@ -338,7 +339,7 @@ impl QueuePair {
         &mut self,
         io: &mut Io<'_>,
         slots: &mut Slots,
-        error: Option<DriverError>,
+        error: Option<&DriverError>,
     ) -> Option<(u32, SendFailure)> {
         let Some(error) = error else {
             return self
@@ -346,7 +347,7 @@ impl QueuePair {
                 .then(|| self.drop_next(io.counts, slots, SendFailure::QpLost))?;
         };
         self.needs_care = true;
-        if error != DriverError::Again {
+        if !matches!(error, DriverError::Again) {
             self.command.reset();
             io.note(Counter::PostsRefused, error);
             return self.drop_next(io.counts, slots, SendFailure::Refused);
@@ -354,7 +355,7 @@ impl QueuePair {
         if !self.command.again(io.now) {
             io.note(
                 Counter::DriverErrors,
-                DriverError::Device("the send queue takes no more work"),
+                &DriverError::Device("the send queue takes no more work"),
             );
             self.fail(io.counts, io.now);
         }
@@ -390,11 +391,8 @@ impl QueuePair {
         };
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
+    pub(super) fn add_deadlines(&self, to: &mut Earliest) {
         let has_sends = self.sends.next().is_some();
-        if !self.needs_care && !has_sends {
-            return None;
-        }
         let has_command = match self.status {
             // If the send that the driver was too busy for has gone, one more poll notes that.
             Status::Ready => has_sends && self.sends.has_room() || self.command.has_failed(),
@@ -402,6 +400,7 @@ impl QueuePair {
             Status::Closed => false,
             _ => true,
         };
-        earliest(has_command.then_some(self.command.due()), self.replenish_due())
+        to.add_if(has_command, self.command.due());
+        to.add_if(self.lacks_receives(), self.receives.retry.due());
     }
 }

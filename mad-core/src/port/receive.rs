@@ -180,7 +180,8 @@ pub(super) fn deliver_local(
             break;
         }
         let source = Address::DIRECTED.with_pkey_index(slot.peer().pkey_index());
-        let incoming = Incoming::new(*slot.mad(), source, port.device.number());
+        let mut incoming = slot.packet;
+        (incoming.source, incoming.arrival_port) = (source, port.device.number());
         slot.progress.insert(Progress::TRANSMITTED);
         sends.detach(index);
         sends.counts.bump(Counter::LocalDeliveries);

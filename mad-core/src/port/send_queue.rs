@@ -19,11 +19,26 @@ pub(super) struct SendQueue {
     room: u32,
 }
 
-#[inline(always)]
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 fn request(index: u32, slot: &Slot) -> SendRequest<'_> {
     let id = Work::Send { slot: index, posting: slot.posting }.id();
     let exit_port = Some(slot.packet.arrival_port).filter(|&port| port != 0);
     SendRequest::new(id, slot.mad(), slot.peer()).with_exit_port(exit_port)
+}
+
+#[cfg_attr(target_pointer_width = "64", inline(always))]
+fn offer(
+    driver: &mut dyn Driver,
+    qp: MadQp,
+    batch: &[SendRequest<'_>],
+    error: &mut Option<DriverError>,
+) -> usize {
+    match &driver.post_send(qp, batch) {
+        &Ok(taken) if taken != 0 => return taken,
+        Ok(_) => *error = Some(DriverError::Again),
+        Err(refusal) => *error = Some(*refusal),
+    }
+    0
 }
 
 impl SendQueue {
@@ -102,27 +117,29 @@ impl SendQueue {
         Some(())
     }
 
-    /// Offers the driver one batch of at most `most`, and says how many it took.
-    #[inline(always)]
+    /// Offers the driver one batch of at most `most`, and says how many it took. If none, `error`
+    /// says why.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn post(
         &mut self,
         driver: &mut dyn Driver,
         qp: MadQp,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-    ) -> Result<usize, DriverError> {
+        error: &mut Option<DriverError>,
+    ) -> usize {
         let is_alone =
             |slot: &&mut Slot| slot.next_in_queue() == NIL && slot.phase == Phase::Queued;
         let Some(slot) = slots.get(self.next).filter(is_alone) else {
-            return self.post_several(driver, qp, (slots, counts), most);
+            return self.post_several(driver, qp, (slots, counts), most, error);
         };
-        if driver.post_send(qp, &[request(self.next, slot)])? == 0 {
-            return Ok(0);
+        if offer(driver, qp, &[request(self.next, slot)], error) == 0 {
+            return 0;
         }
         slot.phase = Phase::Posted.into();
         slot.progress.insert(Progress::TRANSMITTED);
         (self.next, self.room) = (NIL, self.room.wrapping_sub(1));
-        Ok(1)
+        1
     }
 
     #[inline(never)]
@@ -132,7 +149,8 @@ impl SendQueue {
         qp: MadQp,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-    ) -> Result<usize, DriverError> {
+        error: &mut Option<DriverError>,
+    ) -> usize {
         let taken = {
             let (mut batch, mut index) = (heapless::Vec::<_, BATCH>::new(), self.next);
             while let Some(slot) = slots.peek(index)
@@ -142,7 +160,7 @@ impl SendQueue {
             {
                 index = slot.next_in_queue();
             }
-            driver.post_send(qp, &batch)?.min(batch.len())
+            offer(driver, qp, &batch, error).min(batch.len())
         };
         let mut index = self.next;
         for _ in 0..taken {
@@ -156,7 +174,7 @@ impl SendQueue {
         }
         self.skip_posted(slots, index);
         self.room = self.room.wrapping_sub(taken as u32);
-        Ok(taken)
+        taken
     }
 
     /// All that is still posted stood behind a failed send, so its flush is on the way.

@@ -66,32 +66,33 @@ stored_enum! {
 record! {
     /// An agent's send, a MAD of the port's own, or something received.
     pub(super) struct Slot {
-        /// For a send: its MAD, its destination, and the exit port of a directed SMP or 0. A response
-        /// replaces these, since its request will not be sent again.
-        pub packet: Incoming,
-        pub context: u64,
-        /// In nanoseconds; 0 if nothing is awaited.
-        pub timeout: u64,
-        /// While it is waiting.
-        pub deadline: u64,
-        /// Changes when the slot is freed, which makes its id stale.
-        pub generation: u32,
-        /// Changes when the slot leaves the hardware, which makes its work id stale.
-        pub posting: u32,
+        // What is used most comes first, where the instructions that reach it are shortest.
+        pub phase: Stored<Phase>,
+        pub flags: SendFlags,
+        pub progress: Progress,
+        outcome: Stored<Outcome>,
         /// `NIL` for the port's own.
         pub agent: u32,
         links: [Links; 2],
         /// In a bucket of the TID index, or in the free list.
         pub next: Link,
         pub timer_position: Link,
+        /// Changes when the slot is freed, which makes its id stale.
+        pub generation: u32,
+        /// Changes when the slot leaves the hardware, which makes its work id stale.
+        pub posting: u32,
         pub retries_allowed: u32,
         pub retries_used: u32,
-        pub phase: Stored<Phase>,
-        pub flags: SendFlags,
-        pub progress: Progress,
-        outcome: Stored<Outcome>,
-        status: u8,
+        pub context: u64,
+        /// In nanoseconds; 0 if nothing is awaited.
+        pub timeout: u64,
+        /// While it is waiting.
+        pub deadline: u64,
         vendor_code: u32,
+        /// For a send: its MAD, its destination, and the exit port of a directed SMP or 0. A response
+        /// replaces these, since its request will not be sent again.
+        pub packet: Incoming,
+        status: u8,
     }
 
     /// What kind of send it is.
@@ -175,7 +176,7 @@ impl Slot {
         self.packet.mad = *mad;
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn take_response(&mut self, response: &Incoming) {
         self.progress.insert(Progress::HAS_RESPONSE);
         (self.packet.source, self.packet.arrival_port) = (response.source, response.arrival_port);
@@ -289,7 +290,7 @@ impl Slots {
 
     /// A slot that is in no list and has no timer. Each taker keeps to its own limit, and the
     /// limits add up to the table.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn take(&mut self) -> Option<(u32, &mut Slot)> {
         if self.free.index == NIL {
             self.touch_another()?;

@@ -31,7 +31,7 @@ impl HashIndex for Tids<'_> {
 
 impl Tids<'_> {
     /// The slot with this TID and class that `is_wanted` accepts.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn lookup(
         &mut self,
         tid: u64,
@@ -45,7 +45,7 @@ impl Tids<'_> {
     }
 
     /// Says whether its bucket has another slot.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn add(&mut self, index: u32) -> Option<bool> {
         let slot = self.slots.get(index)?;
         slot.progress.insert(Progress::INDEXED);
@@ -75,7 +75,7 @@ impl Tids<'_> {
     }
 
     /// For a slot that is in the index, with this TID.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn forget_under(&mut self, index: u32, tid: u64) -> Option<()> {
         let hash = hash(tid, self.seed);
         self.slots.get(index)?.progress.remove(Progress::INDEXED);

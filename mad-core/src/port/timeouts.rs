@@ -7,7 +7,7 @@ use super::arena::Entry;
 use super::slot::{QUEUE, Slots};
 use crate::Instant;
 use crate::slots::{Link, List, NIL, Timed, Timer, Timers};
-use crate::time::earliest;
+use crate::time::Earliest;
 
 /// The most waits that move to the heap for one timeout of a poll's budget (policy).
 const MOVES: usize = 64;
@@ -39,8 +39,11 @@ impl Timeouts {
         self.heap.len() as usize
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
-        earliest(self.heap.next_deadline(), (!self.recent.is_empty()).then_some(self.soonest))
+    pub(super) fn add_deadlines(&self, to: &mut Earliest) {
+        to.add_if(!self.recent.is_empty(), self.soonest);
+        if let Some(deadline) = self.heap.next_deadline() {
+            to.add_if(true, deadline);
+        }
     }
 
     #[inline]
@@ -54,7 +57,7 @@ impl Timeouts {
     }
 
     /// For a detached send.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn start_wait(
         &mut self,
         slots: &mut Slots,
@@ -69,7 +72,7 @@ impl Timeouts {
         Some(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn stop_wait(&mut self, entries: &mut [Entry], slots: &mut Slots, index: u32) {
         match slots.get(index).is_some_and(|slot| slot.timer_position.index == NIL) {
             true => self.recent.remove(slots, index),

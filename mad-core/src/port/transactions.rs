@@ -22,7 +22,7 @@ use crate::directed::Hop;
 use crate::driver::{Incoming, Interface, MadQp};
 use crate::service::UNLIMITED_RETRIES;
 use crate::slots::{List, NIL};
-use crate::time::earliest;
+use crate::time::Earliest;
 use crate::wire::{Class, Mad, Method};
 use crate::{Address, Error, Instant, SendFailure, SendId, retry};
 
@@ -71,10 +71,10 @@ impl State {
             && !self.qps.iter().any(|qp| qp.needs_care)
     }
 
-    pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let own =
-            if self.local.is_empty() { self.timeouts.next_deadline() } else { Some(self.now) };
-        self.qps.iter().fold(own, |deadline, qp| earliest(deadline, qp.next_deadline()))
+    pub(super) fn add_deadlines(&self, to: &mut Earliest) {
+        to.add_if(!self.local.is_empty(), self.now);
+        self.timeouts.add_deadlines(to);
+        self.qps.iter().for_each(|qp| qp.add_deadlines(to));
     }
 }
 
@@ -88,7 +88,7 @@ pub(super) struct Transactions<'a> {
 
 impl Transactions<'_> {
     /// For a rare call, so that the usual path can keep these in registers.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn reborrow(&mut self) -> Transactions<'_> {
         let Self { state, counts, agents, slots, entries } = self;
         Transactions { state, counts, agents, slots, entries }
@@ -118,7 +118,7 @@ impl Transactions<'_> {
     }
 
     /// Has a detached send wait this long.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn begin_wait(&mut self, index: u32, nanos: u64) -> Option<()> {
         self.slots.get(index)?.phase = Phase::Waiting.into();
         self.state.timeouts.start_wait(self.slots, index, self.state.now.plus_nanos(nanos))
@@ -299,7 +299,7 @@ impl Transactions<'_> {
     /// The responder's LID is not compared: a port may answer from any of its LIDs, and a
     /// redirected request is answered by another port. But the response must come to the LID or the
     /// GID from which the request left.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn match_response(&mut self, response: &Incoming, lmc: u8) -> Option<u32> {
         let class = response.mad.class();
         self.tids().lookup(response.mad.tid(), class, |request| {
@@ -318,7 +318,7 @@ impl Transactions<'_> {
 
     /// [`Self::deliver_response`] for the usual request, which is only waiting. `None` for any
     /// other, and then nothing has changed.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn complete_wait(&mut self, response: &Incoming, lmc: u8) -> Option<()> {
         let (tid, index) = (response.mad.tid(), self.match_response(response, lmc)?);
         self.slots
@@ -350,13 +350,13 @@ impl Transactions<'_> {
         index
     }
 
-    pub(super) fn unsettled(&mut self, id: SendId) -> Result<&mut Slot, Error> {
+    pub(super) fn unsettled(&mut self, id: SendId) -> Option<&mut Slot> {
         let is_open = |slot: &&mut Slot| slot.generation == id.generation && slot.is_unsettled();
-        self.slots.get_used(id.index).filter(is_open).ok_or(Error::SendEnded)
+        self.slots.get_used(id.index).filter(is_open)
     }
 
     pub(super) fn set_timeout(&mut self, id: SendId, timeout: u64) -> Result<(), Error> {
-        let slot = self.unsettled(id)?;
+        let slot = self.unsettled(id).ok_or(Error::SendEnded)?;
         if slot.timeout == 0 {
             return Err(Error::NoTimeout);
         }

@@ -25,14 +25,14 @@ pub(crate) trait HashIndex {
     /// The entry that follows this one in its bucket.
     fn next(&mut self, entry: u32) -> Option<&mut Link>;
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn insert(&mut self, hash: u32, entry: u32) -> Option<()> {
         let first = core::mem::replace(self.bucket(hash)?, Link { index: entry });
         *self.next(entry)? = first;
         Some(())
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn remove(&mut self, hash: u32, entry: u32) -> Option<()> {
         let after = *self.next(entry)?;
         let mut link = self.bucket(hash)?;
@@ -45,7 +45,7 @@ pub(crate) trait HashIndex {
     }
 
     /// `has_key` gives `None` for an entry that is out of range, as the end of a bucket is.
-    #[inline(always)]
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
     fn find(&mut self, hash: u32, has_key: impl Fn(&mut Self, u32) -> Option<bool>) -> Option<u32> {
         let mut entry = self.bucket(hash)?.index;
         while !has_key(self, entry)? {

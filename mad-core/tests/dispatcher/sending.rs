@@ -394,3 +394,25 @@ fn a_busy_moment_long_ago_does_not_count_against_the_driver() {
         assert!(matches!(rig.events(agent)[..], [Event::SendDone(_)]));
     }
 }
+
+#[test]
+fn each_of_many_waits_ends_at_its_own_deadline() {
+    let mut rig = Rig::new();
+    let agent = rig.client();
+    // The soonest is answered, and the rest are more than one poll sorts.
+    rig.send(agent, 0, to_peer().timeout(ms(1)));
+    rig.run();
+    let answered = rig.last_sent();
+    for number in (2..=200).rev() {
+        rig.send(agent, number, to_peer().timeout(ms(number.into())));
+    }
+    rig.run();
+    rig.answer(&answered);
+    rig.run_for(ms(1));
+    assert_eq!(rig.ends(agent), [(0, Ok(()))]);
+    for number in 2..=200 {
+        rig.run_for(ms(1));
+        assert_eq!(rig.ends(agent), [(number, Err(SendFailure::TimedOut))]);
+    }
+    assert_eq!(rig.port.next_deadline(), None);
+}
