@@ -1,6 +1,6 @@
 # Linux's own InfiniBand stack, in QEMU, on the card model.
 
-PACKAGES += cpio ibverbs-providers ibverbs-utils kmod librdmacm-dev qemu-system-x86 rdmacm-utils xz-utils
+PACKAGES += cpio ibverbs-providers ibverbs-utils iproute2 kmod librdmacm-dev qemu-system-x86 rdmacm-utils xz-utils
 
 .PHONY: test-guest guest-shell lint-guest
 

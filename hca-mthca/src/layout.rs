@@ -100,8 +100,8 @@ pub(crate) const fn counts(profile: &Profile) -> Counts {
 #[inline(always)]
 pub(crate) const fn lengths(profile: &Profile) -> (Lengths, DataLengths) {
     let Extent { blocks, segments, keys } = with_regions(profile);
-    // An SRQ keeps one entry free.
-    let slots = profile.work_requests().wrapping_add(profile.srqs());
+    // An SRQ keeps one entry free, and a QP one for a probe.
+    let slots = profile.work_requests().wrapping_add(profile.srqs()).wrapping_add(profile.qps());
     let base = Lengths {
         config: 1,
         ports: PORTS,

@@ -151,7 +151,8 @@ impl Profile {
         /// The send and receive depths of all data QPs and SRQs, added up.
         work_requests, with_work_requests: 0..=4_194_304;
         /// The pages of all data QPs, SRQs and CQs, each of which takes whole pages. A CQ entry
-        /// is 32 bytes; a work request of up to two segments is 64, or 160 for a UD send.
+        /// is 32 bytes; a work request of up to two segments is 64, or 160 for a UD send. An RC or
+        /// UC send queue has one more than its depth.
         queue_pages, with_queue_pages: 0..=1_048_576;
         /// The pages of all regions.
         region_pages, with_region_pages: 0..=8_388_608;

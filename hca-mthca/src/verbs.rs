@@ -338,6 +338,10 @@ impl<P: Platform, S: Storage> Verbs for Mthca<P, S> {
         self.with_data(|hca, mut data| data.post_recv(hca, qp, work))
     }
 
+    fn probe(&mut self, qp: Qp) -> Result {
+        self.with_data(|hca, mut data| data.probe(hca, qp))
+    }
+
     fn attach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result {
         self.with_data(|hca, mut data| {
             let qp = data.objects.check_multicast(qp, group, lid)?;

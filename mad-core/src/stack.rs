@@ -124,7 +124,7 @@ pub struct Stack<S, P, A = [SaSlot; 0], C = [CmSlot; 0]> {
 impl<S, P> Stack<S, P> {
     /// A closed stack.
     pub const fn new(ports: P) -> Self {
-        Self { ports, sa: SaClient::new([]), cm: Cm::NONE, storage: PhantomData }
+        Self { ports, sa: SaClient::new([]), cm: Cm::new([], 0), storage: PhantomData }
     }
 }
 
@@ -204,6 +204,9 @@ where
                 work = work.saturating_add(self.sa.poll(now, port, &mut &mut *driver, budget));
             }
             if self.cm.capacity() != 0 {
+                if self.sa.capacity() != 0 {
+                    self.cm.hear(port.number(), self.sa.take_news(port.number()));
+                }
                 work = work.saturating_add(self.cm.poll(now, port, driver, budget));
             }
         }

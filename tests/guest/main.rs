@@ -4,6 +4,7 @@ mod administration;
 mod connections;
 mod data;
 mod driver;
+mod ip;
 mod linux;
 mod management;
 mod ours;
@@ -88,6 +89,10 @@ fn our_sa_client_and_cm_under_opensm_in_a_guest() {
         connections::each_rejects_the_other(&lab, &mut linux, node);
     }
     connections::linux_parses_our_lap(&lab, &mut linux, "delta");
+    for node in OURS {
+        ip::we_call_rping(&lab, &mut linux, node);
+        ip::ucmatose_calls_us(&lab, &mut linux, node);
+    }
     linux.shut_down(&[connections::LAP_COMPLAINT]);
 }
 

@@ -29,6 +29,18 @@ pub(crate) fn path(lab: &Lab, from: PortId, to: PortId) -> PathRecord {
     event.record().unwrap_or_else(|| panic!("{event:?}"))
 }
 
+/// The next event but those that only tell of time passing, which must be of this kind.
+#[track_caller]
+pub(crate) fn expect(lab: &Lab, port: PortId, kind: CmEventKind) -> CmEvent {
+    let is_news = |event: &CmEvent| {
+        !matches!(event.kind(), CmEventKind::Delayed | CmEventKind::TimewaitEnded)
+    };
+    let next = || lab.fabric().cm(port).next_event().filter(is_news);
+    let event = lab.wait_for(&format!("the CM to say \"{kind}\""), next);
+    assert_eq!(event.kind(), kind);
+    event
+}
+
 pub(crate) struct Endpoint<'a> {
     lab: &'a Lab,
     pub(crate) port: PortId,
@@ -61,16 +73,9 @@ impl<'a> Endpoint<'a> {
         [&[0; 4][..], &at.address().to_be_bytes(), &at.key().to_be_bytes()].concat()
     }
 
-    /// The next event but those that only tell of time passing, which must be of this kind.
     #[track_caller]
     pub(crate) fn expect(&self, kind: CmEventKind) -> CmEvent {
-        let is_news = |event: &CmEvent| {
-            !matches!(event.kind(), CmEventKind::Delayed | CmEventKind::TimewaitEnded)
-        };
-        let next = || self.lab.fabric().cm(self.port).next_event().filter(is_news);
-        let event = self.lab.wait_for(&format!("the CM to say \"{kind}\""), next);
-        assert_eq!(event.kind(), kind);
-        event
+        expect(self.lab, self.port, kind)
     }
 
     pub(crate) fn disconnect(&self, id: CmId) {

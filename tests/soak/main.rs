@@ -5,6 +5,7 @@
 
 mod agents;
 mod connections;
+mod failover;
 mod faults;
 mod queries;
 mod world;
@@ -57,6 +58,7 @@ impl Users {
 }
 
 fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
+    failover::run(seed);
     let world = &mut World::new(seed, trace);
     let mut users = Users {
         agents: Agents::default(),

@@ -1,15 +1,16 @@
 //! Our SA client before Debian's OpenSM, with saquery as the witness.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hca_sim::topology::{PortId, Topology};
 use hca_sim::{Aim, DriverKind, Fabric, Fault, Packet};
 use mad_core::cm::{CmEventKind, Parameters, Request};
+use mad_core::driver::{CompletionStatus, WorkId};
 use mad_core::qp::QpType;
 use mad_core::sa::SaEventKind::{Failed, InForce, Withdrawn};
 use mad_core::sa::*;
-use mad_core::verbs::QpConfig;
+use mad_core::verbs::{QpConfig, ReceiveWork, SendWork, WorkCompletion};
 use mad_core::wire::*;
 use stack_tests::rig::{Lab, Process};
 
@@ -265,16 +266,17 @@ fn the_client_follows_a_handover(driver: DriverKind) {
 
 fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
     let site = Site::new(driver);
-    let (lab, client, peer) = (&site.lab, site.client, site.peer);
+    let (client, peer) = (site.client, site.peer);
     let [primary, spare] = [1, 2].map(|number| {
         let [from, to] = [client, peer].map(|host| site.gid(PortId::new(host.node(), number)));
         site.get(Query::path_to_gid(to).source(from)).unwrap()
     });
-    let [ours, theirs] = [client, peer].map(|host| {
+    let Site { lab, opensm, .. } = site;
+    let cqs = [client, peer].map(|host| lab.fabric().verbs(host).create_cq(4).unwrap());
+    let [ours, theirs] = [(client, cqs[0]), (peer, cqs[1])].map(|(host, cq)| {
         let mut fabric = lab.fabric();
         let verbs = fabric.verbs(host);
-        let config =
-            QpConfig::new(QpType::Rc, verbs.alloc_pd().unwrap(), verbs.create_cq(4).unwrap());
+        let config = QpConfig::new(QpType::Rc, verbs.alloc_pd().unwrap(), cq);
         verbs.create_qp(&config).unwrap()
     });
     let expect = |host, kind| {
@@ -285,7 +287,8 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
     lab.fabric().cm(peer).listen(SERVICE).unwrap();
     let request = Request::new(SERVICE, &primary)
         .alternate(&spare)
-        .protected_every(Duration::from_millis(500));
+        .protected()
+        .parameters(Parameters::new().report_armed());
     let with_cm = |host, call: &dyn Fn(&mut _, &mut dyn mad_core::driver::Driver)| {
         let mut fabric = lab.fabric();
         let (cm, driver) = fabric.cm_and_driver(host);
@@ -299,13 +302,44 @@ fn a_connection_protects_itself_with_opensms_paths(driver: DriverKind) {
     let expect_both = |kind| [client, peer].map(|host| expect(host, kind));
     let [connection, _] = expect_both(CmEventKind::Established);
 
+    expect(client, CmEventKind::Armed);
+
+    // The connection is idle, and OpenSM's notices come long before the next check would.
+    let start = Instant::now();
     lab.fabric().link_down(peer);
     expect_both(CmEventKind::Migrated);
+    println!("it migrated after {:?}", start.elapsed());
     lab.fabric().link_up(peer);
     expect_both(CmEventKind::AlternateLoaded);
-    let mut fabric = lab.fabric();
-    let connection = fabric.cm(client).connection(connection).unwrap();
-    assert_eq!((connection.path(), connection.alternate_path()), (&spare, Some(&primary)));
+    expect(client, CmEventKind::Armed);
+    assert!(start.elapsed() < Duration::from_secs(9));
+    let paths = || {
+        let mut fabric = lab.fabric();
+        let connection = fabric.cm(client).connection(connection).unwrap();
+        [Some(connection.path()), connection.alternate_path()].map(|path| path.copied())
+    };
+    assert_eq!(paths(), [Some(spare), Some(primary)]);
+
+    // A new OpenSM gives out all LIDs again, in another order as it runs on another node.
+    drop(opensm);
+    fs::remove_file(lab.path("opensm.log")).unwrap();
+    let _opensm = lab.start_opensm_with("peer", "reassign_lids TRUE\n");
+    let start = Instant::now();
+    let lids = |path: &PathRecord| [path.source_lid(), path.destination_lid()];
+    let now =
+        [1, 2].map(|number| [client, peer].map(|host| lab.fabric().lid(host.with_number(number))));
+    assert!(!now.contains(&lids(&primary)) && !now.contains(&lids(&spare)), "{now:?}");
+    lab.wait_for("the new LIDs", || {
+        paths().iter().all(|path| path.is_some_and(|path| now.contains(&lids(&path)))).then_some(())
+    });
+    println!("both paths had their new LIDs {:?} after the subnet was up", start.elapsed());
+    let (mut done, id) = ([WorkCompletion::default()], WorkId::new(1));
+    lab.fabric().verbs(peer).post_recv(theirs, &[ReceiveWork::new(id, &[])]).unwrap();
+    lab.fabric().verbs(client).post_send(ours, &[SendWork::send(id, &[])]).unwrap();
+    lab.wait_for("the send", || {
+        (lab.fabric().verbs(client).poll_cq(cqs[0], &mut done) == Ok(1)).then_some(())
+    });
+    assert_eq!(done[0].status(), CompletionStatus::SUCCESS);
 }
 
 stack_tests::on_both_drivers!(

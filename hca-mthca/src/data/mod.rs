@@ -6,15 +6,17 @@ mod region;
 mod requests;
 mod srq;
 
+use mad_core::driver::{DriverError, WorkId};
 use mad_core::qp::{QpAttributes, QpState};
 use mad_core::verbs::provider::{Backing, Objects, Provider, Table, post_each, require};
 use mad_core::verbs::{
-    AsyncEvent, Cq, Payload, Qp, QpConfig, ReceiveWork, Region, Segment, SendWork, Srq, SrqConfig,
-    WorkCompletion,
+    AsyncEvent, Cq, Payload, Qp, QpConfig, ReceiveWork, Region, RemoteAddress, Segment, SendWork,
+    Srq, SrqConfig, WorkCompletion,
 };
 use mad_core::wire::Gid;
 
 pub(crate) use self::multicast::{Attachment, Groups};
+use self::qp::Probe;
 pub(crate) use self::qp::{DataQp, port_of, work_completion};
 pub(crate) use self::region::{MemoryRegion, NewRegion};
 pub(crate) use self::requests::{Request, Requests};
@@ -28,7 +30,7 @@ use crate::hw::qp_context::Bindings;
 use crate::hw::wqe::DataSegment;
 use crate::placement::SPECIAL_QPS;
 use crate::port::Port;
-use crate::queue::{CompletionQueue, Poster, STRAY_CQE, Side};
+use crate::queue::{CompletionQueue, Poster, Purpose, STRAY_CQE, Side};
 use crate::runs::Run;
 
 pub(crate) struct Tavor;
@@ -175,6 +177,9 @@ impl Data<'_> {
         work: &[SendWork<'_>],
     ) -> Result<usize> {
         post_batch(hca, work, |hca, poster, work| {
+            if !self.objects.qps.get(qp)?.device.has_room() {
+                return Err(DriverError::Exhausted("the send queue"));
+            }
             let holds = self.objects.hold_send(qp, work)?;
             let Objects { qps, regions, address_handles, .. } = &mut self.objects;
             let handle =
@@ -194,6 +199,44 @@ impl Data<'_> {
             }
             posted.map(drop)
         })
+    }
+
+    /// A probe is unsignaled, as its CQE would take room in the caller's CQ. So if no later send
+    /// retires it, the next probe does, once the card's PSNs show that it has ended.
+    pub(crate) fn probe(&mut self, hca: &mut Hca<'_>, id: Qp) -> Result {
+        self.objects.check_probe(id)?;
+        let qp = &mut self.objects.qps.get(id)?.device;
+        let (psn, is_idle) = qp.progress(hca)?;
+        if let Some(last) = qp.probe {
+            let queue = qp.pair.queue(Side::Send, qp.run.of(self.requests.slots));
+            let ring = *queue.ring;
+            let is_silent = |at: &usize| {
+                queue.slots.get(*at).is_some_and(|it| it.purpose == Purpose::Unsignaled)
+            };
+            let position = ring
+                .oldest(ring.posted)
+                .take_while(is_silent)
+                .position(|at| at == last.entry as usize);
+            let position = position.filter(|_| is_idle && psn != last.psn);
+            let count = position.ok_or(DriverError::Exhausted("the room for a probe"))? as u32;
+            queue.ring.retire(count.wrapping_add(1));
+            qp.probe = None;
+            for entry in ring.oldest(count) {
+                let qp = &self.objects.qps.get(id)?.device;
+                let holds =
+                    qp.holds(&mut self.requests, Side::Send, entry as u32).map(core::mem::take);
+                self.objects.release(holds.unwrap_or_default());
+            }
+        }
+        let qp = &mut self.objects.qps.get(id)?.device;
+        let write = SendWork::write(WorkId::new(0), &[], RemoteAddress::new(0, 0));
+        let posted = post_batch(hca, &[write.with_signaled(false)], |hca, poster, work| {
+            let queues = (&mut self.requests, poster);
+            let entry = qp.post_send(hca, queues, (work, None), &mut core::iter::empty())?;
+            qp.probe = Some(Probe { entry, psn });
+            Ok(())
+        });
+        posted.map(drop)
     }
 
     pub(crate) fn post_recv(
@@ -241,13 +284,14 @@ impl Data<'_> {
         into: &mut [WorkCompletion],
     ) -> Result<usize> {
         let mut count = 0usize;
-        for completion in into {
+        while let Some(completion) = into.get_mut(count) {
             let next =
                 self.objects.cqs.get(cq)?.device.peek(hca).transpose().map(|cqe| {
                     self.complete(hca, cq, &cqe?).map_err(|cause| hca.bus().fail(cause))
                 });
             match next {
-                Some(Ok(next)) => *completion = next,
+                Some(Ok(Some(next))) => *completion = next,
+                Some(Ok(None)) => continue,
                 // Every error lasts, so the next poll reports it.
                 Some(Err(error)) if count == 0 => return Err(error),
                 _ => break,
@@ -260,8 +304,9 @@ impl Data<'_> {
         hca.bus().note_poll(count == 0).map(|()| count)
     }
 
-    /// Ends the work request that a CQ's oldest CQE names. An error is the card's fault.
-    fn complete(&mut self, hca: &mut Hca<'_>, cq: Cq, cqe: &Cqe) -> Result<WorkCompletion> {
+    /// Ends the work request that a CQ's oldest CQE names; `None` if that is a probe. An error is
+    /// the card's fault.
+    fn complete(&mut self, hca: &mut Hca<'_>, cq: Cq, cqe: &Cqe) -> Result<Option<WorkCompletion>> {
         let Objects { qps, cqs, srqs, .. } = &mut self.objects;
         let index = hca.setup.resources.qps.index(cqe.qpn()).wrapping_sub(SPECIAL_QPS);
         let qp = qps.at(index).filter(|qp| qp.id().number().get() == cqe.qpn()).ok_or(STRAY_CQE)?;
@@ -270,7 +315,7 @@ impl Data<'_> {
             false => (Side::Receive, qp.config().receive_cq(), qp.config().srq()),
         };
         let queue = &mut cqs.get(cq).ok().filter(|_| its_cq == cq).ok_or(STRAY_CQE)?.device;
-        let DataQp { pair, run, .. } = &mut qp.device;
+        let (id, DataQp { pair, run, probe, .. }) = (qp.id(), &mut qp.device);
         if let Some(srq) = srq {
             let srq = &mut srqs.get(srq)?.device;
             let (entry, slot) =
@@ -278,16 +323,24 @@ impl Data<'_> {
             queue.take_shared(hca, &slot, cqe)?;
             let (holds, settings) = (srq.free(hca, &mut self.requests, entry), pair.settings);
             self.objects.release(holds.unwrap_or_default());
-            return Ok(work_completion(&settings, &slot, cqe));
+            return Ok(Some(work_completion(&settings, &slot, cqe)));
         }
         let finished = queue.take(hca, pair.queue(side, run.of(self.requests.slots)), cqe)?;
         let completion = work_completion(&pair.settings, &finished.slot, cqe);
+        let is_retired = |probe: &mut Probe| {
+            cqe.is_send()
+                && finished.ring.oldest(finished.retired).any(|at| at == probe.entry as usize)
+        };
+        let is_probe = probe.take_if(is_retired).is_some_and(|probe| probe.entry == finished.entry);
         let requests = pair.rings.part(side, run.of(self.requests.requests));
         for entry in finished.ring.oldest(finished.retired) {
             let holds = requests.get_mut(entry).map(|request| core::mem::take(&mut request.holds));
             self.objects.release(holds.unwrap_or_default());
         }
-        Ok(completion)
+        if cqe.error().is_some() {
+            self.objects.note_failure(id);
+        }
+        Ok((!is_probe).then_some(completion))
     }
 
     pub(crate) fn detach_multicast(&mut self, hca: &mut Hca<'_>, qp: Qp, group: Gid) -> Result {

@@ -2,7 +2,7 @@
 
 use mad_core::Route;
 use mad_core::driver::DriverError;
-use mad_core::qp::{QpState, QpType, Transition};
+use mad_core::qp::{Psn, QpState, QpType, Transition};
 use mad_core::verbs::provider::Holds;
 use mad_core::verbs::{AsyncEvent, Qp, QpConfig, QpStatus, SendWork, WorkCompletion, WorkKind};
 use mad_core::wire::{Gid, Qpn};
@@ -24,6 +24,15 @@ pub(crate) struct DataQp {
     pub(super) run: Run,
     /// The card has said that it takes no more from its SRQ.
     pub has_left_srq: bool,
+    /// The probe in its send ring, which has one spare entry for that.
+    pub(super) probe: Option<Probe>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    pub entry: u32,
+    /// The card's next PSN before it was posted.
+    pub psn: Psn,
 }
 
 /// The port with a number that has been checked.
@@ -43,7 +52,8 @@ impl DataQp {
         let segments = config.max_segments().max(1) as u32;
         let shape = Shape {
             qp_type: config.qp_type(),
-            sends: config.send_depth().max(1) as u32,
+            sends: (config.send_depth().max(1) as u32)
+                .wrapping_add((config.qp_type() != QpType::Ud).into()),
             receives: if config.srq().is_some() { 0 } else { config.receive_depth().max(1) as u32 },
             send_segments: segments,
             receive_segments: segments,
@@ -54,7 +64,7 @@ impl DataQp {
         let settings = QpSettings::new(shape.qp_type, qpn, resources.pd_number(config.pd()));
         let mut pair = QueuePair::new(rings, settings);
         let (run, ()) = requests.take_for(rings.slots(), || pair.alloc(hca, zone))?;
-        Ok(Self { pair, run, has_left_srq: false })
+        Ok(Self { pair, run, has_left_srq: false, probe: None })
     }
 
     #[inline(never)]
@@ -76,6 +86,7 @@ impl DataQp {
         }
         self.pair.modify(hca, change, &bindings)?;
         self.has_left_srq &= change.to() != QpState::Reset;
+        self.probe.take_if(|_| change.to() == QpState::Reset);
         Ok(())
     }
 
@@ -99,6 +110,23 @@ impl DataQp {
                 "the card reported a QP state that cannot be true; restart it",
             ))),
         }
+    }
+
+    /// The card's next send PSN, and whether it waits for no ACK.
+    #[inline(never)]
+    pub(super) fn progress(&self, hca: &mut Hca<'_>) -> Result<(Psn, bool)> {
+        let mut context = QpContext::ZERO;
+        hca.firmware.query(command::QUERY_QP.on(self.pair.settings.qpn), &mut context.0)?;
+        let next = Psn::new(context.get(QpContext::SEND_PSN));
+        let unacknowledged = Psn::new(context.get(QpContext::LAST_ACKED_PSN).wrapping_add(1));
+        Ok((next, next == unacknowledged || self.pair.settings.qp_type == QpType::Uc))
+    }
+
+    /// Whether the send ring has room for another of the caller's sends.
+    pub(super) fn has_room(&self) -> bool {
+        let is_kept = self.pair.settings.qp_type != QpType::Ud && self.probe.is_none();
+        let ring = &self.pair.rings.send;
+        ring.posted.wrapping_add(is_kept.into()) < ring.entries
     }
 
     /// Posts a send that has been checked. `vector` is a datagram's.

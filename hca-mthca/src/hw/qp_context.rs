@@ -34,6 +34,7 @@ layout! {
         0x78 => REQUESTER: u32,
         0x80 => SEND_PSN: u32,
         0x84 => SEND_CQ: u32,
+        0x90 => LAST_ACKED_PSN: u32,
         /// The exponent of the responder resources in bits 23:21.
         0x98 => RESPONDER: u32,
         0x9c => RNR_TIMER_AND_RECEIVE_PSN: u32,

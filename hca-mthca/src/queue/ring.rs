@@ -87,7 +87,7 @@ impl Ring {
         (position < self.posted).then_some(position)
     }
 
-    pub(super) fn retire(&mut self, count: u32) {
+    pub(crate) fn retire(&mut self, count: u32) {
         self.oldest = self.after(self.oldest, count);
         self.posted = self.posted.wrapping_sub(count);
     }

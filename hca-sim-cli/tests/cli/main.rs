@@ -52,7 +52,7 @@ fn the_demo_tells_each_story_on_each_driver() {
 }
 
 #[test]
-fn the_failover_demo_migrates_twice_and_loses_nothing() {
+fn the_failover_demo_migrates_busy_and_idle_and_loses_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let stats = folder.path().join("stats.json");
     for driver in ["sim", "mthca"] {
@@ -64,14 +64,16 @@ fn the_failover_demo_migrates_twice_and_loses_nothing() {
             "bravo sends REQ by port 2",
             "alpha's QP, on port 2, is ARMED",
             "is pulled",
-            "no ACK to 7 retries",
             "alpha's QP, on port 1, is MIGRATED",
             "put back",
             "bravo sends LAP by port 1",
-            "alpha's QP, on port 1, is ARMED",
+            "alpha sends APR by port 1: loaded",
             "is pulled",
             "alpha's QP, on port 2, is MIGRATED",
-            "bravo sends DREQ by port 2",
+            "while the connection is idle",
+            "alpha's QP, on port 1, is MIGRATED",
+            "the stream goes on",
+            "bravo sends DREQ by port 1",
             "once each and in order",
         ] {
             rest = rest.split_once(words).unwrap_or_else(|| panic!("{words}: {}", demo.out)).1;

@@ -22,6 +22,7 @@ cases![
     a_short_receive_fails_both_ends,
     the_first_packet_in_rtr_is_an_event,
     traffic_arms_both_ends_and_one_follows_the_other,
+    probes_arm_both_ends_unseen,
     sqd_holds_new_sends,
     uc_sends_and_writes_and_drops_what_it_cannot_take,
 ];
@@ -252,12 +253,47 @@ fn traffic_arms_both_ends_and_one_follows_the_other(rig: &mut dyn Rig) -> Outcom
     lab.modify(a.qp, rearm)?;
     let alone = [(MigrationState::Rearm, 8), (MigrationState::Migrated, 8)];
     expect_eq!(states_after_a_message(&mut lab)?, alone);
+    let naming = |state| rc::RtsToRts::new().migration_state(state);
+    expect_match!(lab.modify(a.qp, naming(MigrationState::Armed)), Err(_));
+    expect_match!(lab.modify(a.qp, naming(MigrationState::Migrated)), Err(_));
     lab.modify(b.qp, rearm)?;
+    expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Armed, 8); 2]);
+    // An armed QP takes another alternate path, but not REARM.
+    expect_match!(lab.modify(a.qp, rearm), Err(_));
+    lab.modify(a.qp, rc::RtsToRts::new().alternate_path(path))?;
     expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Armed, 8); 2]);
     lab.modify(a.qp, rc::RtsToRts::new().migration_state(MigrationState::Migrated))?;
     expect_eq!(states_after_a_message(&mut lab)?, [(MigrationState::Migrated, 9); 2]);
     expect_eq!(lab.connection_events(), [AsyncEvent::PathMigrated(b.qp)]);
     expect_eq!(lab.events().contains(&AsyncEvent::PathMigrated(b.qp)), false);
+    Ok(())
+}
+
+fn probes_arm_both_ends_unseen(rig: &mut dyn Rig) -> Outcome {
+    let mut lab = Lab::new(rig)?;
+    let (a, b) = lab.reliable_pair(7)?;
+    if !lab.limits.has_path_migration() {
+        return Ok(());
+    }
+    let path = AlternatePath::new(lab.port, lab.route, AckTimeout::new(9));
+    let rearm = rc::RtsToRts::new().alternate_path(path).migration_state(MigrationState::Rearm);
+    lab.modify(a.qp, rearm)?;
+    lab.modify(b.qp, rearm)?;
+    // They are more than the queue holds, and nothing retires them.
+    for _ in 0..40 {
+        lab.verbs().probe(a.qp)?;
+        expect_eq!(lab.statuses(a)?, []);
+    }
+    for end in [a, b] {
+        expect_eq!(lab.verbs().query_qp(end.qp)?.migration_state(), MigrationState::Armed);
+    }
+    // Nor is one seen that fails, but the CM hears of that.
+    lab.verbs().claim_connection(a.qp.number());
+    lab.modify(b.qp, ToReset::new())?;
+    lab.verbs().probe(a.qp)?;
+    lab.post(a, &[SendWork::send(id(1), &[])])?;
+    expect_eq!(lab.statuses(a)?, [(1, Status::FLUSHED)]);
+    expect_eq!(lab.connection_events().contains(&AsyncEvent::QpFailed(a.qp)), true);
     Ok(())
 }
 

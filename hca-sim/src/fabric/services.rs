@@ -66,6 +66,8 @@ impl Fabric {
                 );
                 table.resize(slots, CmSlot::EMPTY);
                 *self.touch(port).stack.cm() = Cm::new(table, seed);
+                // It passes the SA's notices on.
+                self.sa(port);
                 self.attach_services(port);
             }
             has => assert_eq!(has, slots, "choose the size of a node's CM before it is used"),

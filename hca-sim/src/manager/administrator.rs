@@ -1,4 +1,5 @@
-//! The subnet administrator: it answers queries for paths and nodes, in the default partition.
+//! The subnet administrator: it answers queries for paths and nodes, in the default partition, and
+//! takes subscriptions.
 
 use mad_core::wire::{
     Attribute, AttributeId, Class, Lid, Mad, Method, Mtu, NodeRecord, PKey, PathRecord, Selector,
@@ -7,6 +8,7 @@ use mad_core::wire::{
 use mad_core::{AgentId, Error, Event, Port, Received, Registration};
 
 use super::directory::{Directory, EndPort};
+use super::notices::Notices;
 use crate::arena::Arena;
 
 /// The longest answer, which bounds the work that one query can cause (policy).
@@ -47,35 +49,61 @@ const NODE_COMPONENTS: [std::ops::Range<usize>; 13] = [
 pub(super) struct Administrator {
     pub(super) agent: AgentId,
     pub(super) directory: Option<Directory>,
+    notices: Notices,
 }
 
 impl Administrator {
     pub(super) fn new(port: &mut Port<Arena>) -> Result<Self, Error> {
         let registration = Registration::gsi()
             .class(Class::SUBNET_ADMINISTRATION, Mad::SA_CLASS_VERSION)
-            .methods([Method::GET, Method::GET_TABLE, Method::DELETE])
+            .methods([Method::GET, Method::SET, Method::GET_TABLE, Method::DELETE])
             .rmpp(Mad::RMPP_VERSION)
             .receive_quota(64);
-        Ok(Self { agent: port.register(registration)?, directory: None })
+        Ok(Self {
+            agent: port.register(registration)?,
+            directory: None,
+            notices: Notices::default(),
+        })
+    }
+
+    /// Answers from what a sweep has found, and reports what that changes.
+    pub(super) fn publish(&mut self, directory: Directory, port: &mut Port<Arena>) {
+        if let Some(old) = &self.directory {
+            self.notices.compare(old, &directory);
+        }
+        self.directory = Some(directory);
+        self.notices.send(port, self.agent);
     }
 
     pub(super) fn poll(&mut self, port: &mut Port<Arena>) -> usize {
         let mut work = 0;
         while let Some(event) = port.next_event(self.agent) {
-            if let Event::Received(query) = event {
+            match event {
                 // A query that cannot be answered now is sent again.
-                let _ = self.answer(port, &query);
+                Event::Received(query) if query.request().is_none() => {
+                    _ = self.answer(port, &query)
+                }
+                Event::SendDone(done) if done.context() != 0 => self.notices.report_ended(),
+                _ => {}
             }
             work += 1;
         }
-        work
+        work + self.notices.send(port, self.agent)
     }
 
-    fn answer(&self, port: &mut Port<Arena>, query: &Received) -> Result<(), Error> {
+    fn answer(&mut self, port: &mut Port<Arena>, query: &Received) -> Result<(), Error> {
         let mad = query.mad();
+        if (mad.method(), mad.attribute_id()) == (Method::SET, AttributeId::INFORM_INFO) {
+            let status = self.directory.as_ref().map_or(Status::BUSY, |directory| {
+                self.notices.set(directory, query.source().lid(), &mad.attribute())
+            });
+            return port.send(self.agent, &mad.response(status), query.source()).map(drop);
+        }
         let mask = mad.sa().map_or(0, |header| header.component_mask());
         let found = match (&self.directory, mad.attribute_id()) {
-            _ if mad.method() == Method::DELETE => Err(Status::UNSUPPORTED_ATTRIBUTE),
+            _ if matches!(mad.method(), Method::SET | Method::DELETE) => {
+                Err(Status::UNSUPPORTED_ATTRIBUTE)
+            }
             (None, _) => Err(Status::BUSY),
             (Some(directory), AttributeId::PATH_RECORD) => {
                 paths(directory, &mad.attribute(), mask, mad.method())

@@ -20,7 +20,7 @@ pub(super) struct EndPort {
 }
 
 impl EndPort {
-    fn gid(&self) -> Gid {
+    pub(super) fn gid(&self) -> Gid {
         Gid::new(Gid::DEFAULT_PREFIX, self.guid)
     }
 }

@@ -4,6 +4,7 @@
 mod administrator;
 mod directory;
 mod lids;
+mod notices;
 mod routes;
 mod sweep;
 
@@ -116,7 +117,8 @@ impl Task for SubnetManager {
     fn poll(&mut self, now: Instant, port: &mut Port<Arena>) -> usize {
         let mut work = self.take_traps(port) + self.administrator.poll(port);
         if self.sweep.is_none() && self.next_sweep.take_if(|at| *at <= now).is_some() {
-            (self.sweep, self.is_sweep_requested) = (Some(Sweep::start(&mut self.requests)), false);
+            let sweep = Sweep::start(&mut self.requests, self.administrator.directory.is_none());
+            (self.sweep, self.is_sweep_requested) = (Some(sweep), false);
         }
         while let Some(sweep) = &mut self.sweep {
             if let Some(problems) = sweep.advance(&mut self.book, &mut self.requests) {
@@ -131,7 +133,7 @@ impl Task for SubnetManager {
                     });
                 }
                 if let Some(directory) = self.sweep.take().and_then(Sweep::into_directory) {
-                    self.administrator.directory = Some(directory);
+                    self.administrator.publish(directory, port);
                 }
             } else if let Some((purpose, answer)) = self.requests.next(port) {
                 sweep.take(purpose, answer, &mut self.requests);

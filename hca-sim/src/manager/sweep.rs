@@ -27,11 +27,13 @@ pub(super) struct Sweep {
     /// Once the survey is over and every port has its LIDs.
     routes: Option<Routes>,
     phase: Phase,
+    /// The manager is new, and so has none of the subscriptions of ports that are Active.
+    is_first: bool,
 }
 
 impl Sweep {
-    pub(super) fn start(requests: &mut Requests<Purpose>) -> Self {
-        Self { survey: Survey::start(requests), routes: None, phase: Phase::Surveying }
+    pub(super) fn start(requests: &mut Requests<Purpose>, is_first: bool) -> Self {
+        Self { survey: Survey::start(requests), routes: None, phase: Phase::Surveying, is_first }
     }
 
     /// What a sweep that is over has found, if it got as far as routing.
@@ -101,9 +103,12 @@ impl Sweep {
         if self.survey.port(origin).info.is_some_and(|info| info.state() == PortState::DOWN) {
             return Err("the subnet manager's own link is down".into());
         }
+        let is_first = self.is_first;
         for &(id, range) in &lids {
             self.change_port(id, PortState::NO_CHANGE, requests, |info| {
-                info.set_lid(range.base)
+                let is_client = id.number() != 0 && info.state() == PortState::ACTIVE;
+                info.set_client_reregister(is_first && is_client)
+                    .set_lid(range.base)
                     .set_lmc(range.lmc)
                     .set_sm_lid(own_lids.base)
                     .set_gid_prefix(Gid::DEFAULT_PREFIX)
@@ -139,6 +144,7 @@ impl Sweep {
         let before = *known;
         edit(known);
         let mut wanted = *known;
+        known.set_client_reregister(false);
         if let Some(path) = self.survey.path(id).filter(|_| wanted != before) {
             wanted.set_state(state).set_physical_state(PhysicalState::NO_CHANGE);
             requests.set(path, id.number().into(), &wanted, Purpose::Configure);

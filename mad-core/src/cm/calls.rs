@@ -1,23 +1,37 @@
 //! What a user can ask of the connection manager. A call that is refused changes nothing.
 
-use super::offer::LocalQp;
-use super::{Cm, CmError, CmId, CmSlots, Parameters, Request};
-use crate::driver::Driver;
-use crate::qp::QpType;
+use super::actions::{Actions, Moves};
+use super::alternate::{self, Paths, Purpose};
+use super::error::check_len;
+use super::failover::Failover;
+use super::manager::Manager;
+use super::path::Path;
+use super::queue_pair::{self, can_migrate};
+use super::table::{Backlog, Key, owned};
+use super::terms::Terms;
+use super::{
+    Cm, CmError, CmId, CmSlot, CmSlots, ConnectionState as State, Listen, Parameters, Request,
+    handshake, ip, sidr, teardown,
+};
+use crate::driver::{Driver, DriverError};
+use crate::hash::scramble;
+use crate::qp::{MigrationState, Psn, QpType};
 use crate::verbs::Qp;
-use crate::wire::connection::{AprStatus, RejectReason, SidrStatus};
-use crate::wire::{PathRecord, QKey, Qpn, ServiceId};
+use crate::wire::connection::{AprStatus, RejectReason, Rep, Req, SidrReq, SidrStatus};
+use crate::wire::{PathRecord, PortState, QKey, Qpn};
+
+const NO_MIGRATION: CmError = CmError::Driver(DriverError::Unsupported("path migration"));
 
 /// Both levels.
 impl<S: CmSlots> Cm<S> {
-    /// Takes the REQs for a service, on every port, until it is
+    /// Takes the REQs for a service id or a [`Listen`], on every port, until it is
     /// [destroyed](Self::destroy). Each comes as an event with a new id.
     ///
     /// # Errors
     ///
     /// [`CmError::ServiceTaken`] or [`CmError::Full`].
-    pub fn listen(&mut self, service: ServiceId) -> Result<CmId, CmError> {
-        self.engine().listen(service, false)
+    pub fn listen(&mut self, service: impl Into<Listen>) -> Result<CmId, CmError> {
+        listen(&mut self.manager(), &service.into(), false)
     }
 
     /// [`listen`](Self::listen) for SIDR_REQs.
@@ -25,8 +39,8 @@ impl<S: CmSlots> Cm<S> {
     /// # Errors
     ///
     /// As that.
-    pub fn listen_sidr(&mut self, service: ServiceId) -> Result<CmId, CmError> {
-        self.engine().listen(service, true)
+    pub fn listen_sidr(&mut self, service: impl Into<Listen>) -> Result<CmId, CmError> {
+        listen(&mut self.manager(), &service.into(), true)
     }
 
     /// Asks for more time to answer a REQ, a REP or a LAP: 4.096 µs times two to the power
@@ -36,7 +50,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// No such message awaits an answer, or the data is longer than 222 bytes.
     pub fn send_mra(&mut self, id: CmId, service_timeout: u8, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_mra(service_timeout, data))
+        self.manager().call(id, |c| handshake::send_mra(c, service_timeout, data))
     }
 
     /// Rejects a peer's REQ or REP, until the connection is established, and ends its id as
@@ -46,11 +60,11 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// There is none to reject, or the data is longer than 148 bytes.
     pub fn reject(&mut self, id: CmId, reason: RejectReason, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.reject(reason, data))
+        self.manager().call(id, |c| teardown::reject(c, reason, data))
     }
 
     /// Proposes an alternate path, on the active side of an established connection. The answer is
-    /// [`AlternateLoaded`](super::CmEventKind::AlternateLoaded), and a managed QP is then rearmed at
+    /// [`AlternateLoaded`](super::CmEventKind::AlternateLoaded), and a managed QP has then loaded it at
     /// both ends. A refusal changes nothing. After a timeout the peer may or may not have loaded
     /// the path, so send another.
     ///
@@ -65,7 +79,7 @@ impl<S: CmSlots> Cm<S> {
         path: &PathRecord,
         data: &[u8],
     ) -> Result<(), CmError> {
-        self.engine().send_lap(driver, id, path, data)
+        send_lap(&mut self.manager(), driver, id, path, data)
     }
 
     /// Ends an id at once, in any state and without blocking. The peer is told as the state
@@ -75,10 +89,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// [`CmError::Stale`].
     pub fn destroy(&mut self, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| {
-            connection.destroy();
-            Ok(())
-        })
+        self.manager().call(id, teardown::destroy)
     }
 }
 
@@ -96,7 +107,7 @@ impl<S: CmSlots> Cm<S> {
         qp: Qp,
         request: &Request<'_>,
     ) -> Result<CmId, CmError> {
-        self.engine().send_req(driver, LocalQp::managed(qp), request)
+        send_req(&mut self.manager(), driver, qp.qp_type(), (qp.number(), Some(qp)), request)
     }
 
     /// Answers a [`Request`](super::CmEventKind::Request) with a queue pair, which is treated as
@@ -113,7 +124,7 @@ impl<S: CmSlots> Cm<S> {
         qp: Qp,
         parameters: &Parameters<'_>,
     ) -> Result<(), CmError> {
-        self.engine().send_rep(driver, id, LocalQp::managed(qp), parameters)
+        send_rep(&mut self.manager(), driver, id, (qp.number(), Some(qp)), parameters)
     }
 
     /// Sends a DREQ and moves the QP to ERR, which flushes its work. Both sides hear
@@ -124,22 +135,47 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// The connection is not managed, or not yet established.
     pub fn disconnect(&mut self, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.disconnect())
+        self.manager().call(id, teardown::disconnect)
     }
 
-    /// Moves an armed QP to its alternate path now. The peer follows at the next packet.
+    /// Moves an armed QP to its alternate path now. The peer follows at once.
     ///
     /// # Errors
     ///
     /// [`CmError::NoAlternatePath`] or [`CmError::NotArmed`], or the driver's.
     pub fn migrate(&mut self, driver: &mut dyn Driver, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.migrate_on_request(driver))
+        let is_armed = self.is_armed(driver, id)?;
+        let mut cm = self.manager();
+        let is_busy = owned(cm.slots, id)?.work.is_pending();
+        cm.call(id, |c| {
+            c.require(c.is_established(), "only an established connection can migrate")?;
+            c.alternate_path().ok_or(CmError::NoAlternatePath)?;
+            if is_busy || !is_armed {
+                return Err(CmError::NotArmed);
+            }
+            Ok(queue_pair::make(Moves::MIGRATE, c, driver)?)
+        })
+    }
+
+    /// Whether the QP would survive the loss of its path: it is ARMED, with another to go to. The
+    /// CM arms it with no traffic of the user's, one round trip after a path is loaded.
+    ///
+    /// # Errors
+    ///
+    /// The connection is not managed, or the driver's.
+    pub fn is_armed(&self, driver: &mut dyn Driver, id: CmId) -> Result<bool, CmError> {
+        let c = self.connection(id)?;
+        let qp = c.qp.ok_or(CmError::NotManaged)?;
+        Ok(c.is_established()
+            && c.alternate_path().is_some()
+            && queue_pair::migration_state(driver, qp)? == MigrationState::Armed)
     }
 
     /// Has every [protected](Request::protected) connection ask the SA about its paths now, as it
-    /// does by itself when a local port changes. Call it on a notice that a port has come or gone.
+    /// does by itself when a local port changes. In a [`Stack`](crate::Stack) that has an SA client,
+    /// so it does on a notice that a port has come or gone.
     pub fn check_paths(&mut self) {
-        self.engine().check_all_paths();
+        self.manager().check_paths(None);
     }
 }
 
@@ -158,7 +194,7 @@ impl<S: CmSlots> Cm<S> {
         qpn: Qpn,
         request: &Request<'_>,
     ) -> Result<CmId, CmError> {
-        self.engine().send_req(driver, LocalQp { number: qpn, qp_type, managed: None }, request)
+        send_req(&mut self.manager(), driver, qp_type, (qpn, None), request)
     }
 
     /// Accepts a request. Take the QP to RTR before the next poll, which sends the REP.
@@ -173,13 +209,7 @@ impl<S: CmSlots> Cm<S> {
         qpn: Qpn,
         parameters: &Parameters<'_>,
     ) -> Result<(), CmError> {
-        let qp_type = self.connection(id)?.qp_type();
-        self.engine().send_rep(
-            driver,
-            id,
-            LocalQp { number: qpn, qp_type, managed: None },
-            parameters,
-        )
+        send_rep(&mut self.manager(), driver, id, (qpn, None), parameters)
     }
 
     /// Answers a REP, which establishes the connection at this end at once.
@@ -188,7 +218,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// No REP awaits an answer, or the data is longer than 224 bytes.
     pub fn send_rtu(&mut self, id: CmId, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_rtu(data))
+        self.manager().call(id, |c| handshake::send_rtu(c, data))
     }
 
     /// Asks to disconnect. A managed QP goes to ERR.
@@ -197,7 +227,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// It is not established, or the data is longer than 220 bytes.
     pub fn send_dreq(&mut self, id: CmId, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_dreq(data))
+        self.manager().call(id, |c| teardown::send_dreq(c, data))
     }
 
     /// Answers a DREQ, and enters TIMEWAIT.
@@ -206,7 +236,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// No DREQ awaits an answer, or the data is longer than 224 bytes.
     pub fn send_drep(&mut self, id: CmId, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_drep(data))
+        self.manager().call(id, |c| teardown::send_drep(c, data))
     }
 
     /// Answers a LAP. [`AprStatus::LOADED`] adopts the path: apply
@@ -216,7 +246,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// No LAP awaits an answer, or the data is longer than 148 bytes.
     pub fn send_apr(&mut self, id: CmId, status: AprStatus, data: &[u8]) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_apr(status, data))
+        self.manager().call(id, |c| alternate::send_apr(c, status, data))
     }
 
     /// Says that data has come before the RTU, which establishes the connection with no event. The
@@ -226,7 +256,7 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// [`CmError::AlreadyEstablished`], or no REP has been sent.
     pub fn notify_established(&mut self, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.establish())
+        self.manager().call(id, handshake::establish)
     }
 
     /// Says that the QP has moved to its alternate path, so that later messages take it. The CM
@@ -236,9 +266,9 @@ impl<S: CmSlots> Cm<S> {
     ///
     /// [`CmError::NoAlternatePath`] or [`CmError::Managed`].
     pub fn notify_migrated(&mut self, id: CmId) -> Result<(), CmError> {
-        self.engine().change(id, |connection| match connection.qp {
+        self.manager().call(id, |c| match c.qp {
             Some(_) => Err(CmError::Managed),
-            None => connection.note_migration(),
+            None => Ok(alternate::migrated(c)?.telling(None)),
         })
     }
 
@@ -253,7 +283,7 @@ impl<S: CmSlots> Cm<S> {
         driver: &mut dyn Driver,
         request: &Request<'_>,
     ) -> Result<CmId, CmError> {
-        self.engine().send_sidr_req(driver, request)
+        send_sidr_req(&mut self.manager(), driver, request)
     }
 
     /// Answers a SIDR_REQ with a queue pair and its key, or refuses it. That ends the id.
@@ -267,6 +297,145 @@ impl<S: CmSlots> Cm<S> {
         answer: Result<(Qpn, QKey), SidrStatus>,
         data: &[u8],
     ) -> Result<(), CmError> {
-        self.engine().change(id, |connection| connection.send_sidr_rep(answer, data))
+        self.manager().call(id, |c| sidr::send_rep(c, answer, data))
     }
+}
+
+fn listen(cm: &mut Manager<'_>, listen: &Listen, is_sidr: bool) -> Result<CmId, CmError> {
+    let service = listen.target.service(is_sidr);
+    if cm.find(if is_sidr { Key::SidrListener(service) } else { Key::Listener(service) }).is_some()
+    {
+        return Err(CmError::ServiceTaken);
+    }
+    cm.create(|CmSlot { connection: c, backlog, .. }| {
+        (c.state, c.service, *backlog) = (State::Listening, service, Backlog::Of(*listen, 0));
+        c.terms.qp_type = if is_sidr { QpType::Ud } else { QpType::Rc };
+        Ok(Actions::NONE)
+    })
+}
+
+/// A QP's number, and the QP if the CM is to move it.
+type LocalQp = (Qpn, Option<Qp>);
+
+/// Gives a connection this side's QP and parameters, and takes a managed QP to INIT.
+fn adopt(
+    CmSlot { connection: c, failover, .. }: &mut CmSlot,
+    driver: &mut dyn Driver,
+    (qpn, qp): LocalQp,
+    parameters: &Parameters<'_>,
+    (seed, interval): (u64, u64),
+) -> Result<(), CmError> {
+    let psn = Psn::new(scramble(seed ^ u64::from(c.exchange.local_id)) as u32);
+    let terms = c.terms.with_local(driver, c.paths.current.port, (qpn, psn), parameters)?;
+    if let Some(qp) = qp {
+        queue_pair::initialize(driver, qp, &terms.init(&c.paths.current))?;
+    }
+    if let Some(verbs) = driver.verbs() {
+        verbs.claim_connection(qpn);
+    }
+    (c.terms, c.qp, c.context) = (terms, qp, parameters.context.unwrap_or(c.context));
+    *failover = Failover::new(interval, parameters);
+    Ok(())
+}
+
+#[inline(never)]
+fn send_req(
+    cm: &mut Manager<'_>,
+    driver: &mut dyn Driver,
+    qp_type: QpType,
+    qp @ (qpn, managed): LocalQp,
+    request: &Request<'_>,
+) -> Result<CmId, CmError> {
+    let data = ip::private_data::<{ Req::PRIVATE_DATA_LEN }>(request)?;
+    if !matches!(qp_type, QpType::Rc | QpType::Uc) {
+        return Err(CmError::WrongQpType(qp_type));
+    }
+    if request.check_interval != 0 && managed.is_none() {
+        return Err(CmError::NotManaged);
+    }
+    if (request.alternate.is_some() || request.check_interval != 0) && !can_migrate(driver) {
+        return Err(NO_MIGRATION);
+    }
+    if cm.find(Key::LocalQp(qpn)).is_some() {
+        return Err(CmError::QpInUse);
+    }
+    let (ports, seed) = (&cm.state.ports, cm.state.table.seed);
+    let path = Path::resolve(*request.path, request.vlan, ports, driver).map_err(CmError::Path)?;
+    let other = request.alternate.map(|record| path.resolve_alternate(record, ports, driver));
+    let other = other.transpose().map_err(CmError::AlternatePath)?;
+    let is_up = |path: &Path| {
+        let port = ports.get(usize::from(path.port)).copied().flatten();
+        port.is_some_and(|port| port.state() == PortState::ACTIVE)
+    };
+    let starts_on_other = !is_up(&path) && other.as_ref().is_some_and(is_up);
+    cm.create(|slot| {
+        (slot.connection.paths, slot.connection.terms) =
+            (Paths::new(path, other), Terms::new(qp_type));
+        adopt(slot, driver, qp, &request.parameters, (seed, request.check_interval))?;
+        let actions = handshake::send_req(&mut slot.connection, request, &data);
+        if starts_on_other {
+            handshake::try_other_path(&mut slot.connection);
+        }
+        Ok(actions)
+    })
+}
+
+#[inline(never)]
+fn send_rep(
+    cm: &mut Manager<'_>,
+    driver: &mut dyn Driver,
+    id: CmId,
+    qp @ (qpn, managed): LocalQp,
+    parameters: &Parameters<'_>,
+) -> Result<(), CmError> {
+    let (is_in_use, seed) = (cm.find(Key::LocalQp(qpn)).is_some(), cm.state.table.seed);
+    let slot = owned(cm.slots, id)?;
+    let c = &slot.connection;
+    c.require(c.state == State::ReqReceived, "only a REQ can be accepted")?;
+    check_len(parameters.private_data, Rep::PRIVATE_DATA_LEN)?;
+    if let Some(qp) = managed.filter(|qp| qp.qp_type() != c.terms.qp_type) {
+        return Err(CmError::WrongQpType(qp.qp_type()));
+    }
+    if is_in_use {
+        return Err(CmError::QpInUse);
+    }
+    adopt(slot, driver, qp, parameters, (seed, 0))?;
+    cm.call(id, |c| Ok(handshake::send_rep(c, parameters, can_migrate(driver))))
+}
+
+#[inline(never)]
+fn send_lap(
+    cm: &mut Manager<'_>,
+    driver: &mut dyn Driver,
+    id: CmId,
+    record: &PathRecord,
+    data: &[u8],
+) -> Result<(), CmError> {
+    let CmSlot { connection: c, failover, work, .. } = owned(cm.slots, id)?;
+    alternate::check_lap(c, data)?;
+    if work.actions.moves.contains(Moves::LOAD) {
+        return Err(CmError::LapOpen);
+    }
+    if !can_migrate(driver) {
+        return Err(NO_MIGRATION);
+    }
+    let path = c.paths.current.resolve_alternate(record, &cm.state.ports, driver);
+    let path = path.map_err(CmError::AlternatePath)?;
+    failover.yield_to_user();
+    cm.call(id, |c| Ok(alternate::send_lap(c, &path, (Purpose::User, None), data)))
+}
+
+#[inline(never)]
+fn send_sidr_req(
+    cm: &mut Manager<'_>,
+    driver: &mut dyn Driver,
+    request: &Request<'_>,
+) -> Result<CmId, CmError> {
+    let data = ip::private_data::<{ SidrReq::PRIVATE_DATA_LEN }>(request)?;
+    let path = Path::resolve(*request.path, request.vlan, &cm.state.ports, driver);
+    let path = path.map_err(CmError::Path)?;
+    cm.create(|slot| {
+        slot.connection.paths.current = path;
+        Ok(sidr::send_req(&mut slot.connection, request, &data))
+    })
 }

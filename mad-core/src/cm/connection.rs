@@ -1,18 +1,15 @@
-//! One connection's record.
-//!
-//! Its methods, which are spread over the other files by subject, do no I/O. They leave in it
-//! what is to be sent, done to the QP or waited for, and the engine acts on that.
+//! One connection's record, and what a user can read of it.
 
 use core::fmt;
 
 use super::CmError;
-use super::path::{Path, millis};
-use super::protection::Protection;
-use super::queue_pair::Steps;
-use crate::qp::{Psn, QpType, RetryCount, RnrRetryCount, RnrTimer};
+use super::alternate::{LapState, Paths, Purpose};
+use super::exchange::{Exchange, Stage};
+use super::path::Path;
+use super::terms::Terms;
+use crate::qp::{MigrationState, QpAttributes, QpType};
 use crate::verbs::Qp;
-use crate::wire::{Guid, Mad, PathRecord, Qpn, ServiceId};
-use crate::{Address, Instant};
+use crate::wire::{PathRecord, Qpn, ServiceId};
 
 /// Where a connection stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,88 +60,22 @@ impl fmt::Display for ConnectionState {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum LapState {
-    Idle,
-    Sent,
-    Received,
-}
-
-/// How far a request has come: a REQ, DREQ, LAP or SIDR_REQ, or a question to the SA.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
-    None,
-    Queued,
-    /// It counts against its port's limit.
-    Sent,
-    /// An MRA has come, so the peer has it.
-    Acknowledged,
-}
-
-/// What the two sides have agreed for this end's QP.
-#[derive(Clone, Copy)]
-pub(super) struct Terms {
-    pub qp_type: QpType,
-    pub local_qpn: Option<Qpn>,
-    pub remote_qpn: Option<Qpn>,
-    pub send_psn: Psn,
-    pub receive_psn: Psn,
-    pub initiator_depth: u8,
-    pub responder_resources: u8,
-    pub retry_count: RetryCount,
-    pub rnr_retry_count: RnrRetryCount,
-    pub min_rnr_timer: RnrTimer,
-    pub own_ack_delay: u8,
-    pub peer_ack_delay: u8,
-}
-
 /// A connection, a listener or a SIDR exchange, from [`Cm::connection`](super::Cm::connection).
 #[derive(Clone)]
 pub struct Connection {
     pub(super) state: ConnectionState,
     pub(super) is_active: bool,
-    /// Its user has let go of it, and it stays only to finish with its peer.
+    /// Its id has ended, and it stays only to finish with its peer.
     pub(super) is_orphan: bool,
     pub(super) service: ServiceId,
+    /// The private data of its REQ or SIDR_REQ starts with IP addresses.
+    pub(super) has_ip_header: bool,
     pub(super) context: u64,
-    pub(super) local_id: u32,
-    pub(super) remote_id: u32,
-    pub(super) own_node: Guid,
-    pub(super) remote_node: Guid,
-    pub(super) terms: Terms,
+    /// The QP, if the CM moves it.
     pub(super) qp: Option<Qp>,
-    pub(super) steps: Steps,
-
-    pub(super) path: Path,
-    /// Until it is loaded, only the ports between which to look for one.
-    pub(super) alternate: Option<Path>,
-    pub(super) is_alternate_loaded: bool,
-    /// The path of an open LAP, or the alternate of an unanswered REQ.
-    pub(super) proposal: Option<Path>,
-    pub(super) lap: LapState,
-    pub(super) protection: Protection,
-
-    /// The wait for an answer, in milliseconds, and the retries, as the REQ set them.
-    pub(super) timeout: u32,
-    pub(super) response_timeout: u8,
-    pub(super) max_retries: u8,
-    /// The same for the message that is open.
-    pub(super) wait: u32,
-    pub(super) retries_left: u8,
-    pub(super) has_had_mra: bool,
-    pub(super) deadline: Option<Instant>,
-
-    /// The requests begun, which numbers their TIDs.
-    pub(super) serial: u32,
-    pub(super) progress: Progress,
-    pub(super) request: Mad,
-    /// The TID of the peer's message that is being answered, and where that came from.
-    pub(super) their_tid: u64,
-    pub(super) reply_port: u8,
-    pub(super) reply_to: Address,
-    pub(super) owes_reply: bool,
-    /// It is kept, as a repeated message draws it again.
-    pub(super) reply: Mad,
+    pub(super) terms: Terms,
+    pub(super) paths: Paths,
+    pub(super) exchange: Exchange,
 }
 
 impl Connection {
@@ -153,48 +84,12 @@ impl Connection {
         is_active: false,
         is_orphan: false,
         service: ServiceId::new(0),
+        has_ip_header: false,
         context: 0,
-        local_id: 0,
-        remote_id: 0,
-        own_node: Guid::new(0),
-        remote_node: Guid::new(0),
-        terms: Terms {
-            qp_type: QpType::Rc,
-            local_qpn: None,
-            remote_qpn: None,
-            send_psn: Psn::new(0),
-            receive_psn: Psn::new(0),
-            initiator_depth: 0,
-            responder_resources: 0,
-            retry_count: RetryCount::new(0),
-            rnr_retry_count: RnrRetryCount::new(0),
-            min_rnr_timer: RnrTimer::new(0),
-            own_ack_delay: 0,
-            peer_ack_delay: 0,
-        },
         qp: None,
-        steps: Steps::NONE,
-        path: Path::NONE,
-        alternate: None,
-        is_alternate_loaded: false,
-        proposal: None,
-        lap: LapState::Idle,
-        protection: Protection::OFF,
-        timeout: 0,
-        response_timeout: 0,
-        max_retries: 0,
-        wait: 0,
-        retries_left: 0,
-        has_had_mra: false,
-        deadline: None,
-        serial: 0,
-        progress: Progress::None,
-        request: Mad::ZERO,
-        their_tid: 0,
-        reply_port: 0,
-        reply_to: Address::DIRECTED,
-        owes_reply: false,
-        reply: Mad::ZERO,
+        terms: Terms::new(QpType::Rc),
+        paths: Paths::new(Path::NONE, None),
+        exchange: Exchange::IDLE,
     };
 
     /// Where it stands.
@@ -224,71 +119,111 @@ impl Connection {
 
     /// The local port of the current path.
     pub const fn port(&self) -> u8 {
-        self.path.port
+        self.paths.current.port
     }
 
     /// The current path, from this end. It is zeros for a listener and a received SIDR_REQ.
     pub const fn path(&self) -> &PathRecord {
-        &self.path.record
+        &self.paths.current.record
     }
 
-    /// The path that both sides have agreed to fail over to.
+    /// The other path that both sides have agreed to fail over to.
     pub fn alternate_path(&self) -> Option<&PathRecord> {
-        self.loaded_alternate().map(|path| &path.record)
+        self.paths
+            .loaded()
+            .filter(|path| !path.is_same(&self.paths.current))
+            .map(|path| &path.record)
     }
 
     /// The alternate path of a REQ or a LAP that has not been answered.
     pub fn proposed_path(&self) -> Option<&PathRecord> {
-        let is_open = self.lap != LapState::Idle
+        let is_open = self.paths.lap != LapState::Idle
             || matches!(self.state, ConnectionState::ReqSent | ConnectionState::ReqReceived);
-        self.proposal.as_ref().filter(|_| is_open).map(|path| &path.record)
+        self.paths.proposal.as_ref().filter(|_| is_open).map(|path| &path.record)
     }
 
-    pub(super) fn loaded_alternate(&self) -> Option<&Path> {
-        self.alternate.as_ref().filter(|_| self.is_alternate_loaded)
+    /// For RESET to INIT, as soon as the connection exists. The peer may write, and with responder
+    /// resources also read and use atomics; each region still has its own rights.
+    ///
+    /// # Errors
+    ///
+    /// It is not a connection, or has ended.
+    pub fn init_attributes(&self) -> Result<QpAttributes, CmError> {
+        let is_new = matches!(self.state, ConnectionState::ReqSent | ConnectionState::ReqReceived);
+        self.require(is_new || self.has_rep(), "INIT is for a connection that is being made")?;
+        Ok(self.terms.init(&self.paths.current))
+    }
+
+    /// For INIT to RTR, from the REP on: sent or received. It loads an alternate path.
+    ///
+    /// # Errors
+    ///
+    /// There has been no REP, or the connection has ended.
+    pub fn rtr_attributes(&self) -> Result<QpAttributes, CmError> {
+        self.require(self.has_rep(), NEEDS_REP)?;
+        Ok(self.terms.rtr(&self.paths.current, self.paths.loaded()))
+    }
+
+    /// For RTR to RTS, from the REP on. It asks for REARM if there is an alternate path.
+    ///
+    /// # Errors
+    ///
+    /// As [`rtr_attributes`](Self::rtr_attributes).
+    pub fn rts_attributes(&self) -> Result<QpAttributes, CmError> {
+        self.require(self.has_rep(), NEEDS_REP)?;
+        Ok(self.terms.rts(&self.paths.current, self.paths.loaded()))
+    }
+
+    /// For a QP in RTS and MIGRATED, at both ends, once an APR has loaded a path: that path, and
+    /// REARM.
+    ///
+    /// # Errors
+    ///
+    /// [`CmError::NoAlternatePath`], or the connection is not established.
+    pub fn rearm_attributes(&self) -> Result<QpAttributes, CmError> {
+        Ok(self.reload_attributes()?.migration_state(MigrationState::Rearm))
+    }
+
+    /// The same for a QP in REARM or ARMED, which takes the path alone.
+    ///
+    /// # Errors
+    ///
+    /// As [`rearm_attributes`](Self::rearm_attributes).
+    pub fn reload_attributes(&self) -> Result<QpAttributes, CmError> {
+        self.require(self.is_established(), "a rearm needs an established connection")?;
+        let path = self.paths.loaded().ok_or(CmError::NoAlternatePath)?;
+        Ok(QpAttributes::new().alternate_path(path.for_qp()))
+    }
+
+    fn has_rep(&self) -> bool {
+        use ConnectionState::{Established, RepReceived, RepSent};
+        matches!(self.state, RepSent | RepReceived | Established)
+    }
+
+    pub(super) fn is_established(&self) -> bool {
+        self.state == ConnectionState::Established
     }
 
     pub(super) fn require(&self, holds: bool, need: &'static str) -> Result<(), CmError> {
         if holds { Ok(()) } else { Err(CmError::WrongState { state: self.state, need }) }
     }
 
-    /// The TID of a new request. Each is higher than the last, so a late LAP can be told.
-    pub(super) fn next_tid(&mut self) -> u64 {
-        self.serial = self.serial.wrapping_add(1);
-        self.own_tid()
-    }
-
-    pub(super) fn own_tid(&self) -> u64 {
-        u64::from(self.local_id) << 32 | u64::from(self.serial)
-    }
-
-    /// Starts afresh the wait for the answer to a message that is about to be sent.
-    pub(super) fn expect_answer(&mut self) {
-        self.stop_waiting();
-        (self.wait, self.retries_left, self.has_had_mra) = (self.timeout, self.max_retries, false);
-    }
-
-    /// Has what is in [`Self::request`] sent until it is answered.
-    pub(super) fn begin_request(&mut self) {
-        self.expect_answer();
-        self.progress = Progress::Queued;
-    }
-
-    pub(super) fn stop_waiting(&mut self) {
-        (self.progress, self.deadline) = (Progress::None, None);
-    }
-
-    pub(super) fn wait_from(&mut self, now: Instant, milliseconds: u32) {
-        self.deadline = Some(now.plus_nanos(u64::from(milliseconds).saturating_mul(1_000_000)));
-    }
-
-    /// Takes the times of the active side from its request.
-    pub(super) fn set_patience(&mut self, response_timeout: u8, max_retries: u8) {
-        let there_and_back = millis(self.path.record.packet_life()).saturating_mul(2);
-        self.timeout = there_and_back.saturating_add(millis(response_timeout));
-        (self.response_timeout, self.max_retries) = (response_timeout, max_retries);
+    /// The path that the open request takes; `None` if it is neither queued nor sent.
+    pub(super) fn request_path(&self) -> Option<&Path> {
+        let Exchange { stage, agreed, left, .. } = &self.exchange;
+        let other = match (self.state, self.paths.lap) {
+            // The peer may have migrated with no packet to say so, so a DREQ tries both in turn.
+            (ConnectionState::DreqSent, _) if (agreed.count ^ left.count) & 1 != 0 => {
+                self.paths.alternate.as_ref()
+            }
+            (_, LapState::Sent(Purpose::Switch)) => self.paths.proposal.as_ref(),
+            _ => None,
+        };
+        matches!(stage, Stage::Queued | Stage::Sent).then(|| other.unwrap_or(&self.paths.current))
     }
 }
+
+const NEEDS_REP: &str = "the QP's attributes are known once the REP has been sent or received";
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -39,6 +39,10 @@ pub enum CmError {
     NoAlternatePath,
     /// The QP has an alternate path, but has not heard that its peer has too.
     NotArmed,
+    /// The QP is in ERR.
+    QpError,
+    /// The two IP addresses are not of one version.
+    MixedIpVersions,
     /// The connection was already established.
     AlreadyEstablished,
     /// The path is unsuitable.
@@ -65,6 +69,8 @@ pub enum PathError {
     WrongLid,
     /// That port is not in its partition.
     UnknownPKey,
+    /// It has a VLAN, and its port is on InfiniBand.
+    VlanOnInfiniBand,
     /// Its MTU is not one that the device has.
     InvalidMtu,
     /// Its partition is not that of the connection's other path.
@@ -106,7 +112,9 @@ impl fmt::Display for CmError {
             Self::NoAlternatePath => {
                 "no alternate path is loaded; the active side gives one in its REQ or with send_lap"
             }
-            Self::NotArmed => "the QP is not armed yet; that takes a packet each way after a rearm",
+            Self::NotArmed => "the QP is not armed yet; it has not heard that its peer has the path too",
+            Self::QpError => "the QP is in ERR",
+            Self::MixedIpVersions => "both addresses must be IPv4, or both IPv6",
             Self::AlreadyEstablished => "the connection is already established",
             Self::Path(error) => return error.fmt(f),
             Self::AlternatePath(error) => return write!(f, "the alternate path {}", error.flaw()),
@@ -133,6 +141,7 @@ impl PathError {
             Self::UnknownGid => "has a source GID that none of the CM's ports has",
             Self::WrongLid => "has a LID that is not its port's; ask the SA again",
             Self::UnknownPKey => "is in a partition that its port is not in",
+            Self::VlanOnInfiniBand => "has a VLAN, and its port is not on Ethernet",
             Self::InvalidMtu => "has an MTU that the device does not have",
             Self::DifferentPKey => "must have the same P_Key as the primary",
             Self::DifferentMtu => "must have the same MTU as the primary",

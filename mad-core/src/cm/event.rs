@@ -1,7 +1,9 @@
 //! What the connection manager tells its user.
 
 use core::fmt;
+use core::net::SocketAddr;
 
+use super::{CmSlot, ip};
 use crate::driver::DriverError;
 use crate::verbs::Qp;
 use crate::wire::connection::{self, AprStatus, RejectReason, SidrStatus};
@@ -41,18 +43,27 @@ pub enum CmEventKind {
     /// A LAP has come with a [proposed path](super::Connection::proposed_path); answer with an
     /// APR. *Messages only.*
     AlternateProposed,
-    /// Both sides have a new alternate path. A managed QP has been rearmed.
+    /// Both sides have a new alternate path. A managed QP has loaded it.
     AlternateLoaded,
+    /// A managed QP is ARMED, and so survives the loss of its path. It comes only with
+    /// [`Parameters::report_armed`](super::Parameters::report_armed).
+    Armed,
     /// The peer refused the LAP. The connection goes on.
     AlternateRefused(AprStatus),
     /// The LAP was never answered. The connection goes on.
     AlternateTimedOut,
-    /// The driver could not rearm a managed QP. The connection goes on, with no alternate path.
+    /// The driver could not load a path or migrate. The connection goes on as it was.
     AlternateFailed(DriverError),
     /// The QP has moved to another path, and has no alternate now.
     Migrated,
     /// The driver could not move a managed QP, so the connection is being ended.
     Failed(DriverError),
+    /// A managed QP has gone to ERR by itself, so the connection is being ended. Unless it was
+    /// the CM's probe that went unanswered, a completion or an asynchronous event has the cause.
+    QpError,
+    /// A protected connection's path has other LIDs, and its QP was not armed and so cannot follow.
+    /// The connection is being ended.
+    PathLost,
     /// A SIDR_REQ has come to a listener. The id is new: answer or destroy it.
     SidrRequest,
     /// A SIDR_REP has come, with the service's queue pair and key, or a refusal.
@@ -68,6 +79,7 @@ pub struct CmEvent {
     pub(super) context: u64,
     pub(super) qp: Option<Qp>,
     pub(super) is_last: bool,
+    pub(super) has_ip_header: bool,
     pub(super) message: Option<Mad>,
 }
 
@@ -87,7 +99,8 @@ impl CmEvent {
         self.service
     }
 
-    /// The connection's [context](super::Parameters::context); 0 until it has been accepted.
+    /// The connection's [context](super::Parameters::context). Until it has one of its own, a
+    /// request has its [listener's](super::Listen::context).
     pub const fn context(&self) -> u64 {
         self.context
     }
@@ -108,9 +121,48 @@ impl CmEvent {
         self.message.as_ref()
     }
 
-    /// That message's private data, at its full length; empty if there was no message.
+    /// That message's private data, at its full length; empty if there was no message. For a
+    /// request to an [IP listener](super::Listen::ip), it is what follows the addresses.
     pub fn private_data(&self) -> &[u8] {
-        self.message.as_ref().map(connection::private_data).unwrap_or_default()
+        let data = self.message.as_ref().map(connection::private_data).unwrap_or_default();
+        data.get(if self.has_ip_header { ip::HEADER_LEN } else { 0 }..).unwrap_or_default()
+    }
+
+    /// For a request to an [IP listener](super::Listen::ip), the peer's address and then the one
+    /// that it asked for.
+    pub fn ip_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        let message = self.message.as_ref().filter(|_| self.has_ip_header)?;
+        ip::read_header(connection::private_data(message), self.service)
+    }
+}
+
+/// The events that wait, oldest first. Each slot lends the ring one entry.
+pub(super) struct EventQueue {
+    first: u32,
+    len: u32,
+    pub capacity: u32,
+}
+
+impl EventQueue {
+    pub(super) const EMPTY: Self = Self { first: 0, len: 0, capacity: 0 };
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len == self.capacity
+    }
+
+    /// Adds an entry, for the caller to fill.
+    pub(super) fn push<'a>(&mut self, slots: &'a mut [CmSlot]) -> Option<&'a mut Option<CmEvent>> {
+        (!self.is_full()).then_some(())?;
+        let position = self.first.wrapping_add(self.len).checked_rem(self.capacity)?;
+        self.len = self.len.wrapping_add(1);
+        Some(&mut slots.get_mut(position as usize)?.event)
+    }
+
+    pub(super) fn pop(&mut self, slots: &mut [CmSlot]) -> Option<CmEvent> {
+        let position = self.first;
+        self.len = self.len.checked_sub(1)?;
+        self.first = position.wrapping_add(1).checked_rem(self.capacity)?;
+        slots.get_mut(position as usize)?.event.take()
     }
 }
 
@@ -132,7 +184,12 @@ impl fmt::Display for CmEventKind {
                 return write!(f, "the alternate path was refused: {status}");
             }
             Self::AlternateTimedOut => "the peer did not answer the LAP",
-            Self::AlternateFailed(error) => return write!(f, "the QP was not rearmed: {error}"),
+            Self::AlternateFailed(error) => {
+                return write!(f, "the QP did not take the path: {error}");
+            }
+            Self::Armed => "the QP is armed",
+            Self::QpError => "the QP has gone to ERR",
+            Self::PathLost => "the path has other LIDs, and the QP was not armed to follow",
             Self::Migrated => "migrated to another path",
             Self::Failed(error) => return write!(f, "the QP could not be moved: {error}"),
             Self::SidrRequest => "a peer asks for a service's QP",

@@ -1,204 +1,231 @@
 //! The connection manager on a port: what it reads, in which order, and what it sends.
 
-use super::connection::{LapState, Progress};
-use super::engine::Engine;
-use super::path::Path;
-use super::receive::{Input, Refusal};
-use super::table::Place;
-use super::{CmEventKind, Connection, ConnectionState as State};
-use crate::driver::{Driver, DriverError};
+use super::actions::Actions;
+use super::exchange::{Input, Stage};
+use super::manager::{Manager, State};
+use super::path::lid_with;
+use super::receive::{Refusal, receive};
+use super::subscription::Subscription;
+use super::table::{Key, at};
+use super::{ConnectionState, path_cache, teardown};
+use crate::driver::{Driver, DriverError, PortAttributes, PortEvent};
+use crate::retry::RetryTimer;
+use crate::time::earliest;
+use crate::verbs::AsyncEvent;
 use crate::wire::{Capabilities, Class, Mad, Method, connection};
 use crate::{
-    Address, AgentId, Error, Event, Instant, MadService, Registration, SendOptions, TidPolicy,
+    Address, AgentId, Error, Event, Instant, MadService, Registration, SendId, SendOptions,
+    TidPolicy, sa,
 };
 
-/// The pause when the port has no room for a send (policy).
-const BLOCKED_NANOS: u64 = 1_000_000;
 /// How often a message is posted again at once when the hardware fails its send (policy).
 const SEND_ERROR_RETRIES: u16 = 3;
+/// The wait for the SA's answer (policy).
+const SA_TIMEOUT_NANOS: u64 = 500_000_000;
+const ADVERTISED: Capabilities = Capabilities::CONNECTION_MANAGEMENT;
 
-impl Engine<'_> {
-    pub(super) fn attach(
-        &mut self,
-        port: &mut dyn MadService,
-        driver: &mut dyn Driver,
-    ) -> Result<(), Error> {
-        let (number, limits) = (port.number(), port.capacity());
-        let share =
-            self.state.share(number).ok_or(DriverError::Unsupported("a CM on a port above 4"))?;
-        let registration = Registration::gsi()
-            .class(Class::CONNECTION_MANAGEMENT, connection::CLASS_VERSION)
-            .methods([Method::SEND])
-            .receive_quota(limits.receives() / 4);
-        share.agent = Some(port.register(registration)?);
-        share.attributes = port.attributes();
-        share.free_sends = (limits.sends() / 2).max(1) as u32;
-        share.request_limit = share.free_sends.min((limits.receive_depth() / 4).max(1) as u32);
-        share.free_questions = (limits.sends() / 8).max(1) as u32;
-        // The flag is a courtesy: no CM looks at it before it sends.
-        let _ = driver.modify_capabilities(number, ADVERTISED, Capabilities::NONE);
-        Ok(())
-    }
+#[derive(Clone, Copy)]
+pub(super) struct Attachment {
+    pub agent: AgentId,
+    /// For when the port has no room for a send.
+    blocked: RetryTimer,
+    /// Its last poll may have left messages or device events unread.
+    is_behind: bool,
+    pub subscription: Subscription,
+}
 
-    pub(super) fn detach(&mut self, port: u8, driver: &mut dyn Driver) -> Option<()> {
-        self.state.share(port)?.agent.take()?;
-        let _ = driver.modify_capabilities(port, Capabilities::NONE, ADVERTISED);
-        for index in 0..self.slots.len() {
-            let connection = self.slots.connection(index)?;
-            let paths = [
-                Some(&connection.path),
-                connection.alternate.as_ref(),
-                connection.proposal.as_ref(),
-            ];
-            let is_on_port = paths.into_iter().flatten().any(|path| path.port == port)
-                || connection.reply_port == port;
-            if is_on_port && connection.state != State::Listening {
-                connection.become_idle();
-                connection.let_go();
-                connection.stop_waiting();
-                connection.owes_reply = false;
-                self.sync(index);
-            }
-        }
-        Some(())
-    }
+pub(super) fn attachment(state: &mut State, port: u8) -> Option<&mut Attachment> {
+    state.attachments.get_mut(usize::from(port))?.as_mut()
+}
 
-    pub(super) fn poll(
-        &mut self,
-        now: Instant,
-        port: &mut dyn MadService,
-        driver: &mut dyn Driver,
-        mut budget: usize,
-    ) -> usize {
-        self.state.now = self.state.now.max(now);
-        let number = port.number();
-        let Some(share) = self.state.share(number) else { return 0 };
-        let Some(agent) = share.agent else { return 0 };
-        share.attributes = port.attributes();
-
-        // One thing at a time, each with its QP moved and its events told before the next.
-        let mut work = 0usize;
-        let is_behind = loop {
-            if self.state.steps.first().is_none() {
-                self.publish_events();
-            }
-            if !self.state.has_room_for_events() {
-                break true;
-            }
-            if let Some(index) = self.state.steps.first() {
-                if !self.run_steps(index, driver) {
-                    break true;
-                }
-            } else if budget != 0 && self.take_device_event(driver).is_some() {
-                budget = budget.wrapping_sub(1);
-            } else if self.take_port_event(port, agent, driver).is_none() {
-                match self.state.timers.expired(self.slots.0, self.state.now) {
-                    Some(index) if budget != 0 => self.expire(index, driver),
-                    _ => break budget == 0,
-                };
-                budget = budget.wrapping_sub(1);
-            }
-            work = work.wrapping_add(1);
-        };
-        while self.transmit_next(port, agent, driver).is_some() {
-            work = work.wrapping_add(1);
-        }
-        if let Some(share) = self.state.share(number) {
-            share.is_behind = is_behind;
-        }
-        work
-    }
-
-    #[inline(never)]
-    fn take_port_event(
-        &mut self,
-        port: &mut dyn MadService,
-        agent: AgentId,
-        driver: &mut dyn Driver,
-    ) -> Option<()> {
-        match port.next_event(agent).as_ref()? {
-            Event::Received(received) => match received.context() {
-                Some(context) => _ = self.take_sa_answer(context, received.mad(), driver),
-                None => {
-                    let input = Input::new(port.number(), &port.attributes(), received);
-                    if let Err(refusal) = self.receive(&input, driver) {
-                        refuse(port, agent, &input, refusal);
-                    }
-                }
-            },
-            Event::SendDone(done) => {
-                // Only a question to the SA has a context.
-                let free = self.state.share(port.number())?.credit(done.context() != 0);
-                *free = free.wrapping_add(1);
-            }
-            Event::Port(_) => self.check_all_paths(),
-            _ => {}
-        }
-        Some(())
-    }
-
-    fn expire(&mut self, index: u32, driver: &mut dyn Driver) -> Option<()> {
-        if let Some(kind) = self.slots.connection(index)?.expire(driver) {
-            self.raise(index, kind, None);
-        }
-        self.sync(index)
-    }
-
-    /// Sends the port's next message; `None` if there is none, or it must wait.
-    #[inline(never)]
-    fn transmit_next(
-        &mut self,
-        port: &mut dyn MadService,
-        agent: AgentId,
-        driver: &mut dyn Driver,
-    ) -> Option<()> {
-        let (number, now) = (port.number(), self.state.now);
-        let share = self.state.share(number)?;
-        let index = share.next_sender()?;
-        let slot = self.slots.at(index)?;
-        let (connection, is_reply) = (&mut slot.connection, slot.place == Place::Replies(number));
-        let is_question = !is_reply && connection.protection.is_asking();
-        let (mad, options) = if is_reply {
-            (&connection.reply, once_to(connection.reply_to))
-        } else if !is_question {
-            (&connection.request, once_to(connection.request_path().address()))
-        } else if let Some(options) = connection.address_question(driver, number, &share.attributes)
-        {
-            (&connection.request, options)
-        } else {
-            connection.give_up_question(&share.attributes);
-            return self.sync(index);
-        };
-        // Any other refusal is as a loss on the wire.
-        match port.send(agent, mad, options) {
-            Err(Error::TooManySends) => {
-                share.blocked_until = now.plus_nanos(BLOCKED_NANOS);
-                return None;
-            }
-            Ok(_) => *share.credit(is_question) = share.credit(is_question).wrapping_sub(1),
-            Err(_) => {}
-        }
-        if is_reply {
-            connection.owes_reply = false;
-        } else if is_question {
-            connection.progress = Progress::Sent;
-        } else {
-            (connection.progress, slot.charged_to) = (Progress::Sent, Some(number));
-            share.open_requests = share.open_requests.wrapping_add(1);
-        }
-        if !is_reply || connection.state == State::RepSent {
-            connection.wait_from(now, connection.wait);
-        }
-        self.sync(index)
+fn set_attributes(state: &mut State, port: u8, attributes: Option<PortAttributes>) {
+    if let Some(known) = state.ports.get_mut(usize::from(port)) {
+        *known = attributes;
     }
 }
 
-const ADVERTISED: Capabilities = Capabilities::CONNECTION_MANAGEMENT;
+pub(super) fn attach(
+    cm: &mut Manager<'_>,
+    port: &mut dyn MadService,
+    driver: &mut dyn Driver,
+) -> Result<(), Error> {
+    let (number, capacity) = (port.number(), port.capacity());
+    let place = cm.state.attachments.get_mut(usize::from(number));
+    let place = place.ok_or(DriverError::Unsupported("a CM on a port above 4"))?;
+    let registration = Registration::gsi()
+        .class(Class::CONNECTION_MANAGEMENT, connection::CLASS_VERSION)
+        .methods([Method::SEND])
+        .receive_quota(capacity.receives() / 4);
+    *place = Some(Attachment {
+        agent: port.register(registration)?,
+        blocked: RetryTimer::IDLE,
+        is_behind: false,
+        subscription: Subscription::NEW,
+    });
+    set_attributes(cm.state, number, Some(port.attributes()));
+    cm.state.outbox.attach(number, capacity);
+    cm.state.paths.attach(number, capacity);
+    cm.check_paths(None);
+    // The flag is a courtesy: no CM looks at it before it sends.
+    let _ = driver.modify_capabilities(number, ADVERTISED, Capabilities::NONE);
+    Ok(())
+}
 
-/// The CM runs its own timers, so that a retry can take another path and a waiting message holds
-/// none of the port's places.
-fn once_to(address: Address) -> SendOptions {
-    SendOptions::to(address).tid(TidPolicy::Keep).retries(SEND_ERROR_RETRIES).retry_on_send_error()
+pub(super) fn detach(cm: &mut Manager<'_>, port: u8, driver: &mut dyn Driver) -> Option<()> {
+    cm.state.attachments.get_mut(usize::from(port))?.take()?;
+    set_attributes(cm.state, port, None);
+    let _ = driver.modify_capabilities(port, Capabilities::NONE, ADVERTISED);
+    for index in 0..cm.slots.len() as u32 {
+        let slot = at(cm.slots, index)?;
+        let c = &mut slot.connection;
+        let paths = [Some(&c.paths.current), c.paths.alternate.as_ref(), c.paths.proposal.as_ref()];
+        let is_on_port = paths.into_iter().flatten().any(|path| path.port == port);
+        if (is_on_port || c.exchange.reply_port == port) && c.state != ConnectionState::Listening {
+            let closing = teardown::close(c, ConnectionState::Idle);
+            teardown::orphan(c);
+            (c.exchange.is_reply_queued, slot.work.actions) = (false, Actions::NONE);
+            cm.act(index, closing, None);
+        }
+    }
+    Some(())
+}
+
+/// Notices matter only while a protected connection watches a path.
+fn subscription_due(state: &State, attachment: &Attachment) -> Option<Instant> {
+    attachment.subscription.due().filter(|_| state.hears_notices && state.paths.len != 0)
+}
+
+pub(super) fn next_deadline(state: &State) -> Option<Instant> {
+    let mut deadline = None;
+    for (port, attachment) in (0..u8::MAX).zip(&state.attachments) {
+        let Some(attachment) = attachment else { continue };
+        let has_send = state.outbox.next(port).is_some() || state.paths.next(port).is_some();
+        let sending = if has_send { Some(state.now) } else { subscription_due(state, attachment) };
+        let sending = sending.map(|due| due.max(attachment.blocked.due()).max(state.now));
+        let working = match attachment.is_behind || !state.ready.is_empty() {
+            _ if state.events.is_full() => None,
+            true => Some(state.now),
+            false => state.timers.next_deadline(),
+        };
+        deadline = earliest(deadline, earliest(sending, working));
+    }
+    deadline
+}
+
+pub(super) fn poll(
+    cm: &mut Manager<'_>,
+    now: Instant,
+    port: &mut dyn MadService,
+    driver: &mut dyn Driver,
+    mut budget: usize,
+) -> Option<usize> {
+    cm.state.now = cm.state.now.max(now);
+    let number = port.number();
+    let agent = attachment(cm.state, number)?.agent;
+    set_attributes(cm.state, number, Some(port.attributes()));
+
+    // Each turn raises at most one event.
+    let mut work = 0usize;
+    let is_behind = loop {
+        if cm.state.events.is_full() {
+            break true;
+        } else if let Some(index) = cm.state.ready.first() {
+            cm.advance(index, driver);
+        } else if budget != 0 && take_device_event(cm, driver).is_some() {
+            budget = budget.wrapping_sub(1);
+        } else if take_port_event(cm, port, agent, driver).is_none() {
+            match cm.state.timers.expired(cm.slots, cm.state.now) {
+                Some(index) if budget != 0 => cm.expire(index, driver),
+                _ => break budget == 0,
+            };
+            budget = budget.wrapping_sub(1);
+        }
+        work = work.wrapping_add(1);
+    };
+    while send_message(cm, port, agent).or_else(|| ask_sa(cm, port, agent, driver)).is_some() {
+        work = work.wrapping_add(1);
+    }
+    attachment(cm.state, number)?.is_behind = is_behind;
+    Some(work)
+}
+
+/// `None` if the device has no event.
+fn take_device_event(cm: &mut Manager<'_>, driver: &mut dyn Driver) -> Option<()> {
+    let event = driver.verbs()?.poll_connection_event()?;
+    if let AsyncEvent::Established(qp) | AsyncEvent::PathMigrated(qp) | AsyncEvent::QpFailed(qp) =
+        event
+        && let Some(index) = cm.find(Key::LocalQp(qp.number()))
+        && let Some(slot) = at(cm.slots, index)
+    {
+        match event {
+            AsyncEvent::Established(_) => slot.work.has_data = true,
+            _ => slot.work.changed = Some(qp),
+        }
+        cm.act(index, Actions::NONE, None);
+    }
+    Some(())
+}
+
+/// `None` if the port has no event.
+#[inline(never)]
+fn take_port_event(
+    cm: &mut Manager<'_>,
+    port: &mut dyn MadService,
+    agent: AgentId,
+    driver: &mut dyn Driver,
+) -> Option<()> {
+    let (number, now) = (port.number(), cm.state.now);
+    match port.next_event(agent).as_ref()? {
+        Event::Received(received) => match received.context() {
+            Some(Subscription::CONTEXT) => {
+                // A port may have come or gone before it was in force.
+                if attachment(cm.state, number)?.subscription.answer(received.mad().status()) {
+                    cm.check_paths(None);
+                }
+            }
+            Some(context) => take_sa_answer(cm, (context, Some(received.mad())), port),
+            None => {
+                // A CM listens on QP1, whichever QP it sends from.
+                let from = received.source();
+                let source = Address::gsi(from.route()).with_pkey_index(from.pkey_index());
+                let own = port.attributes();
+                let lid = lid_with(own.lid(), own.lmc(), from.route().path_bits().into());
+                let input = Input { port: number, lid, source, mad: received.mad() };
+                if let Err(refusal) = receive(cm, &input, driver) {
+                    refuse(port, agent, &input, refusal);
+                }
+            }
+        },
+        Event::SendDone(done) => match done.context() {
+            0 => cm.state.outbox.add_credit(number, 1),
+            Subscription::CONTEXT => attachment(cm.state, number)?.subscription.send_ended(now),
+            context => {
+                cm.state.paths.add_credit(number, 1);
+                take_sa_answer(cm, (context, None), port);
+            }
+        },
+        Event::Port(change) => {
+            if *change != PortEvent::PKeyChanged {
+                attachment(cm.state, number)?.subscription.renew();
+            }
+            cm.check_paths(None);
+        }
+        _ => {}
+    }
+    Some(())
+}
+
+fn take_sa_answer(cm: &mut Manager<'_>, answer: (u64, Option<&Mad>), port: &dyn MadService) {
+    let now = cm.state.now;
+    let mut next = cm.state.paths.answer(cm.slots, answer, &port.attributes(), now);
+    while let Some(watcher) = next {
+        let index;
+        (index, next) = path_cache::follow(cm.slots, watcher);
+        if let Some(slot) = at(cm.slots, index) {
+            slot.failover.due = Some(now);
+        }
+        cm.act(index, Actions::NONE, None);
+    }
 }
 
 #[inline(never)]
@@ -208,48 +235,80 @@ fn refuse(port: &mut dyn MadService, agent: AgentId, input: &Input<'_>, refusal:
     port.send_unsignaled(agent, &answer, input.source);
 }
 
-impl Connection {
-    /// The path of the open request.
-    pub(super) fn request_path(&self) -> &Path {
-        // The peer may have migrated without a packet to tell us, so a DREQ tries both in turn.
-        let is_second_turn = (self.max_retries ^ self.retries_left) & 1 != 0;
-        let other = match self.state {
-            State::DreqSent if is_second_turn => self.alternate.as_ref(),
-            State::Established => self.protection_path(),
-            _ => None,
-        };
-        other.unwrap_or(&self.path)
+/// Whether the port took a send; `None` if it is to be tried again. Any other refusal is as a loss
+/// on the wire.
+fn is_taken(state: &mut State, port: u8, result: Result<SendId, Error>) -> Option<bool> {
+    let now = state.now;
+    if matches!(result, Err(Error::TooManySends)) {
+        attachment(state, port)?.blocked.again(now);
+        return None;
     }
+    Some(result.is_ok())
+}
 
-    fn expire(&mut self, driver: &mut dyn Driver) -> Option<CmEventKind> {
-        self.stop_waiting();
-        match (self.state, self.lap) {
-            (State::Timewait, _) => {
-                self.become_idle();
-                Some(CmEventKind::TimewaitEnded)
-            }
-            (State::Established, LapState::Idle) => self.advance_check(driver),
-            _ if self.retries_left != 0 => {
-                self.retries_left = self.retries_left.wrapping_sub(1);
-                match self.state {
-                    State::RepSent => self.owes_reply = true,
-                    _ => self.progress = Progress::Queued,
-                }
-                None
-            }
-            (State::Established, _) => {
-                self.close_lap();
-                self.protection.is_in_doubt = true;
-                Some(CmEventKind::AlternateTimedOut)
-            }
-            (State::DreqSent, _) => {
-                self.enter_timewait();
-                Some(CmEventKind::TimedOut)
-            }
-            _ => {
-                self.become_idle();
-                Some(CmEventKind::TimedOut)
-            }
-        }
+/// Sends the port's next CM message; `None` if there is none, or it must wait. The CM runs its own
+/// timers, so that a retry can take another path and an open request holds none of the port's sends.
+#[inline(never)]
+fn send_message(cm: &mut Manager<'_>, port: &mut dyn MadService, agent: AgentId) -> Option<()> {
+    let (number, now) = (port.number(), cm.state.now);
+    let (index, is_reply) = cm.state.outbox.next(number)?;
+    let c = &mut at(cm.slots, index)?.connection;
+    let (mad, to) = match is_reply {
+        true => (&c.exchange.reply, c.exchange.reply_to),
+        false => (&c.exchange.request, c.request_path()?.address()),
+    };
+    let options = SendOptions::to(to).tid(TidPolicy::Keep).retries(SEND_ERROR_RETRIES);
+    if is_taken(cm.state, number, port.send(agent, mad, options.retry_on_send_error()))? {
+        cm.state.outbox.add_credit(number, -1);
     }
+    let exchange = &mut c.exchange;
+    match is_reply {
+        true => (exchange.is_reply_queued, exchange.is_reply_sent) = (false, true),
+        false => exchange.stage = Stage::Sent,
+    }
+    if !is_reply || c.state == ConnectionState::RepSent {
+        exchange.wait(now, exchange.left.wait);
+    }
+    cm.act(index, Actions::NONE, None)
+}
+
+/// The same for the port's next request to the SA.
+#[inline(never)]
+fn ask_sa(
+    cm: &mut Manager<'_>,
+    port: &mut dyn MadService,
+    agent: AgentId,
+    mut driver: &mut dyn Driver,
+) -> Option<()> {
+    let (number, now, mut mad) = (port.number(), cm.state.now, Mad::ZERO);
+    let own = *attachment(cm.state, number)?;
+    let context = if subscription_due(cm.state, &own).is_some_and(|due| due <= now) {
+        own.subscription.write_request(&mut mad);
+        Subscription::CONTEXT
+    } else {
+        let cell = cm.state.paths.next(number)?;
+        cm.state.paths.write_query(cm.slots, cell, &mut mad)?
+    };
+    let is_sent = match sa::locate(&mut driver, number, &port.attributes()) {
+        Ok(Some(sa)) => {
+            let options = SendOptions::to(sa).timeout_nanos(SA_TIMEOUT_NANOS).context(context);
+            is_taken(cm.state, number, port.send(agent, &mad, options))?
+        }
+        _ => false,
+    };
+    if context == Subscription::CONTEXT {
+        let subscription = &mut attachment(cm.state, number)?.subscription;
+        if is_sent {
+            subscription.sent();
+        } else {
+            subscription.suspend();
+        }
+        return Some(());
+    }
+    cm.state.paths.sent(cm.slots, context, now)?;
+    match is_sent {
+        true => cm.state.paths.add_credit(number, -1),
+        false => take_sa_answer(cm, (context, None), port),
+    }
+    Some(())
 }

@@ -31,39 +31,44 @@
 //! }
 //! ```
 
-mod active;
+mod actions;
 mod alternate;
-mod attributes;
 mod calls;
 mod connection;
-mod engine;
 mod error;
 mod event;
-mod index;
+mod exchange;
+mod failover;
+mod handshake;
 mod io;
-mod mra;
-mod offer;
+mod ip;
+mod manager;
+mod map;
 mod options;
-mod passive;
+mod outbox;
 mod path;
-mod protection;
+mod path_cache;
 mod queue_pair;
 mod receive;
 mod sidr;
+mod subscription;
 mod table;
 mod teardown;
+mod terms;
 
 use core::fmt;
 
 pub use connection::{Connection, ConnectionState};
 pub use error::{CmError, PathError};
 pub use event::{CmEvent, CmEventKind, CmId};
-pub use options::{Parameters, Request};
+pub use ip::PortSpace;
+pub use options::{Listen, Parameters, Request};
 pub use table::CmSlot;
 
-use self::engine::{Engine, State};
-use self::table::Table;
+use self::manager::{Manager, State};
 use crate::driver::Driver;
+use crate::sa::PortNews;
+use crate::slots::MAX_SLOTS;
 use crate::{AgentId, Instant, MadService};
 
 /// Whatever holds the [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector.
@@ -100,23 +105,27 @@ pub struct Cm<S> {
 
 static_assertions::assert_impl_all!(Cm<&'static mut [CmSlot]>: Send, Sync);
 
-impl Cm<[CmSlot; 0]> {
-    pub(crate) const NONE: Self = Self { state: State::new(0), slots: [] };
-}
-
-impl<S: CmSlots> Cm<S> {
+impl<S> Cm<S> {
     /// A connection manager on no port. Whatever the slots held is forgotten.
     ///
     /// The seed varies its communication ids and PSNs. Give a random number, or the time: a peer
     /// that outlives a reboot takes a request with an old id for a repeat, and ignores it.
-    pub fn new(slots: S, seed: u64) -> Self {
-        let mut cm = Self { state: State::new(seed), slots };
-        cm.engine().format();
-        cm
+    pub const fn new(slots: S, seed: u64) -> Self {
+        Self { state: State::new(seed), slots }
     }
+}
 
-    fn engine(&mut self) -> Engine<'_> {
-        Engine { state: &mut self.state, slots: Table::of(self.slots.as_mut()) }
+impl<S: CmSlots> Cm<S> {
+    fn manager(&mut self) -> Manager<'_> {
+        let (state, slots) = (&mut self.state, self.slots.as_mut());
+        let len = slots.len().min(MAX_SLOTS);
+        let slots = slots.get_mut(..len).unwrap_or_default();
+        // A `const fn` cannot reach the slots, so they are formatted at their first use.
+        if state.events.capacity == 0 {
+            state.events.capacity = len as u32;
+            state.table.format(slots);
+        }
+        Manager { state, slots }
     }
 
     /// How many slots it has.
@@ -127,7 +136,7 @@ impl<S: CmSlots> Cm<S> {
     /// How many of them are in use. One that has been destroyed stays so until its peer has been
     /// told and TIMEWAIT is over.
     pub fn slots_in_use(&self) -> usize {
-        self.state.in_use as usize
+        self.state.table.in_use as usize
     }
 
     /// Registers the CM's agent on a port, with a quarter of its
@@ -141,18 +150,32 @@ impl<S: CmSlots> Cm<S> {
         port: &mut dyn MadService,
         driver: &mut dyn Driver,
     ) -> Result<(), crate::Error> {
-        self.engine().attach(port, driver)
+        io::attach(&mut self.manager(), port, driver)
     }
 
     pub(crate) fn agent(&self, port: u8) -> Option<AgentId> {
-        self.state.ports.get(usize::from(port))?.agent
+        Some(self.state.attachments.get(usize::from(port))?.as_ref()?.agent)
+    }
+
+    /// Takes what an SA client has heard on a port. From the first call on, the CM subscribes to
+    /// the notices that its protected connections need.
+    pub(crate) fn hear(&mut self, port: u8, news: PortNews) {
+        self.state.hears_notices = true;
+        if let Some(attachment) = io::attachment(&mut self.state, port)
+            && news.has_unsubscribed
+        {
+            attachment.subscription.renew();
+        }
+        if let Some(gid) = news.changed {
+            self.manager().check_paths(gid);
+        }
     }
 
     /// Forgets a port that is being closed, and every connection that has a path through it. Their
     /// ids end with no event and their peers are not told: for that, destroy them and poll first.
     /// Listeners stay.
     pub fn detach(&mut self, port: u8, driver: &mut dyn Driver) {
-        self.engine().detach(port, driver);
+        io::detach(&mut self.manager(), port, driver);
     }
 
     /// Takes the port's messages and the device's connection events, runs timers, moves managed
@@ -166,18 +189,18 @@ impl<S: CmSlots> Cm<S> {
         driver: &mut dyn Driver,
         budget: usize,
     ) -> usize {
-        self.engine().poll(now, port, driver, budget.max(1))
+        io::poll(&mut self.manager(), now, port, driver, budget.max(1)).unwrap_or(0)
     }
 
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the
     /// CM, [`next_event`](Self::next_event) included.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.state.next_deadline()
+        io::next_deadline(&self.state)
     }
 
     /// The oldest event.
     pub fn next_event(&mut self) -> Option<CmEvent> {
-        self.engine().next_event()
+        self.manager().next_event()
     }
 
     /// A connection or a listener as it is now, which may be ahead of the events not yet taken.
@@ -187,12 +210,13 @@ impl<S: CmSlots> Cm<S> {
     /// [`CmError::Stale`].
     pub fn connection(&self, id: CmId) -> Result<&Connection, CmError> {
         let slot = self.slots.as_ref().get(id.index as usize).filter(|slot| slot.is(id));
+        let slot = slot.filter(|_| self.state.table.in_use != 0);
         slot.map(|slot| &slot.connection).ok_or(CmError::Stale)
     }
 }
 
 impl<S> fmt::Debug for Cm<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cm").field("slots_in_use", &self.state.in_use).finish_non_exhaustive()
+        f.debug_struct("Cm").field("slots_in_use", &self.state.table.in_use).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,9 @@
 //! What each side brings to a connection.
 
+use core::net::SocketAddr;
 use core::time::Duration;
 
+use super::PortSpace;
 use crate::qp::{Psn, RetryCount, RnrRetryCount, RnrTimer};
 use crate::wire::{PathRecord, ServiceId};
 
@@ -10,13 +12,14 @@ use crate::wire::{PathRecord, ServiceId};
 #[must_use]
 pub struct Parameters<'a> {
     pub(super) private_data: &'a [u8],
-    pub(super) context: u64,
+    pub(super) context: Option<u64>,
     pub(super) receive_psn: Option<Psn>,
     pub(super) responder_resources: Option<u8>,
     pub(super) initiator_depth: Option<u8>,
     pub(super) rnr_retry_count: RnrRetryCount,
     pub(super) min_rnr_timer: RnrTimer,
     pub(super) refuses_alternate: bool,
+    pub(super) reports_armed: bool,
 }
 
 impl<'a> Parameters<'a> {
@@ -24,13 +27,14 @@ impl<'a> Parameters<'a> {
     pub const fn new() -> Self {
         Self {
             private_data: &[],
-            context: 0,
+            context: None,
             receive_psn: None,
             responder_resources: None,
             initiator_depth: None,
             rnr_retry_count: RnrRetryCount::new(7),
             min_rnr_timer: RnrTimer::new(12),
             refuses_alternate: false,
+            reports_armed: false,
         }
     }
 
@@ -40,9 +44,10 @@ impl<'a> Parameters<'a> {
         self
     }
 
-    /// A number of the caller's, given back with each event.
+    /// A number of the caller's, given back with each event. By default it is 0 on the active side,
+    /// and the listener's on the passive.
     pub const fn context(mut self, context: u64) -> Self {
-        self.context = context;
+        self.context = Some(context);
         self
     }
 
@@ -80,6 +85,13 @@ impl<'a> Parameters<'a> {
         self
     }
 
+    /// Has a managed connection raise [`Armed`](super::CmEventKind::Armed) each time that it is
+    /// armed with a new alternate path. [`Cm::is_armed`](super::Cm::is_armed) needs no such wish.
+    pub const fn report_armed(mut self) -> Self {
+        self.reports_armed = true;
+        self
+    }
+
     /// On the passive side, accepts the connection without the REQ's alternate path.
     pub const fn refuse_alternate(mut self) -> Self {
         self.refuses_alternate = true;
@@ -106,7 +118,10 @@ impl Default for Parameters<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Request<'a> {
-    pub(super) service: ServiceId,
+    pub(super) target: Target,
+    /// The source of a request by IP address.
+    pub(super) source: Option<SocketAddr>,
+    pub(super) vlan: Option<u16>,
     pub(super) path: &'a PathRecord,
     pub(super) alternate: Option<&'a PathRecord>,
     pub(super) parameters: Parameters<'a>,
@@ -121,7 +136,9 @@ impl<'a> Request<'a> {
     /// A connection to a service, along a path from the SA. Its source GID chooses the local port.
     pub const fn new(service: ServiceId, path: &'a PathRecord) -> Self {
         Self {
-            service,
+            target: Target::Service(service),
+            source: None,
+            vlan: None,
             path,
             alternate: None,
             parameters: Parameters::new(),
@@ -132,22 +149,42 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The path to fail over to, which has the same P_Key and MTU.
+    /// A connection to an IP address and port, as librdmacm makes it. The addresses take 36 bytes
+    /// of the private data. On InfiniBand they are those of the two IPoIB interfaces.
+    pub const fn ip(source: SocketAddr, destination: SocketAddr, path: &'a PathRecord) -> Self {
+        let plain = Self::new(ServiceId::new(0), path);
+        Self { target: Target::Ip(destination, None), source: Some(source), ..plain }
+    }
+
+    /// For a request [by IP address](Self::ip): by default TCP, and UDP for SIDR.
+    pub const fn port_space(mut self, space: PortSpace) -> Self {
+        self.target = self.target.in_space(space);
+        self
+    }
+
+    /// On Ethernet, the VLAN of the connection's frames.
+    pub const fn vlan(mut self, id: u16) -> Self {
+        self.vlan = Some(id);
+        self
+    }
+
+    /// The path to fail over to, which has the same P_Key and MTU. If the first path does not
+    /// answer a managed connection's REQ, the two change places.
     pub const fn alternate(mut self, path: &'a PathRecord) -> Self {
         self.alternate = Some(path);
         self
     }
 
     /// Has a managed connection keep a working path and a working alternate, between the pairs of
-    /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes,
-    /// and every 10 s, which is how it learns of a change at the peer. A peer that declines the
-    /// alternate path turns this off.
+    /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes, on
+    /// a notice about either end, and every 10 s. A peer that declines the alternate path turns this
+    /// off.
     pub const fn protected(self) -> Self {
         self.protected_every(Duration::from_secs(10))
     }
 
     /// [`protected`](Self::protected), with another interval, of at least a millisecond. Each check
-    /// is two queries.
+    /// is one query for each distinct path, however many connections have it.
     pub const fn protected_every(mut self, interval: Duration) -> Self {
         let nanos = crate::time::nanos(interval);
         self.check_interval = if nanos < 1_000_000 { 1_000_000 } else { nanos };
@@ -177,5 +214,76 @@ impl<'a> Request<'a> {
     pub const fn max_retries(mut self, count: u8) -> Self {
         self.max_retries = if count > 15 { 15 } else { count };
         self
+    }
+}
+
+/// A service, by its id or by an IP address and port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Target {
+    Service(ServiceId),
+    Ip(SocketAddr, Option<PortSpace>),
+}
+
+impl Target {
+    const fn in_space(self, space: PortSpace) -> Self {
+        match self {
+            Self::Ip(address, _) => Self::Ip(address, Some(space)),
+            service => service,
+        }
+    }
+
+    pub(super) fn service(self, is_sidr: bool) -> ServiceId {
+        let default = if is_sidr { PortSpace::Udp } else { PortSpace::Tcp };
+        match self {
+            Self::Service(service) => service,
+            Self::Ip(address, space) => space.unwrap_or(default).service(address.port()),
+        }
+    }
+}
+
+/// What to listen for. A [`ServiceId`] converts to one with the defaults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Listen {
+    pub(super) target: Target,
+    pub(super) context: u64,
+    pub(super) backlog: u32,
+}
+
+impl Listen {
+    /// The requests for a service id.
+    pub const fn new(service: ServiceId) -> Self {
+        Self { target: Target::Service(service), context: 0, backlog: 1024 }
+    }
+
+    /// The requests for an IP address and port, as librdmacm makes them. An unspecified address
+    /// stands for any, of either version. A port has one listener.
+    pub const fn ip(address: SocketAddr) -> Self {
+        Self { target: Target::Ip(address, None), ..Self::new(ServiceId::new(0)) }
+    }
+
+    /// As [`Request::port_space`].
+    pub const fn port_space(mut self, space: PortSpace) -> Self {
+        self.target = self.target.in_space(space);
+        self
+    }
+
+    /// A number of the caller's, given back with each request's events.
+    pub const fn context(mut self, context: u64) -> Self {
+        self.context = context;
+        self
+    }
+
+    /// The most requests that may await the user's answer, at least 1; by default 1,024. Further
+    /// ones draw no answer, and their senders try again.
+    pub const fn backlog(mut self, count: u32) -> Self {
+        self.backlog = if count == 0 { 1 } else { count };
+        self
+    }
+}
+
+impl From<ServiceId> for Listen {
+    fn from(service: ServiceId) -> Self {
+        Self::new(service)
     }
 }

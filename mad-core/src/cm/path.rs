@@ -1,12 +1,16 @@
 //! A connection's path: a record, what it means on the local port, and its times.
 
 use super::PathError;
-use super::engine::State;
-use crate::driver::{Driver, find_pkey, has_gid};
+use super::exchange::Input;
+use crate::driver::{Driver, PortAttributes, find_pkey, has_gid};
 use crate::qp::{AckTimeout, AlternatePath};
+use crate::slots::PORTS;
 use crate::wire::connection::{Lap, ReqPath};
 use crate::wire::{Lid, Mad, PathRecord, Selector};
-use crate::{Address, Route};
+use crate::{Address, LinkLayer, Route};
+
+/// The attributes of each port to which the CM is attached, by its number.
+pub(super) type Ports = [Option<PortAttributes>; PORTS];
 
 /// Linux's stand-in for 4.096 µs times two to this power, in milliseconds. It is 4.6% short.
 pub(super) fn millis(exponent: u8) -> u32 {
@@ -20,41 +24,59 @@ pub(super) fn ack_timeout(ack_delay: u8, packet_life: u8) -> u8 {
     ack_delay.max(round_trip).saturating_add(are_alike.into()).min(31)
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Link {
+    InfiniBand { lmc: u8 },
+    Ethernet { vlan: Option<u16> },
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Path {
-    /// From this end.
+    /// From this end. On Ethernet its LIDs are 0.
     pub record: PathRecord,
     pub port: u8,
-    pub lmc: u8,
+    pub link: Link,
     pub pkey_index: u16,
-    /// For this end's QP. The active side knows it only from the REP on.
+    /// The ACK timeout of this end's QP. The active side knows it only from the REP on.
     pub timeout: u8,
 }
 
 impl Path {
-    pub(super) const NONE: Self =
-        Self { record: PathRecord::ZERO, port: 0, lmc: 0, pkey_index: 0, timeout: 0 };
+    pub(super) const NONE: Self = Self {
+        record: PathRecord::ZERO,
+        port: 0,
+        link: Link::InfiniBand { lmc: 0 },
+        pkey_index: 0,
+        timeout: 0,
+    };
 
     /// Finds the local port and checks the record against it.
     #[inline(never)]
     pub(super) fn resolve(
-        record: &PathRecord,
-        state: &State,
+        mut record: PathRecord,
+        vlan: Option<u16>,
+        ports: &Ports,
         driver: &mut dyn Driver,
     ) -> Result<Self, PathError> {
-        let (port, share) = (0..u8::MAX)
-            .zip(&state.ports)
-            .find(|(port, share)| {
-                share.agent.is_some() && has_gid(driver, *port, record.source_gid())
-            })
+        let (port, attributes) = (0..u8::MAX)
+            .zip(ports)
+            .filter_map(|(port, attributes)| Some((port, attributes.as_ref()?)))
+            .find(|(port, _)| has_gid(driver, *port, record.source_gid()))
             .ok_or(PathError::UnknownGid)?;
-        let lmc = share.attributes.lmc();
-        if !is_same_port(record.source_lid(), share.attributes.lid(), lmc)
-            || !record.source_lid().is_unicast()
-            || !record.destination_lid().is_unicast()
+        let link = if attributes.link_layer() == LinkLayer::Ethernet {
+            record.set_source_lid(Lid::UNASSIGNED).set_destination_lid(Lid::UNASSIGNED);
+            if record.hop_limit() == 0 {
+                record.set_hop_limit(PathRecord::IP_HOP_LIMIT);
+            }
+            Link::Ethernet { vlan }
+        } else if vlan.is_some() {
+            return Err(PathError::VlanOnInfiniBand);
+        } else if has_lid(attributes, record.source_lid()) && record.destination_lid().is_unicast()
         {
+            Link::InfiniBand { lmc: attributes.lmc() }
+        } else {
             return Err(PathError::WrongLid);
-        }
+        };
         let pkey_index =
             find_pkey(driver, port, record.pkey()).map_err(|_| PathError::UnknownPKey)?;
         let max_mtu = driver.verbs().map(|verbs| verbs.limits().max_mtu());
@@ -62,14 +84,14 @@ impl Path {
             return Err(PathError::InvalidMtu);
         }
         let timeout = record.packet_life().saturating_add(1).min(31);
-        Ok(Self { record: *record, port, lmc, pkey_index, timeout })
+        Ok(Self { record, port, link, pkey_index, timeout })
     }
 
     /// [`Self::resolve`] for a path that is to stand beside this one.
     pub(super) fn resolve_alternate(
         &self,
         record: &PathRecord,
-        state: &State,
+        ports: &Ports,
         driver: &mut dyn Driver,
     ) -> Result<Self, PathError> {
         if record.pkey().partition() != self.record.pkey().partition() {
@@ -77,12 +99,15 @@ impl Path {
         } else if record.mtu() != self.record.mtu() {
             Err(PathError::DifferentMtu)
         } else {
-            Self::resolve(record, state, driver)
+            Self::resolve(*record, self.route().vlan(), ports, driver)
         }
     }
 
     pub(super) fn route(&self) -> Route {
-        Route::along(&self.record, self.lmc)
+        match self.link {
+            Link::InfiniBand { lmc } => Route::along(&self.record, lmc),
+            Link::Ethernet { vlan } => Route::along(&self.record, 0).with_vlan(vlan),
+        }
     }
 
     /// The peer's CM.
@@ -99,14 +124,32 @@ impl Path {
         self.timeout = ack_timeout(peer_ack_delay, self.record.packet_life());
     }
 
-    pub(super) fn has_same_gids(&self, other: &Self) -> bool {
-        let gids = |path: &Self| (path.record.source_gid(), path.record.destination_gid());
-        gids(self) == gids(other)
+    /// Whether both have the same addresses and service level.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        let name = |Self { record, .. }: &Self| {
+            let gids = (record.source_gid(), record.destination_gid());
+            (gids, record.source_lid(), record.destination_lid(), record.service_level())
+        };
+        name(self) == name(other)
     }
 
-    pub(super) fn has_same_lids(&self, other: &Self) -> bool {
-        let lids = |path: &Self| (path.record.source_lid(), path.record.destination_lid());
-        lids(self) == lids(other)
+    /// Whether a message came between this path's addresses.
+    pub(super) fn carried(&self, input: &Input<'_>) -> bool {
+        let own = self.address();
+        let is_to_own_end = match self.link {
+            Link::InfiniBand { .. } => input.lid == self.record.source_lid(),
+            Link::Ethernet { .. } => own.has_local_end_of(&input.source, 0),
+        };
+        input.port == self.port && own.is_port_of(&input.source) && is_to_own_end
+    }
+
+    /// As a REQ tells it. Linux too sends permissive LIDs for a path that leaves the subnet.
+    pub(super) fn for_req(&self, own_ack_delay: u8) -> ReqPath {
+        let mut path = self.on_the_wire(own_ack_delay);
+        if !path.is_subnet_local() || matches!(self.link, Link::Ethernet { .. }) {
+            path.set_local_lid(Lid::PERMISSIVE).set_remote_lid(Lid::PERMISSIVE);
+        }
+        path
     }
 
     /// As a REQ or a LAP tells it to the peer.
@@ -127,8 +170,14 @@ impl Path {
     }
 }
 
-fn is_same_port(a: Lid, b: Lid, lmc: u8) -> bool {
-    (a.get() ^ b.get()).unbounded_shr(lmc.into()) == 0
+pub(super) fn has_lid(port: &PortAttributes, lid: Lid) -> bool {
+    lid.is_unicast() && (lid.get() ^ port.lid().get()).unbounded_shr(port.lmc().into()) == 0
+}
+
+/// One of a port's LIDs, by its base LID, its LMC and the path bits.
+pub(super) fn lid_with(base: Lid, lmc: u8, path_bits: u16) -> Lid {
+    let mask = !u16::MAX.unbounded_shl(lmc.into());
+    Lid::new(base.get() & !mask | path_bits & mask)
 }
 
 /// Gives a record that has the connection's service, P_Key and MTU the way back along the peer's

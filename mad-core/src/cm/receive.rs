@@ -1,51 +1,24 @@
 //! Gives each message to its connection, and answers those that have none.
 
-use super::engine::Engine;
-use super::index::Key;
-use super::path::Path;
-use super::{CmEventKind, Connection, ConnectionState as State};
-use crate::driver::{Driver, PortAttributes};
-use crate::wire::connection::{
-    Apr, AprStatus, Drep, Dreq, Lap, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
-    SidrStatus, Subject,
+use super::actions::Actions;
+use super::alternate::Paths;
+use super::exchange::Input;
+use super::manager::Manager;
+use super::options::Target;
+use super::path::{Path, Ports, path_of_lap, reverse};
+use super::queue_pair::{can_migrate, migration_state};
+use super::table::{Backlog, Key, at, port_at};
+use super::{
+    Connection, ConnectionState as State, PathError, alternate, handshake, ip, sidr, teardown,
 };
-use crate::wire::{AttributeId, Lid, Mad};
-use crate::{Address, Received};
-
-/// A message, and where it came from.
-pub(super) struct Input<'a> {
-    pub port: u8,
-    /// The one of that port's LIDs to which it was sent.
-    pub lid: Lid,
-    pub source: Address,
-    pub mad: &'a Mad,
-}
-
-impl<'a> Input<'a> {
-    pub(super) fn new(number: u8, port: &PortAttributes, received: &'a Received) -> Self {
-        let source = received.source();
-        let low_bits =
-            u16::from(source.route().path_bits()) & !u16::MAX.unbounded_shl(port.lmc().into());
-        Self {
-            port: number,
-            lid: Lid::new(port.lid().get() | low_bits),
-            source,
-            mad: received.mad(),
-        }
-    }
-
-    pub(super) fn came_along(&self, path: &Path) -> bool {
-        let record = &path.record;
-        (self.port, self.lid, self.source.lid())
-            == (path.port, record.source_lid(), record.destination_lid())
-    }
-
-    /// The sender's and the receiver's ids, with which every message starts that has both.
-    fn ids(&self) -> (u32, u32) {
-        let start = Rtu(self.mad);
-        (start.local_id(), start.remote_id())
-    }
-}
+use crate::LinkLayer;
+use crate::driver::Driver;
+use crate::qp::{MigrationState, QpType};
+use crate::wire::connection::{
+    self, Apr, AprStatus, Drep, Lap, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
+    SidrStatus, Subject, Transport,
+};
+use crate::wire::{AttributeId, Guid, Lid, Mad, PathRecord, Qpn};
 
 /// An answer that no connection remembers.
 #[derive(Clone, Copy)]
@@ -86,86 +59,214 @@ impl Refusal {
     }
 }
 
-impl Connection {
-    /// Has the next reply go back to where this message came from.
-    pub(super) fn answer_to(&mut self, input: &Input<'_>) {
-        (self.their_tid, self.reply_port, self.reply_to) =
-            (input.mad.tid(), input.port, input.source);
-    }
-
-    /// Sends the last reply again, if it is a message of this kind.
-    pub(super) fn repeat_reply(&mut self, kind: AttributeId, input: &Input<'_>) {
-        if self.reply.attribute_id() == kind {
-            self.answer_to(input);
-            self.reply.set_tid(input.mad.tid());
-            self.owes_reply = true;
+#[inline(never)]
+pub(super) fn receive(
+    cm: &mut Manager<'_>,
+    input: &Input<'_>,
+    driver: &mut dyn Driver,
+) -> Result<(), Refusal> {
+    let (mad, now, ports) = (input.mad, cm.state.now, cm.state.ports);
+    let index = match mad.attribute_id() {
+        AttributeId::CM_REQ => return take_req(cm, input, driver),
+        AttributeId::CM_SIDR_REQ => return take_sidr_req(cm, input),
+        AttributeId::CM_SIDR_REP => cm.state.table.find_local(cm.slots, SidrRep(mad).request_id()),
+        AttributeId::CM_REJ => rejected(cm, &Rej(mad)).or_else(|| addressee(cm, mad)),
+        _ => addressee(cm, mad),
+    };
+    let Some(index) = index else {
+        return match mad.attribute_id() {
+            AttributeId::CM_REP => Err(Refusal::Rej(RejectReason::INVALID_ID)),
+            AttributeId::CM_DREQ => Err(Refusal::Drep),
+            AttributeId::CM_LAP => Err(Refusal::Apr(AprStatus::INVALID_ID)),
+            _ => Ok(()),
+        };
+    };
+    let rep = Rep(mad);
+    let is_stale_rep = mad.attribute_id() == AttributeId::CM_REP
+        && at(cm.slots, index).is_some_and(|slot| slot.connection.state == State::ReqSent)
+        && (cm.find(Key::RemoteId(rep.node_guid(), rep.local_id())).is_some()
+            || end_stale(cm, rep.node_guid(), rep.qpn()));
+    // While its QP is being moved a connection takes no message. The sender tries again.
+    let Some(slot) = at(cm.slots, index).filter(|slot| !slot.work.is_pending()) else {
+        return Ok(());
+    };
+    let c = &mut slot.connection;
+    let actions = match mad.attribute_id() {
+        AttributeId::CM_MRA => handshake::take_mra(c, &Mra(mad), now),
+        AttributeId::CM_REJ => teardown::take_rej(c, &Rej(mad)),
+        AttributeId::CM_REP if is_stale_rep => teardown::reject_stale_rep(c, input, rep.local_id()),
+        AttributeId::CM_REP => handshake::take_rep(c, input),
+        // The peer has not had our REJ, and would think itself connected.
+        AttributeId::CM_RTU if c.state == State::Timewait => {
+            c.exchange.repeat(AttributeId::CM_REJ, input)
         }
-    }
+        AttributeId::CM_RTU => handshake::take_rtu(c),
+        AttributeId::CM_DREQ => teardown::take_dreq(c, input)?,
+        AttributeId::CM_DREP => teardown::take_drep(c),
+        // One that has overtaken the RTU is dropped, and its retry will succeed.
+        AttributeId::CM_LAP if c.is_established() => take_lap(c, input, &ports, driver)?,
+        AttributeId::CM_APR => alternate::take_apr(c, &Apr(mad)),
+        AttributeId::CM_SIDR_REP => sidr::take_rep(c, &SidrRep(mad)),
+        _ => Actions::NONE,
+    };
+    cm.act(index, actions, Some(mad));
+    Ok(())
 }
 
-impl Engine<'_> {
-    /// The connection that a message names by both ids. One whose REQ is open knows only its own.
-    fn addressee(&mut self, input: &Input<'_>) -> Option<u32> {
-        let (theirs, ours) = input.ids();
-        let index = self.find_local(ours)?;
-        let connection = self.slots.connection(index)?;
-        let is_known = connection.terms.remote_qpn.is_some() && connection.remote_id == theirs;
-        (is_known || connection.state == State::ReqSent).then_some(index)
-    }
+/// The connection that a message names by both ids. One whose REQ is open knows only its own.
+fn addressee(cm: &mut Manager<'_>, mad: &Mad) -> Option<u32> {
+    let ids = Rtu(mad);
+    let index = cm.state.table.find_local(cm.slots, ids.remote_id())?;
+    let c = &at(cm.slots, index)?.connection;
+    let is_known = c.terms.remote_qpn.is_some() && c.exchange.remote_id == ids.local_id();
+    (is_known || c.state == State::ReqSent).then_some(index)
+}
 
-    /// A peer that gives up on its REQ may not know our id, and names its node instead.
-    fn rejected(&mut self, input: &Input<'_>) -> Option<u32> {
-        let rej = Rej(input.mad);
-        if rej.reason() == RejectReason::TIMEOUT && rej.information_len() >= 8 {
-            let by_node = self.find(Key::RemoteId(rej.node_guid(), rej.local_id()));
-            return by_node.or_else(|| self.addressee(input));
-        }
-        self.addressee(input)
-    }
+/// A peer that gives up on its REQ may not know our id, and names its node instead.
+fn rejected(cm: &mut Manager<'_>, rej: &Rej<&Mad>) -> Option<u32> {
+    (rej.reason() == RejectReason::TIMEOUT && rej.information_len() >= 8).then_some(())?;
+    cm.find(Key::RemoteId(rej.node_guid(), rej.local_id()))
+}
 
-    #[inline(never)]
-    pub(super) fn receive(
-        &mut self,
-        input: &Input<'_>,
-        driver: &mut dyn Driver,
-    ) -> Result<(), Refusal> {
-        let (mad, now) = (input.mad, self.state.now);
-        let index = match mad.attribute_id() {
-            AttributeId::CM_REQ => return self.take_req(input, &Req(mad), driver),
-            AttributeId::CM_SIDR_REQ => return self.take_sidr_req(input, &SidrReq(mad)),
-            AttributeId::CM_SIDR_REP => self.find_local(SidrRep(mad).request_id()),
-            AttributeId::CM_REJ => self.rejected(input),
-            _ => self.addressee(input),
-        };
-        let Some((index, connection)) = index.and_then(|at| Some((at, self.slots.connection(at)?)))
-        else {
-            return match mad.attribute_id() {
-                AttributeId::CM_REP => Err(Refusal::Rej(RejectReason::INVALID_ID)),
-                AttributeId::CM_DREQ => Err(Refusal::Drep),
-                AttributeId::CM_LAP => Err(Refusal::Apr(AprStatus::INVALID_ID)),
-                _ => Ok(()),
-            };
-        };
-        let event = match mad.attribute_id() {
-            AttributeId::CM_MRA => connection.take_mra(&Mra(mad), now),
-            AttributeId::CM_REJ => connection.take_rej(&Rej(mad)),
-            AttributeId::CM_REP => self.take_rep(index, input, &Rep(mad)),
-            // The peer has not had our REJ, and would think itself connected.
-            AttributeId::CM_RTU if connection.state == State::Timewait => {
-                connection.repeat(AttributeId::CM_REJ, input)
-            }
-            AttributeId::CM_RTU => connection.establish().ok().map(|()| CmEventKind::Established),
-            AttributeId::CM_DREQ => connection.take_dreq(input, &Dreq(mad))?,
-            AttributeId::CM_DREP => connection.take_drep(),
-            AttributeId::CM_LAP => self.take_lap(index, input, &Lap(mad), driver)?,
-            AttributeId::CM_APR => connection.take_apr(mad.tid(), &Apr(mad)),
-            AttributeId::CM_SIDR_REP => connection.take_sidr_rep(&SidrRep(mad)),
-            _ => None,
-        };
-        if let Some(kind) = event {
-            self.raise(index, kind, Some(mad));
-        }
-        self.sync(index);
-        Ok(())
+/// Whether we have a connection to this QP. Its peer has forgotten that, so it is ended.
+fn end_stale(cm: &mut Manager<'_>, node: Guid, qpn: Qpn) -> bool {
+    let Some(old) = cm.find(Key::RemoteQp(node, qpn)) else { return false };
+    if let Some(Ok(ending)) =
+        at(cm.slots, old).map(|it| teardown::send_dreq(&mut it.connection, &[]))
+    {
+        cm.act(old, ending, None);
     }
+    true
+}
+
+#[inline(never)]
+fn take_req(
+    cm: &mut Manager<'_>,
+    input: &Input<'_>,
+    driver: &mut dyn Driver,
+) -> Result<(), Refusal> {
+    let (req, stale) = (Req(input.mad), Refusal::Rej(RejectReason::STALE_CONNECTION));
+    if let Some(index) = cm.find(Key::RemoteId(req.node_guid(), req.local_id()))
+        && let Some(known) = at(cm.slots, index).map(|slot| &slot.connection)
+    {
+        let actions = handshake::take_repeated_req(known);
+        (known.state != State::Timewait).then_some(()).ok_or(stale)?;
+        cm.act(index, actions, None);
+        return Ok(());
+    }
+    if end_stale(cm, req.node_guid(), req.qpn()) {
+        return Err(stale);
+    }
+    let listener = cm.find(Key::Listener(req.service()));
+    let listener = listener.ok_or(Refusal::Rej(RejectReason::INVALID_SERVICE))?;
+    let qp_type = match (req.transport(), req.extended_transport()) {
+        (Transport::RC, 0) => QpType::Rc,
+        (Transport::UC, 0) => QpType::Uc,
+        _ => return Err(Refusal::Rej(RejectReason::INVALID_TRANSPORT)),
+    };
+    let path = path_back(input, false, &cm.state.ports, driver)?;
+    let alternate = match req.alternate().local_lid() {
+        Lid::UNASSIGNED => None,
+        _ => Some(path_back(input, true, &cm.state.ports, driver)?),
+    };
+    let admitted = admit(cm, listener, input, &|c| {
+        (c.paths, c.terms.qp_type) = (Paths::new(path, alternate), qp_type);
+        handshake::take_req(c, input)
+    });
+    admitted.ok_or(Refusal::Rej(RejectReason::CONSUMER))
+}
+
+fn take_sidr_req(cm: &mut Manager<'_>, input: &Input<'_>) -> Result<(), Refusal> {
+    let req = SidrReq(input.mad);
+    if cm.find(Key::Sidr(port_at(&input.source), req.request_id())).is_some() {
+        return Ok(());
+    }
+    let listener = cm.find(Key::SidrListener(req.service()));
+    let listener = listener.ok_or(Refusal::SidrRep(SidrStatus::UNSUPPORTED))?;
+    let admitted = admit(cm, listener, input, &|c| sidr::take_req(c, input));
+    admitted.ok_or(Refusal::SidrRep(SidrStatus::REJECTED))
+}
+
+/// Gives a request a slot; `None` if it is not for the listener's IP address. If there is no room
+/// it is dropped, so that a retry succeeds once there is.
+fn admit(
+    cm: &mut Manager<'_>,
+    listener: u32,
+    input: &Input<'_>,
+    take: &dyn Fn(&mut Connection) -> Actions,
+) -> Option<()> {
+    let slot = at(cm.slots, listener)?;
+    let Backlog::Of(listen, waiting) = slot.backlog else { return None };
+    let (id, service) = (slot.id(listener), slot.connection.service);
+    if let Target::Ip(own, _) = listen.target {
+        let (_, wanted) = ip::read_header(connection::private_data(input.mad), service)?;
+        (own.ip().is_unspecified() || own.ip() == wanted.ip()).then_some(())?;
+    }
+    if waiting < listen.backlog
+        && let Some(index) = cm.state.table.allocate(cm.slots)
+    {
+        at(cm.slots, listener)?.backlog = Backlog::Of(listen, waiting.wrapping_add(1));
+        let slot = at(cm.slots, index)?;
+        let c = &mut slot.connection;
+        (c.service, c.context, slot.backlog) = (service, listen.context, Backlog::In(id));
+        c.has_ip_header = matches!(listen.target, Target::Ip(..));
+        let actions = take(c);
+        cm.act(index, actions, Some(input.mad));
+    }
+    Some(())
+}
+
+/// The way back along one of a REQ's paths.
+#[inline(never)]
+fn path_back(
+    input: &Input<'_>,
+    is_alternate: bool,
+    ports: &Ports,
+    driver: &mut dyn Driver,
+) -> Result<Path, Refusal> {
+    let (req, taken) = (Req(input.mad), input.source.route());
+    let mut theirs = if is_alternate { req.alternate() } else { req.primary() };
+    // A peer in another subnet does not know the LIDs in ours, so they are the packet's own.
+    if !theirs.is_subnet_local() && taken.link_layer() == LinkLayer::InfiniBand {
+        if theirs.local_lid() == Lid::PERMISSIVE {
+            theirs.set_local_lid(taken.lid()).set_service_level(taken.service_level());
+        }
+        if theirs.remote_lid() == Lid::PERMISSIVE {
+            theirs.set_remote_lid(input.lid);
+        }
+    }
+    let mut record = PathRecord::ZERO;
+    reverse(&theirs, record.set_service(req.service()).set_pkey(req.pkey()).set_mtu(req.mtu()));
+    Path::resolve(record, taken.vlan(), ports, driver).map_err(|error| {
+        Refusal::Rej(match (error, is_alternate) {
+            (PathError::InvalidMtu, _) => RejectReason::INVALID_MTU,
+            (PathError::WrongLid, false) => RejectReason::INVALID_LID,
+            (PathError::WrongLid, true) => RejectReason::INVALID_ALTERNATE_LID,
+            (_, false) => RejectReason::INVALID_GID,
+            (_, true) => RejectReason::INVALID_ALTERNATE_GID,
+        })
+    })
+}
+
+#[inline(never)]
+fn take_lap(
+    c: &mut Connection,
+    input: &Input<'_>,
+    ports: &Ports,
+    driver: &mut dyn Driver,
+) -> Result<Actions, Refusal> {
+    let (lap, mut record) = (Lap(input.mad), c.paths.current.record);
+    reverse(&path_of_lap(&lap), &mut record);
+    let status = match c.paths.current.resolve_alternate(&record, ports, driver) {
+        _ if c.is_active => AprStatus::REJECTED,
+        _ if c.terms.local_qpn != Some(lap.remote_qpn()) => AprStatus::INVALID_QPN,
+        _ if !can_migrate(driver) => AprStatus::UNSUPPORTED,
+        Err(PathError::WrongLid) => AprStatus::INVALID_LID,
+        Err(_) => AprStatus::INVALID_GID,
+        Ok(path) => {
+            let state = c.qp.and_then(|qp| migration_state(driver, qp).ok());
+            return Ok(alternate::take_lap(c, input, &path, state == Some(MigrationState::Armed)));
+        }
+    };
+    Err(Refusal::Apr(status))
 }

@@ -79,7 +79,7 @@ pub enum MigrationState {
     Migrated,
     /// An alternate path is loaded, and the QP waits for its peer to be ready too.
     Rearm,
-    /// The QP will migrate if its path fails.
+    /// The QP will migrate if its path fails. Only the device enters this state.
     Armed,
 }
 

@@ -3,7 +3,7 @@
 use super::query::QueryOptions;
 use super::reports::Reports;
 use super::request::{Kind, Phase, SaSlot, Standing, User};
-use super::{SaError, SaEvent, SaEventKind, SaFailure, SaId};
+use super::{PortNews, SaError, SaEvent, SaEventKind, SaFailure, SaId};
 use crate::retry::RetryTimer;
 use crate::slots::{Hooks, List, MAX_SLOTS, PORTS, Timers};
 use crate::time::earliest;
@@ -30,6 +30,7 @@ pub(super) struct Attachment {
     pub has_abandoned_send: bool,
     /// Changes whenever the SA may be a new one, whose TIDs start again.
     pub epoch: u16,
+    pub news: PortNews,
 }
 
 pub(super) struct State {
@@ -60,6 +61,7 @@ impl State {
             is_behind: false,
             has_abandoned_send: false,
             epoch: 0,
+            news: PortNews::NONE,
         }; PORTS],
         timers: Timers::EMPTY,
         now: Instant::ZERO,
@@ -262,7 +264,8 @@ impl Client<'_> {
     }
 
     pub(super) fn end_withdrawal(&mut self, index: u32) -> Option<()> {
-        let failure = self.at(index)?.standing.failure;
+        let &mut SaSlot { kind, port, standing: Standing { failure, .. }, .. } = self.at(index)?;
+        self.attachment(port)?.news.has_unsubscribed |= kind == Kind::Subscription;
         self.end(index, failure.map_or(SaEventKind::Withdrawn, SaEventKind::Failed))
     }
 
@@ -270,6 +273,12 @@ impl Client<'_> {
         if self.at(index).is_some_and(|slot| !core::mem::replace(&mut slot.is_ready, true)) {
             self.state.ready.push_back(self.slots, index);
         }
+    }
+
+    pub(super) fn set_context(&mut self, id: SaId, context: u64) -> Result<(), SaError> {
+        let slot = self.at(id.index).filter(|slot| slot.generation == id.generation);
+        slot.ok_or(SaError::Ended)?.options.context = context;
+        Ok(())
     }
 
     pub(super) fn cancel(&mut self, id: SaId) -> Result<(), SaError> {
@@ -287,6 +296,7 @@ impl Client<'_> {
         let index = self.state.ready.first()?;
         let slot = self.at(index)?;
         let (request, port) = (SaId { index, generation: slot.generation }, slot.port);
+        let context = slot.options.context;
         let kind = match slot.user {
             _ if core::mem::take(&mut slot.has_untold_confirmation) => SaEventKind::InForce,
             _ if core::mem::take(&mut slot.has_untold_notice) => SaEventKind::Notice,
@@ -309,6 +319,6 @@ impl Client<'_> {
         }
         self.free_if_done(index);
         let received = self.at(index)?.answer.as_ref().filter(|_| has_answer).cloned();
-        Some(SaEvent { request, port, kind, received })
+        Some(SaEvent { request, port, context, kind, received })
     }
 }

@@ -33,6 +33,7 @@ pub enum SaEventKind {
 pub struct SaEvent {
     pub(super) request: SaId,
     pub(super) port: u8,
+    pub(super) context: u64,
     pub(super) kind: SaEventKind,
     pub(super) received: Option<Received>,
 }
@@ -46,6 +47,11 @@ impl SaEvent {
     /// The number of its port.
     pub const fn port(&self) -> u8 {
         self.port
+    }
+
+    /// Its request's [context](super::Query::context).
+    pub const fn context(&self) -> u64 {
+        self.context
     }
 
     /// What has happened.

@@ -8,7 +8,7 @@ use super::{SaEventKind, SaFailure, knows_manager, locate};
 use crate::driver::{DriverError, PortAttributes, PortEvent, PortTables};
 use crate::hash::scramble;
 use crate::wire::field::copy_prefix;
-use crate::wire::{AttributeId, Class, InformInfo, Mad, Method, ServiceRecord, Status};
+use crate::wire::{AttributeId, Class, InformInfo, Mad, Method, ServiceRecord, Status, TrapNumber};
 use crate::{
     Address, AgentId, Error, Event, Instant, MadService, Received, Registration, RegistrationError,
     SendDone, SendFailure, SendOptions, TidPolicy,
@@ -234,6 +234,10 @@ impl Client<'_> {
         let mad = Some(report.mad()).filter(|mad| mad.attribute_id() == AttributeId::NOTICE)?;
         let notice = notice_in(mad).filter(|notice| notice.is_generic())?;
         let (port, number) = (port.number(), notice.trap_number());
+        if matches!(number, TrapNumber::PORT_IN_SERVICE | TrapNumber::PORT_OUT_OF_SERVICE) {
+            let changed = &mut self.attachment(port)?.news.changed;
+            *changed = Some(notice.gid().filter(|_| changed.is_none()));
+        }
         let is_subscriber = |slot: &SaSlot| {
             slot.is_open()
                 && slot.port == port

@@ -208,6 +208,20 @@ impl<S: SaSlots> SaClient<S> {
         self.client().submit(port, kind, query.options, &|mad| query.write(kind.method(), mad))
     }
 
+    /// Gives any request a [context](Query::context), as a service or a subscription has no query.
+    ///
+    /// # Errors
+    ///
+    /// [`SaError::Ended`].
+    pub fn set_context(&mut self, request: SaId, context: u64) -> Result<(), SaError> {
+        self.client().set_context(request, context)
+    }
+
+    pub(crate) fn take_news(&mut self, port: u8) -> PortNews {
+        let attachment = self.state.ports.get_mut(usize::from(port));
+        attachment.map_or(PortNews::NONE, |it| core::mem::replace(&mut it.news, PortNews::NONE))
+    }
+
     /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription
     /// it tells the SA, and the last event is [`SaEventKind::Withdrawn`], or a failure if the SA
     /// cannot be reached. The client then goes on trying by itself.
@@ -230,6 +244,19 @@ impl<S> fmt::Debug for SaClient<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SaClient").field("slots_in_use", &self.state.in_use).finish_non_exhaustive()
     }
+}
+
+/// What the client has heard on a port that concerns the CM.
+#[derive(Clone, Copy)]
+pub(crate) struct PortNews {
+    /// Ports have come or gone. If it is only one, this has its GID.
+    pub changed: Option<Option<Gid>>,
+    /// A subscription has been withdrawn, which the CM may have shared.
+    pub has_unsubscribed: bool,
+}
+
+impl PortNews {
+    const NONE: Self = Self { changed: None, has_unsubscribed: false };
 }
 
 fn knows_manager(port: &PortAttributes) -> bool {

@@ -60,11 +60,12 @@ pub(super) struct QueryOptions {
     pub retries: u16,
     pub retries_at_once: bool,
     pub own_gid_at: Option<u8>,
+    pub context: u64,
 }
 
 impl QueryOptions {
     pub(super) const DEFAULT: Self =
-        Self { timeout: 0, retries: 10, retries_at_once: false, own_gid_at: None };
+        Self { timeout: 0, retries: 10, retries_at_once: false, own_gid_at: None, context: 0 };
 }
 
 /// A query for records of type `R`.
@@ -119,6 +120,12 @@ impl<R: Attribute> Query<R> {
     /// timeout.
     pub const fn retry_on_send_error(mut self) -> Self {
         self.options.retries_at_once = true;
+        self
+    }
+
+    /// A number of the caller's, given back with each of the request's events.
+    pub const fn context(mut self, context: u64) -> Self {
+        self.options.context = context;
         self
     }
 
@@ -252,7 +259,7 @@ impl Query<ServiceRecord> {
 }
 
 impl Query<InformInfo> {
-    pub(super) fn subscribing(notice: TrapNumber) -> Self {
+    pub(crate) fn subscribing(notice: TrapNumber) -> Self {
         /// About a second (policy).
         const RESPONSE_TIME: u8 = 18;
         Self::all().with(0, |info| {

@@ -16,7 +16,7 @@ record! {
 }
 
 impl Links {
-    pub(super) const NONE: Self = Self { previous: NIL, next: NIL };
+    pub(crate) const NONE: Self = Self { previous: NIL, next: NIL };
 }
 
 pub(crate) trait Linked {

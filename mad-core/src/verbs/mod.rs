@@ -192,6 +192,17 @@ pub trait Verbs {
     /// On a UD QP the data starts 40 bytes into the buffer, after the place for a GRH.
     fn post_recv(&mut self, qp: Qp, work: &[ReceiveWork<'_>]) -> Result<usize, DriverError>;
 
+    /// For the connection manager: posts an RDMA write of no bytes on a connected QP in RTS, whose
+    /// packet arms the peer or has it follow a migration. It gives no completion, even if it fails,
+    /// and takes none of the send queue's depth. It may be refused until an earlier one, and the
+    /// sends before that, have ended.
+    ///
+    /// A device that has path migration needs it. By default it is unsupported.
+    fn probe(&mut self, qp: Qp) -> Result<(), DriverError> {
+        let _ = qp;
+        Err(DriverError::Unsupported("probes"))
+    }
+
     /// Has a UD QP receive a multicast group's packets. Attaching twice is the same as once.
     fn attach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result<(), DriverError>;
 
@@ -209,6 +220,8 @@ pub trait Verbs {
     fn claim_connection(&mut self, qpn: Qpn);
 
     /// For the connection manager: [`poll_event`](Self::poll_event) for the events that it owns.
+    /// It also gets [`AsyncEvent::QpFailed`] whenever the driver learns that such a QP may be in
+    /// ERR, by an event or by a failed completion.
     fn poll_connection_event(&mut self) -> Option<AsyncEvent>;
 }
 

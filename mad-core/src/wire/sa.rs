@@ -1,6 +1,7 @@
 //! The subnet administration class: its header and its records.
 
 use core::borrow::{Borrow, BorrowMut};
+use core::net::IpAddr;
 
 use super::field::copy_prefix;
 use super::{
@@ -253,6 +254,24 @@ wire_struct! {
 
 impl PathRecord {
     pub(crate) const ZERO: Self = Self([0; Self::LEN]);
+    pub(crate) const IP_HOP_LIMIT: u8 = 64;
+
+    /// The path between two IP addresses on Ethernet, where there is no SA to ask. Its hop limit
+    /// and packet lifetime are Linux's.
+    pub fn ethernet(source: IpAddr, destination: IpAddr, mtu: Mtu) -> Self {
+        let gid = |ip| match ip {
+            IpAddr::V4(ip) => Gid::from_octets(ip.to_ipv6_mapped().octets()),
+            IpAddr::V6(ip) => Gid::from_octets(ip.octets()),
+        };
+        *Self::default()
+            .set_source_gid(gid(source))
+            .set_destination_gid(gid(destination))
+            .set_hop_limit(Self::IP_HOP_LIMIT)
+            .set_reversible(true)
+            .set_pkey(PKey::DEFAULT)
+            .set_mtu(mtu)
+            .set_packet_life(16)
+    }
 }
 
 attribute!(PathRecord, PATH_RECORD, Mad::SA_DATA_OFFSET);

@@ -1,4 +1,4 @@
-//! A protected connection's questions to the SA, and what else happens while one is open.
+//! A protected connection's queries to the SA, and what else happens while one is open.
 
 use mad_core::cm::CmEventKind as Kind;
 
@@ -6,8 +6,8 @@ use super::*;
 
 on_both_drivers!(
     a_dreq_does_not_wait_for_the_sa,
-    a_users_lap_goes_first_and_the_check_starts_again_after_it,
-    a_check_waits_for_an_open_lap_and_its_retry,
+    a_users_lap_does_not_wait_for_the_sa,
+    a_check_leaves_an_open_lap_its_retry,
     a_late_answer_about_the_alternate_is_not_taken_for_the_current_paths,
 );
 
@@ -21,13 +21,13 @@ impl Rig {
         self.fabric.inject(self.fabric.find("manager").unwrap(), Fault::Delay(delay), aim);
     }
 
-    /// A protected connection whose first question is open, and stays so for 300 ms.
+    /// A protected connection whose first query is open, and stays so for 300 ms.
     fn asking(&mut self) -> Link {
         let link = self.protected();
         self.delay_answer(true, ms(300));
         self.cm(link.a.host).check_paths();
         self.fabric.run_for(ms(1));
-        assert_eq!(self.questions(), 1);
+        assert_eq!(self.queries(), 2);
         link
     }
 }
@@ -40,26 +40,24 @@ fn a_dreq_does_not_wait_for_the_sa(driver: DriverKind) {
     rig.assert_nothing_leaks();
 }
 
-fn a_users_lap_goes_first_and_the_check_starts_again_after_it(driver: DriverKind) {
+fn a_users_lap_does_not_wait_for_the_sa(driver: DriverKind) {
     let mut rig = Rig::new(driver);
-    let (Link { a, a_id, .. }, spare) = (rig.asking(), rig.spare);
+    let (link @ Link { a, a_id, .. }, spare) = (rig.asking(), rig.spare);
     rig.send_lap(a.host, a_id, &spare).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(5)), [Kind::AlternateLoaded]);
-    assert_eq!(rig.questions(), 3);
+    assert_eq!(rig.migration(link), [(MigrationState::Armed, 1); 2]);
 }
 
-fn a_check_waits_for_an_open_lap_and_its_retry(driver: DriverKind) {
+fn a_check_leaves_an_open_lap_its_retry(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (Link { a, a_id, .. }, spare) = (rig.protected(), rig.spare);
     rig.lose(a.host, AttributeId::CM_LAP, 1);
     rig.send_lap(a.host, a_id, &spare).unwrap();
     rig.fabric.run_for(ms(1));
     rig.cm(a.host).check_paths();
-    assert_eq!((rig.kinds_after(a.host, ms(1000)), rig.questions()), (vec![], 0));
-    assert_eq!(
-        (rig.kinds_after(a.host, ms(4000)), rig.questions()),
-        (vec![Kind::AlternateLoaded], 2)
-    );
+    assert_eq!((rig.kinds_after(a.host, ms(50)), rig.queries()), (vec![], 2));
+    assert_eq!(rig.kinds_after(a.host, ms(5000)), [Kind::AlternateLoaded]);
+    assert_eq!(rig.sent(AttributeId::CM_LAP).len(), 2);
 }
 
 fn a_late_answer_about_the_alternate_is_not_taken_for_the_current_paths(driver: DriverKind) {
@@ -73,8 +71,9 @@ fn a_late_answer_about_the_alternate_is_not_taken_for_the_current_paths(driver: 
     rig.fabric.link_up(second(p.host));
     rig.fabric.run_for(ms(100));
 
-    // The LAP makes the check start again, and "no path" comes while its first question is open.
+    // "No path" comes late, while a query about the current path is open.
     rig.delay_answer(true, ms(400));
+    rig.cm(a.host).check_paths();
     rig.send_lap(a.host, a_id, &spare).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(1000)), [Kind::AlternateLoaded]);
     assert_eq!(rig.fabric.statistics()["faults_struck"], 2);

@@ -20,6 +20,8 @@ pub(super) struct FaultyDriver {
     pub fails_to_rearm: bool,
     /// A QP and the state that it cannot be moved to.
     pub fails_to_enter: Option<(Qp, QpState)>,
+    /// A QP whose moves beyond INIT never end.
+    pub stuck: Option<Qp>,
     pub can_migrate: bool,
     event: Option<PortEvent>,
 }
@@ -96,6 +98,7 @@ impl Verbs for FaultyDriver {
         fn post_recv(qp: Qp, work: &[ReceiveWork<'_>]) -> Done<usize>;
         fn attach_multicast(qp: Qp, group: Gid, lid: Lid) -> Done;
         fn detach_multicast(qp: Qp, group: Gid, lid: Lid) -> Done;
+        fn probe(qp: Qp) -> Done;
         fn poll_event() -> Option<AsyncEvent>;
         fn claim_connection(qpn: mad_core::wire::Qpn) -> ();
         fn poll_connection_event() -> Option<AsyncEvent>;
@@ -113,7 +116,7 @@ impl Verbs for FaultyDriver {
             return Err(BROKEN);
         }
         if !attributes.mask().contains(AttributeMask::PORT) {
-            if self.delays == usize::MAX {
+            if self.delays == usize::MAX || self.stuck == Some(qp) {
                 return Err(DriverError::Again);
             }
             assert!(self.asked.iter().all(|asked| *asked == (qp, *attributes)));
@@ -130,7 +133,7 @@ impl Verbs for FaultyDriver {
 type Ports = [StackPort<Vec<u8>>; 1];
 
 pub(super) struct Host {
-    pub stack: Stack<Vec<u8>, Ports, [SaSlot; 1], [CmSlot; 3]>,
+    pub stack: Stack<Vec<u8>, Ports, [SaSlot; 1], Vec<CmSlot>>,
     pub driver: FaultyDriver,
     pub now: Instant,
     pub path: PathRecord,
@@ -139,12 +142,17 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn new(kind: DriverKind, delays: usize) -> Self {
+        Self::with_slots(kind, delays, 3)
+    }
+
+    pub(super) fn with_slots(kind: DriverKind, delays: usize, slots: usize) -> Self {
         let mut driver = FaultyDriver {
             rig: SimRig::new(kind),
             delays,
             asked: Vec::new(),
             fails_to_rearm: false,
             fails_to_enter: None,
+            stuck: None,
             can_migrate: true,
             event: None,
         };
@@ -152,7 +160,7 @@ impl Host {
             StackPort::new(PortConfig::new(1, Limits::SMALL.with_receives(8)), vec![0; 16_384]);
         let mut stack = Stack::new([port])
             .with_sa(SaClient::new([SaSlot::EMPTY]))
-            .with_cm(Cm::new([CmSlot::EMPTY; 3], 1));
+            .with_cm(Cm::new(vec![CmSlot::EMPTY; slots], 1));
         stack.open(Instant::ZERO, &mut driver).unwrap();
         let gid = driver.activate();
         stack.poll(Instant::ZERO, &mut driver, 16);

@@ -1,7 +1,7 @@
 //! Alternate paths, LAP and APR, and migration.
 
 use mad_core::cm::CmEventKind as Kind;
-use mad_core::qp::MigrationState::{self, Armed, Migrated, Rearm};
+use mad_core::qp::MigrationState::{Armed, Migrated, Rearm};
 use mad_core::qp::{AlternatePath, QpState, rc};
 use mad_core::verbs::AsyncEvent;
 use mad_core::wire::connection::{Apr, AprStatus, Failover, Lap, Mra, Rep};
@@ -28,7 +28,7 @@ on_both_drivers!(
     a_peer_on_another_path_than_the_alternate_is_not_followed,
     an_unsuitable_alternate_is_refused_before_sending,
     a_declined_alternate_arms_nothing,
-    uc_arms_with_traffic_both_ways_and_migrates_on_request,
+    uc_arms_with_no_traffic_and_migrates_on_request,
 );
 
 impl Rig {
@@ -311,16 +311,16 @@ fn a_dead_link_migrates_both_ends_and_later_messages_follow(driver: DriverKind) 
 fn a_qp_migrates_on_request_once_it_is_armed(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (primary, spare) = (rig.primary, rig.spare);
-    let link @ Link { a, p, p_id, .. } =
-        rig.managed(&Request::new(SERVICE, &primary).alternate(&spare));
-    assert_eq!(rig.migrate(p.host, p_id), Err(CmError::NotArmed));
-    assert!(rig.carries(a, p, 1));
+    let unarmed = rig.never_armed(&Request::new(SERVICE, &primary).alternate(&spare));
+    assert_eq!(rig.migrate(unarmed.a.host, unarmed.a_id), Err(CmError::NotArmed));
+
+    let link @ Link { a, p, p_id, .. } = rig.armed();
     rig.migrate(p.host, p_id).unwrap();
-    assert_eq!(rig.kinds_after(p.host, ms(1)), [Kind::Migrated]);
-    assert_eq!(rig.migration(link), [(Armed, 1), (Migrated, 2)]);
-    assert!(rig.carries(p, a, 2));
-    assert_eq!(rig.kinds_after(a.host, ms(1)), [Kind::Migrated]);
+    for end in [p, a] {
+        assert_eq!(rig.kinds_after(end.host, ms(1)), [Kind::Migrated]);
+    }
     assert_eq!(rig.migration(link), [(Migrated, 2); 2]);
+    assert!(rig.carries(p, a, 2));
 }
 
 fn a_migration_counts_while_a_lap_is_open(driver: DriverKind) {
@@ -339,10 +339,10 @@ fn an_idle_peer_learns_of_a_migration_from_the_lap(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link @ Link { a, p, a_id, .. } = rig.armed();
     let primary = rig.primary;
-    rig.migrate(a.host, a_id).unwrap();
+    rig.migrate_in_silence(a);
     rig.send_lap(a.host, a_id, &primary).unwrap();
     for end in [a, p] {
-        assert_eq!(rig.kinds_after(end.host, ms(10)), [Kind::Migrated, Kind::AlternateLoaded]);
+        assert_eq!(rig.kinds_after(end.host, ms(5000)), [Kind::Migrated, Kind::AlternateLoaded]);
     }
     assert!(rig.carries(p, a, 2));
     assert_eq!(rig.migration(link), [(Armed, 2); 2]);
@@ -350,9 +350,9 @@ fn an_idle_peer_learns_of_a_migration_from_the_lap(driver: DriverKind) {
 
 fn a_dreq_finds_a_peer_that_has_migrated_in_silence(driver: DriverKind) {
     let mut rig = Rig::new(driver);
-    let Link { a, p, a_id, p_id } = rig.armed();
+    let Link { a, p, p_id, .. } = rig.armed();
     rig.fabric.link_down(a.host);
-    rig.migrate(a.host, a_id).unwrap();
+    rig.migrate_in_silence(a);
     rig.cm(p.host).disconnect(p_id).unwrap();
     rig.expect(p.host, Kind::Disconnected);
     let ports: Vec<_> =
@@ -363,7 +363,7 @@ fn a_dreq_finds_a_peer_that_has_migrated_in_silence(driver: DriverKind) {
 fn a_qp_that_is_not_armed_fails_with_its_path(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (primary, spare) = (rig.primary, rig.spare);
-    let Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).alternate(&spare));
+    let Link { a, p, .. } = rig.never_armed(&Request::new(SERVICE, &primary).alternate(&spare));
     rig.fabric.link_down(p.host);
     rig.post(a, p, 1);
     assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
@@ -372,11 +372,11 @@ fn a_qp_that_is_not_armed_fails_with_its_path(driver: DriverKind) {
 
 fn a_peer_on_another_path_than_the_alternate_is_not_followed(driver: DriverKind) {
     let mut rig = Rig::new(driver);
-    let link @ Link { a, p, a_id, .. } = rig.armed();
+    let link @ Link { a, p, .. } = rig.armed();
     let (route, timeout) = (rig.fabric.lid(second(p.host)).into(), rig.status(a).timeout());
     let crossed = rc::RtsToRts::new().alternate_path(AlternatePath::new(1, route, timeout));
     rig.modify(a, Ok(crossed.into()));
-    rig.migrate(a.host, a_id).unwrap();
+    rig.migrate_in_silence(a);
     rig.post(a, p, 2);
     assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
     assert_eq!(rig.fabric.verbs(p.host).poll_event(), Some(AsyncEvent::MigrationFailed(p.qp)));
@@ -413,13 +413,13 @@ fn a_declined_alternate_arms_nothing(driver: DriverKind) {
     assert_eq!(rig.connection(a.host, a_id).alternate_path(), None);
 }
 
-fn uc_arms_with_traffic_both_ways_and_migrates_on_request(driver: DriverKind) {
+fn uc_arms_with_no_traffic_and_migrates_on_request(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (primary, spare) = (rig.primary, rig.spare);
     let link @ Link { a, p, a_id, .. } =
         rig.managed_of(QpType::Uc, &Request::new(SERVICE, &primary).alternate(&spare));
-    assert!(rig.carries(a, p, 1));
-    assert_eq!(rig.migration(link), [(Rearm, 1), (Armed, 1)]);
+    rig.fabric.run_for(ms(10));
+    assert_eq!(rig.migration(link), [(Armed, 1); 2]);
     assert!(rig.carries(p, a, 2));
     rig.migrate(a.host, a_id).unwrap();
     assert!(rig.carries(a, p, 3));

@@ -2,8 +2,12 @@
 //! messages.
 
 mod checks;
+mod ethernet;
+mod fairness;
 mod faults;
 mod host;
+mod idle;
+mod listeners;
 mod migration;
 mod protection;
 mod races;
@@ -14,6 +18,8 @@ mod setup;
 mod sharing;
 mod sidr;
 mod slow_driver;
+#[path = "../../soak/failover.rs"]
+mod storms;
 mod teardown;
 mod terms;
 
@@ -23,7 +29,7 @@ use hca_sim::topology::{PortId, Topology};
 use hca_sim::{Aim, DriverKind, Fabric, Fault, Packet};
 use mad_core::cm::*;
 use mad_core::driver::{CompletionStatus, WorkId};
-use mad_core::qp::{Access, QpAttributes, QpType};
+use mad_core::qp::{Access, MigrationState, QpAttributes, QpType};
 use mad_core::verbs::{Cq, Qp, QpConfig, QpStatus, ReceiveWork, Region, SendWork, WorkCompletion};
 use mad_core::wire::connection::{CLASS_VERSION, Rej, RejectReason, Req, ReqPath};
 use mad_core::wire::*;
@@ -90,6 +96,15 @@ struct Rig {
 }
 
 impl Rig {
+    /// Gives the hosts' first ports the LIDs and LMCs in these comments.
+    fn with_lids(driver: DriverKind, active: &str, passive: &str) -> Self {
+        let text = FABRIC.replace("[1] \"left\"[1]", &format!("[1] \"left\"[1] # {active}"));
+        let text = text.replace("[1] \"left\"[2]", &format!("[1] \"left\"[2] # {passive}"));
+        let mut fabric = Fabric::new(text.parse::<Topology>().unwrap(), 1).with_driver(driver);
+        fabric.bring_up().unwrap();
+        Self::on(fabric, 16)
+    }
+
     fn new(driver: DriverKind) -> Self {
         Self::with(driver, 1, 256)
     }
@@ -198,6 +213,26 @@ impl Rig {
         self.expect(a.host, CmEventKind::Established);
         self.expect(p.host, CmEventKind::Established);
         Link { a, p, a_id, p_id }
+    }
+
+    /// A managed active side, and a passive side that its user moves and never rearms.
+    fn never_armed(&mut self, request: &Request<'_>) -> Link {
+        let (a, p) = self.ends(QpType::Rc);
+        let a_id = self.connect(a, request).unwrap();
+        let p_id = self.expect(p.host, CmEventKind::Request).id();
+        self.send_rep(p, p_id, &Parameters::new()).unwrap();
+        let rts: Move = |it| Ok(it.rts_attributes()?.migration_state(MigrationState::Migrated));
+        self.advance(p, p_id, &[Connection::init_attributes, Connection::rtr_attributes, rts]);
+        self.expect(a.host, CmEventKind::Established);
+        self.expect(p.host, CmEventKind::Established);
+        self.fabric.run_for(ms(9000));
+        Link { a, p, a_id, p_id }
+    }
+
+    /// Migrates a QP behind its CM's back, so that no probe tells the peer.
+    fn migrate_in_silence(&mut self, end: End) {
+        self.modify(end, Ok(QpAttributes::new().migration_state(MigrationState::Migrated)));
+        self.fabric.run_for(ms(1));
     }
 
     /// A connection of single messages whose REQ has come.
@@ -359,6 +394,11 @@ fn reasons(answers: &[Mad]) -> Vec<RejectReason> {
 
 fn millis_between(earlier: Instant, later: Instant) -> u128 {
     later.since(earlier).as_millis()
+}
+
+#[test]
+fn seeded_failures_lose_no_message_and_leave_no_slot() {
+    (0..6).for_each(storms::run);
 }
 
 impl Drop for Rig {

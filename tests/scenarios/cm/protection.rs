@@ -1,7 +1,7 @@
 //! Connections that keep themselves protected.
 
 use mad_core::cm::CmEventKind as Kind;
-use mad_core::qp::MigrationState::{Armed, Migrated, Rearm};
+use mad_core::qp::MigrationState::Armed;
 
 use super::*;
 
@@ -10,36 +10,37 @@ on_both_drivers!(
     a_new_lid_on_the_alternate_is_loaded_at_either_end,
     a_new_lid_on_the_current_path_migrates_and_is_then_loaded,
     single_ports_survive_a_new_lid_at_either_end,
-    an_idle_connection_moves_before_it_was_ever_armed,
     a_local_port_that_goes_down_is_left_at_once,
     an_alternate_with_too_small_an_mtu_is_not_loaded,
     while_all_is_well_it_only_asks_at_its_interval,
     a_wait_without_limit_ends_though_it_keeps_asking,
     a_silent_sa_changes_nothing,
     paths_that_differ_only_by_the_lmc_are_kept,
-    after_a_rescue_to_a_changed_alternate_the_old_ports_become_the_alternate,
+    after_a_move_to_a_changed_alternate_the_old_ports_become_the_alternate,
 );
 
 impl Rig {
     pub(super) fn protected(&mut self) -> Link {
         let (primary, spare) = (self.primary, self.spare);
         let link = self.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
-        assert!(self.carries(link.a, link.p, 1));
+        // Its first checks are over, and the next is about 10 s away.
+        self.fabric.run_for(ms(12_800));
+        self.packets.borrow_mut().clear();
         link
     }
 
     #[track_caller]
-    fn expect_at_both(&mut self, link: Link, kind: Kind) {
+    pub(super) fn expect_at_both(&mut self, link: Link, kind: Kind) {
         [link.a, link.p].iter().for_each(|end| _ = self.expect(end.host, kind));
     }
 
-    pub(super) fn questions(&self) -> usize {
-        let is_question =
+    pub(super) fn queries(&self) -> usize {
+        let is_query =
             |mad: Mad| (mad.class(), mad.method()) == (Class::SUBNET_ADMINISTRATION, Method::GET);
         self.packets
             .borrow()
             .iter()
-            .filter(|(.., packet)| packet.mad().is_some_and(is_question))
+            .filter(|(.., packet)| packet.mad().is_some_and(is_query))
             .count()
     }
 }
@@ -53,13 +54,13 @@ fn it_survives_one_failure_after_another(driver: DriverKind) {
         assert!(rig.carries(a, p, 2 * round + 2), "round {round}");
         rig.expect_at_both(link, Kind::Migrated);
         assert_eq!(rig.kinds_after(a.host, ms(3000)), [], "there is no path to load yet");
-        assert_eq!(rig.migration(link), [(Migrated, other); 2]);
+        assert_eq!(rig.migration(link).map(|(_, port)| port), [other; 2]);
+        assert_eq!(rig.connection(a.host, link.a_id).alternate_path(), None);
 
         let restored = rig.fabric.now();
         rig.fabric.link_up(victim);
         rig.expect_at_both(link, Kind::AlternateLoaded);
-        let limit = if victim.node() == a.host.node() { 200 } else { 4000 };
-        assert!(millis_between(restored, rig.fabric.now()) < limit);
+        assert!(millis_between(restored, rig.fabric.now()) < 200);
         assert!(rig.carries(a, p, 2 * round + 3));
         assert_eq!(rig.migration(link), [(Armed, other); 2]);
     }
@@ -97,31 +98,16 @@ fn a_new_lid_on_the_current_path_migrates_and_is_then_loaded(driver: DriverKind)
 fn single_ports_survive_a_new_lid_at_either_end(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let primary = rig.primary;
-    let link @ Link { a, p, .. } =
-        rig.managed(&Request::new(SERVICE, &primary).protected_every(ms(100)));
+    let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).protected());
     for (byte, moved, peer) in [(100, a, p), (101, p, a)] {
+        rig.fabric.run_for(ms(10));
         rig.fabric.change_lid(moved.host, Lid::new(byte.into())).unwrap();
         assert!(rig.carries(a, p, byte));
+        rig.expect_at_both(link, Kind::AlternateLoaded);
         rig.expect_at_both(link, Kind::Migrated);
         assert_eq!(rig.status(peer).route().lid(), Lid::new(byte.into()));
     }
     assert_eq!(rig.kinds_after(a.host, ms(1000)), []);
-}
-
-fn an_idle_connection_moves_before_it_was_ever_armed(driver: DriverKind) {
-    let mut rig = Rig::new(driver);
-    let (primary, spare) = (rig.primary, rig.spare);
-    let link = rig.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
-    assert_eq!(rig.migration(link), [(Rearm, 1); 2]);
-    rig.fabric.link_down(link.p.host);
-    rig.fabric.run_for(ms(10));
-    // Even the first APR is lost.
-    rig.lose(second(link.p.host), AttributeId::CM_APR, 1);
-    rig.cm(link.a.host).check_paths();
-    rig.expect_at_both(link, Kind::Migrated);
-    assert_eq!(rig.migration(link), [(Migrated, 2); 2]);
-    assert!(rig.carries(link.p, link.a, 1));
-    assert_eq!(rig.kinds_after(link.p.host, ms(1000)), []);
 }
 
 fn a_local_port_that_goes_down_is_left_at_once(driver: DriverKind) {
@@ -129,13 +115,12 @@ fn a_local_port_that_goes_down_is_left_at_once(driver: DriverKind) {
     let link = rig.protected();
     rig.fabric.link_down(link.a.host);
     assert_eq!(rig.kinds_after(link.a.host, ms(5)), [Kind::Migrated]);
-    assert_eq!(rig.sent(AttributeId::CM_LAP), [], "an armed RC peer follows without a rescue");
+    assert_eq!(rig.kinds_after(link.p.host, ms(0)), [Kind::Migrated]);
 }
 
 fn an_alternate_with_too_small_an_mtu_is_not_loaded(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link = rig.protected();
-    rig.migrate(link.a.host, link.a_id).unwrap();
     // From now on the stranger is the SA. It gives each path with a smaller MTU.
     let (host, sa) = (rig.stranger.0, Registration::gsi().class(Class::SUBNET_ADMINISTRATION, 2));
     let agent = rig.fabric.port(host).register(sa.methods([Method::GET])).unwrap();
@@ -150,6 +135,7 @@ fn an_alternate_with_too_small_an_mtu_is_not_loaded(driver: DriverKind) {
         let to = Address::smi(rig.fabric.lid(port));
         crate::lab::ask(&mut rig.fabric, host, &set, to).unwrap();
     }
+    rig.migrate(link.a.host, link.a_id).unwrap();
     assert_eq!(rig.kinds_after(link.a.host, ms(30_000)), [Kind::Migrated]);
     assert!(rig.fabric.port(host).counter(mad_core::Counter::SendsAccepted) > 10);
 }
@@ -175,10 +161,10 @@ fn while_all_is_well_it_only_asks_at_its_interval(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link = rig.protected();
     assert_eq!(rig.kinds_after(link.a.host, ms(35_000)), []);
-    assert_eq!((rig.questions(), rig.sent(AttributeId::CM_LAP).len()), (6, 0));
+    assert_eq!((rig.queries(), rig.sent(AttributeId::CM_LAP).len()), (6, 0));
     rig.cm(link.a.host).destroy(link.a_id).unwrap();
     rig.assert_nothing_leaks();
-    assert_eq!(rig.questions(), 6);
+    assert_eq!(rig.queries(), 6);
 }
 
 fn a_wait_without_limit_ends_though_it_keeps_asking(driver: DriverKind) {
@@ -200,11 +186,7 @@ fn a_silent_sa_changes_nothing(driver: DriverKind) {
 }
 
 fn paths_that_differ_only_by_the_lmc_are_kept(driver: DriverKind) {
-    let text = FABRIC.replace("[1] \"left\"[1]", "[1] \"left\"[1] # lid 16 lmc 1");
-    let text = text.replace("[1] \"left\"[2]", "[1] \"left\"[2] # lid 32 lmc 1");
-    let mut fabric = Fabric::new(text.parse::<Topology>().unwrap(), 1).with_driver(driver);
-    fabric.bring_up().unwrap();
-    let mut rig = Rig::on(fabric, 4);
+    let mut rig = Rig::with_lids(driver, "lid 16 lmc 1", "lid 32 lmc 1");
     let base = rig.primary;
     assert_eq!((base.source_lid(), base.destination_lid()), (Lid::new(16), Lid::new(32)));
     let other = *base.clone().set_source_lid(Lid::new(17)).set_destination_lid(Lid::new(33));
@@ -221,16 +203,19 @@ fn paths_that_differ_only_by_the_lmc_are_kept(driver: DriverKind) {
     assert_eq!(rig.status(link.p).route().lid(), Lid::new(16));
 }
 
-fn after_a_rescue_to_a_changed_alternate_the_old_ports_become_the_alternate(driver: DriverKind) {
+fn after_a_move_to_a_changed_alternate_the_old_ports_become_the_alternate(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link @ Link { a, p, .. } = rig.protected();
     rig.fabric.link_down(p.host);
     rig.fabric.change_lid(second(p.host), Lid::new(100)).unwrap();
-    rig.expect_at_both(link, Kind::Migrated);
+    for end in [a, p] {
+        assert_eq!(rig.kinds_after(end.host, ms(1000)), [Kind::AlternateLoaded, Kind::Migrated]);
+        assert_eq!(rig.status(end).port(), 2);
+    }
     rig.fabric.link_up(p.host);
     rig.expect_at_both(link, Kind::AlternateLoaded);
     assert!(rig.carries(a, p, 2));
     rig.fabric.link_down(second(p.host));
     assert!(rig.carries(a, p, 3));
-    assert_eq!(rig.migration(link), [(Migrated, 1); 2]);
+    assert_eq!(rig.migration(link).map(|(_, port)| port), [1; 2]);
 }

@@ -6,11 +6,11 @@ use super::*;
 
 on_both_drivers!(
     a_lap_that_a_migration_overtakes_does_not_move_the_passive_side_back,
-    a_rescue_whose_aprs_are_lost_is_finished_later,
+    a_move_to_new_lids_whose_aprs_are_lost_is_finished_later,
     a_lap_whose_aprs_are_lost_leaves_one_alternate,
     a_protected_uc_stream_from_the_passive_side_follows_a_migration,
-    a_passive_side_that_alone_has_migrated_is_brought_back,
-    a_peer_that_knows_no_rescue_is_not_left_behind,
+    a_passive_side_that_alone_has_migrated_is_followed,
+    a_peer_that_knows_only_the_standard_follows_new_lids,
     a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended,
 );
 
@@ -27,8 +27,9 @@ impl Rig {
     /// Protected connections, whose SA then falls silent.
     fn crowd_without_an_sa(&mut self, count: usize) {
         let primary = self.primary;
-        for _ in 0..count {
-            self.managed(&Request::new(SERVICE, &primary).protected_every(ms(1000)));
+        for service in 1..=count as u64 {
+            let distinct = *primary.clone().set_service(ServiceId::new(service));
+            self.managed(&Request::new(SERVICE, &distinct).protected_every(ms(1000)));
         }
         let manager = self.fabric.find("manager").unwrap();
         self.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
@@ -51,18 +52,17 @@ fn a_lap_that_a_migration_overtakes_does_not_move_the_passive_side_back(driver: 
     assert_eq!((rig.ports_of(link), rig.carries(a, p, 3)), ([2, 2], true));
 }
 
-fn a_rescue_whose_aprs_are_lost_is_finished_later(driver: DriverKind) {
+fn a_move_to_new_lids_whose_aprs_are_lost_is_finished_later(driver: DriverKind) {
     let mut rig = Rig::new(driver);
-    let link @ Link { a, p, .. } = rig.guarded(QpType::Rc);
-    rig.fabric.link_down(p.host);
+    let primary = rig.primary;
+    let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).protected());
     rig.fabric.run_for(ms(10));
-    rig.lose(second(p.host), AttributeId::CM_APR, 3);
-    rig.cm(a.host).check_paths();
-    rig.expect(p.host, Kind::Migrated);
-    rig.fabric.link_up(p.host);
+    rig.lose(p.host, AttributeId::CM_APR, 3);
+    rig.fabric.change_lid(p.host, Lid::new(100)).unwrap();
     rig.fabric.run_for(ms(120_000));
-    let ports = rig.ports_of(link);
-    assert!(rig.carries(a, p, 1), "the ends are on ports {ports:?}");
+    assert_eq!(rig.fabric.statistics()["faults_struck"], 3);
+    assert!(rig.carries(a, p, 1));
+    assert_eq!(rig.migration(link), [(MigrationState::Armed, 1); 2]);
 }
 
 fn a_lap_whose_aprs_are_lost_leaves_one_alternate(driver: DriverKind) {
@@ -89,7 +89,7 @@ fn a_protected_uc_stream_from_the_passive_side_follows_a_migration(driver: Drive
 }
 
 #[test]
-fn questions_to_a_silent_sa_leave_the_port_its_sends() {
+fn queries_to_a_silent_sa_leave_the_port_its_sends() {
     let mut rig = Rig::new(DriverKind::Sim);
     rig.crowd_without_an_sa(20);
     let most = (0..100).map(|_| {
@@ -102,7 +102,7 @@ fn questions_to_a_silent_sa_leave_the_port_its_sends() {
 }
 
 #[test]
-fn questions_to_a_silent_sa_do_not_hold_up_a_req() {
+fn queries_to_a_silent_sa_do_not_hold_up_a_req() {
     let mut rig = Rig::new(DriverKind::Sim);
     rig.crowd_without_an_sa(250);
     rig.fabric.run_for(ms(10_050));
@@ -115,11 +115,12 @@ fn questions_to_a_silent_sa_do_not_hold_up_a_req() {
     assert!(waited < 10, "the REQ waited {waited} ms");
 }
 
-fn a_passive_side_that_alone_has_migrated_is_brought_back(driver: DriverKind) {
+fn a_passive_side_that_alone_has_migrated_is_followed(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link @ Link { a, p, .. } = rig.guarded(QpType::Rc);
     assert!(rig.carries(a, p, 1));
     rig.migrate(p.host, link.p_id).unwrap();
+    rig.fabric.run_for(ms(200));
     rig.fabric.change_lid(second(p.host), Lid::new(100)).unwrap();
     rig.fabric.run_for(ms(30_000));
     assert_eq!((rig.ports_of(link), rig.carries(a, p, 2)), ([1, 1], true));
@@ -127,18 +128,29 @@ fn a_passive_side_that_alone_has_migrated_is_brought_back(driver: DriverKind) {
     assert!(rig.carries(a, p, 3));
 }
 
-fn a_peer_that_knows_no_rescue_is_not_left_behind(driver: DriverKind) {
+fn a_peer_that_knows_only_the_standard_follows_new_lids(driver: DriverKind) {
     let mut rig = Rig::new(driver);
-    let (primary, spare, (a, p)) = (rig.primary, rig.spare, rig.ends(QpType::Rc));
-    rig.connect(a, &Request::new(SERVICE, &primary).alternate(&spare).protected()).unwrap();
+    let primary = rig.primary;
+    let (a, p) = rig.ends(QpType::Rc);
+    rig.connect(a, &Request::new(SERVICE, &primary).protected()).unwrap();
     let id = rig.expect(p.host, Kind::Request).id();
     rig.send_rep(p, id, &Parameters::new()).unwrap();
+    let setup =
+        [Connection::init_attributes, Connection::rtr_attributes, Connection::rts_attributes];
+    rig.advance(p, id, &setup);
     rig.expect(p.host, Kind::Established);
-    rig.fabric.link_down(a.host);
-    assert!(rig.expect(p.host, Kind::AlternateProposed).private_data().starts_with(b"MOVE NOW"));
-    rig.cm(p.host).send_apr(id, mad_core::wire::connection::AprStatus::LOADED, &[]).unwrap();
-    assert_eq!(rig.kinds_after(a.host, ms(10)), [Kind::Established, Kind::AlternateLoaded]);
-    assert_eq!(rig.status(a).port(), 1);
+    let load = |rig: &mut Rig, attributes: Move| {
+        let lap = rig.expect(p.host, Kind::AlternateProposed);
+        assert_eq!(lap.private_data(), [0; 168], "the private data is the consumer's");
+        rig.cm(p.host).send_apr(id, mad_core::wire::connection::AprStatus::LOADED, &[]).unwrap();
+        rig.advance(p, id, &[attributes]);
+    };
+    load(&mut rig, Connection::rearm_attributes);
+    rig.fabric.run_for(ms(10));
+    rig.fabric.change_lid(a.host, Lid::new(100)).unwrap();
+    load(&mut rig, Connection::reload_attributes);
+    rig.expect(p.host, Kind::Migrated);
+    assert!(rig.carries(p, a, 1));
 }
 
 fn a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended(driver: DriverKind) {

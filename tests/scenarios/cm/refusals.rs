@@ -43,7 +43,7 @@ fn an_unsuitable_req_is_rejected_with_its_reason(driver: DriverKind) {
     rig.forge(passive, &sound);
     rig.expect(passive, Kind::Request);
     let one_too_many = rig.strangers_req(6, 78);
-    assert_eq!(reasons(&rig.forge(passive, &one_too_many)), [RejectReason::NO_RESOURCES]);
+    assert_eq!(rig.forge(passive, &one_too_many), []);
     let listener = rig.listener;
     rig.cm(passive).destroy(listener).unwrap();
     assert_eq!(reasons(&rig.forge(passive, &one_too_many)), [RejectReason::INVALID_SERVICE]);

@@ -17,6 +17,7 @@ on_both_drivers!(
     a_stack_that_is_opened_again_keeps_its_listeners,
     a_reset_device_gives_no_new_qp_to_an_old_connection,
     a_command_that_never_ends_fails_its_connection,
+    a_qp_that_answers_again_delays_no_other,
     a_device_that_cannot_migrate_proposes_no_alternate_and_declines_a_peers,
 );
 
@@ -62,6 +63,7 @@ fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind)
     let mut host = Host::new(kind, 0);
     let (id, qps) = host.connected();
     host.driver.fails_to_rearm = true;
+    host.path.set_service_level(1);
     host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap();
     for expected in [Kind::AlternateFailed(BROKEN), Kind::AlternateRefused(AprStatus::REJECTED)] {
         let (event, state) = host.next();
@@ -72,8 +74,10 @@ fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind)
     host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap();
     assert_eq!([host.next().0.kind(), host.next().0.kind()], [Kind::AlternateLoaded; 2]);
     assert_eq!(
-        qps.map(|qp| host.driver.query_qp(qp).unwrap().migration_state()),
-        [MigrationState::Rearm; 2]
+        qps.map(
+            |qp| host.driver.query_qp(qp).unwrap().migration_state() != MigrationState::Migrated
+        ),
+        [true; 2]
     );
 }
 
@@ -154,4 +158,18 @@ fn a_device_that_cannot_migrate_proposes_no_alternate_and_declines_a_peers(kind:
     host.stack.cm().send_lap(&mut host.driver, id, &path, &[]).unwrap();
     host.driver.can_migrate = false;
     assert_eq!(host.next().0.kind(), Kind::AlternateRefused(AprStatus::UNSUPPORTED));
+}
+
+fn a_qp_that_answers_again_delays_no_other(kind: DriverKind) {
+    let mut host = Host::with_slots(kind, 0, 5);
+    let qps = [host.qp(), host.qp()];
+    host.driver.stuck = Some(qps[1]);
+    host.stack.cm().connect(&mut host.driver, qps[0], &Request::new(SERVICE, &host.path)).unwrap();
+    let id = host.next().0.id();
+    host.stack.cm().accept(&mut host.driver, id, qps[1], &Parameters::new()).unwrap();
+    let start = host.now;
+    host.connected();
+    assert!(host.now.since(start) < ms(20));
+    host.driver.stuck = None;
+    assert_eq!([host.next().0.kind(), host.next().0.kind()], [Kind::Established; 2]);
 }

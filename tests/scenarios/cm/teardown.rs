@@ -219,7 +219,7 @@ fn a_late_accept_is_told_that_the_peer_has_gone(driver: DriverKind) {
 }
 
 fn events_that_are_not_taken_hold_the_cm_back_and_none_is_lost(driver: DriverKind) {
-    let mut rig = Rig::with(driver, 1, 4);
+    let mut rig = Rig::with(driver, 1, 3);
     let (path, (a, p)) = (rig.primary, rig.ends(QpType::Rc));
     let id = rig.connect(a, &Request::new(SERVICE, &path)).unwrap();
     let asked = rig.expect(p.host, Kind::Request).id();

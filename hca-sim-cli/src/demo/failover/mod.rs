@@ -1,4 +1,4 @@
-//! A connection loses one link and then the other, and every message arrives.
+//! A connection loses one link and then the other, busy and idle, and every message arrives.
 
 mod stream;
 mod wire;
@@ -103,7 +103,7 @@ impl Failover<'_> {
             .alternate(&spare)
             .protected()
             .response_timeout(14)
-            .parameters(Parameters::new().receive_psn(Psn::new(PSNS[0])));
+            .parameters(Parameters::new().report_armed().receive_psn(Psn::new(PSNS[0])));
         let (cm, driver) = self.fabric.cm_and_driver(active.host);
         let connection = cm.connect(driver, active.qp, &request)?;
         self.until("the connection", |demo| demo.both_got(CmEventKind::Established))?;
@@ -111,19 +111,34 @@ impl Failover<'_> {
         self.is_streaming = true;
 
         let far = self.port(1, 2);
-        self.fail(far, "the cable of alpha's port 2 is pulled; bravo sees only silence")?;
+        self.fail(far, "the cable of alpha's port 2 is pulled; the SA tells bravo")?;
         self.fabric.link_up(far);
-        self.note("the cable is put back; bravo keeps asking the SA until there is a path again");
+        self.note("the cable is put back; the SA tells bravo that there is a path again");
         self.until("the port", |demo| demo.fabric.port_info(far).state() == PortState::ACTIVE)?;
         let near = self.port(0, 1);
         self.fail(near, "the cable of bravo's port 1 is pulled; bravo sees its port go down")?;
 
         self.is_streaming = false;
         self.until("the last message", |demo| demo.stream.is_drained())?;
+
+        self.fabric.link_up(near);
+        self.note("the stream pauses, and the cable is put back");
+        self.until_armed()?;
+        self.fabric.link_down(far);
+        self.note("the cable of alpha's port 2 is pulled while the connection is idle");
+        self.until("the migration", |demo| {
+            demo.states.iter().flatten().all(|(_, port)| *port == 1)
+        })?;
+        self.note("the stream goes on");
+        self.is_streaming = true;
+        self.stream_for_a_while()?;
+        self.is_streaming = false;
+        self.until("the last message", |demo| demo.stream.is_drained())?;
+
         self.fabric.cm(active.host).disconnect(connection)?;
         self.until("the end", |demo| demo.both_got(CmEventKind::TimewaitEnded))?;
         self.fabric.cm(passive.host).destroy(listener)?;
-        self.fabric.link_up(near);
+        self.fabric.link_up(far);
         let sent = self.stream.sent;
         self.note(format_args!("all {sent} messages have arrived, once each and in order"));
         Ok(())
@@ -131,13 +146,18 @@ impl Failover<'_> {
 
     /// Waits until both QPs are armed, pulls a cable of their path, and streams on by the other.
     fn fail(&mut self, port: PortId, words: &str) -> Result<()> {
-        let is_armed = |state| matches!(state, Some((MigrationState::Armed, _)));
-        self.until("both QPs to be armed", |demo| demo.states.into_iter().all(is_armed))?;
+        self.until_armed()?;
         self.stream_for_a_while()?;
         self.fabric.link_down(port);
         let received = self.stream.received;
         self.note(format_args!("after {received} messages {words}"));
         self.stream_for_a_while()
+    }
+
+    fn until_armed(&mut self) -> Result<()> {
+        self.until("both QPs to be armed", |demo| demo.both_got(CmEventKind::Armed))?;
+        self.events.iter_mut().for_each(|events| events.retain(|kind| *kind != CmEventKind::Armed));
+        Ok(())
     }
 
     fn stream_for_a_while(&mut self) -> Result<()> {
@@ -197,7 +217,7 @@ impl Failover<'_> {
                         driver,
                         event.id(),
                         qp,
-                        &Parameters::new().receive_psn(Psn::new(PSNS[side])),
+                        &Parameters::new().report_armed().receive_psn(Psn::new(PSNS[side])),
                     )?;
                 }
                 kind @ (CmEventKind::Rejected(_) | CmEventKind::Failed(_)) => {

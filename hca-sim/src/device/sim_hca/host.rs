@@ -113,6 +113,10 @@ impl Resources {
 
     fn complete_data(&mut self, qpn: Qpn, done: Done) -> Option<()> {
         let (qp, mut objects) = (*self.numbers.get(&qpn)?, self.tables.objects());
+        if done.status != CompletionStatus::SUCCESS {
+            objects.note_failure(qp);
+        }
+        (done.tag != super::posting::PROBE).then_some(())?;
         let config = *objects.qps.get(qp).ok()?.config();
         let is_receive = done.queue == Queue::Receive;
         if let Some(srq) = config.srq().filter(|_| is_receive) {

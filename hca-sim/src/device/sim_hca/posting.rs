@@ -4,7 +4,8 @@ use mad_core::driver::{CompletionStatus, DriverError};
 use mad_core::qp::QpType;
 use mad_core::verbs::provider::Objects;
 use mad_core::verbs::{
-    Operation, Payload, Qp, ReceiveWork, Segment, SendWork, Srq, WorkCompletion, WorkKind,
+    Operation, Payload, Qp, ReceiveWork, RemoteAddress, Segment, SendWork, Srq, WorkCompletion,
+    WorkKind,
 };
 
 use super::SimHca;
@@ -13,6 +14,9 @@ use super::objects::{Memory, Posted, Tables};
 use crate::device::transport::{
     Action, Destination, Done, Piece, Pieces, Queue, Receive, Send, Span,
 };
+
+/// The tag of a probe, which no work request has.
+pub(super) const PROBE: u64 = u64::MAX;
 
 /// How many of `offered` fit in a queue; an error if some are offered and none does.
 pub(super) fn room(
@@ -76,6 +80,16 @@ impl SimHca {
         let posted = Posted { tag, id: work.id(), holds: objects.hold_send(qp, work)? };
         objects.qps.get(qp)?.device.posted(Queue::Send).push_back(posted);
         self.engine.post_send(qpn, send);
+        Ok(())
+    }
+
+    pub(super) fn post_probe(&mut self, qp: Qp) -> Result<(), DriverError> {
+        self.resources.tables.objects().check_probe(qp)?;
+        if self.engine.has_send(qp.number(), PROBE) {
+            return Err(DriverError::Exhausted("the room for a probe"));
+        }
+        let write = Action::Write(RemoteAddress::new(0, 0));
+        self.engine.post_send(qp.number(), Send::new(PROBE, write, Pieces::new()));
         Ok(())
     }
 

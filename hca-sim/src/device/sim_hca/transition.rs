@@ -8,6 +8,7 @@ use mad_core::wire::Qpn;
 
 use super::SimHca;
 use crate::device::chip::{Chip, PKEY_TABLE_LEN};
+use crate::device::transport::check_migration_state;
 
 pub(super) fn check_route(chip: &Chip, port: u8, route: &Route) -> Result<(), DriverError> {
     let is_own = route.global().is_none_or(|global| chip.gid_index(port, global.local()).is_some());
@@ -39,6 +40,10 @@ impl SimHca {
                 _ => Err("the QP is not in the state that the transition leaves"),
             }
             .map_err(DriverError::Invalid)?;
+        }
+        if let Some(named) = change.migration_state() {
+            check_migration_state(status.migration_state(), named, change.to())
+                .map_err(DriverError::Invalid)?;
         }
 
         macro_rules! take {

@@ -236,6 +236,10 @@ impl Verbs for SimHca {
         post_each(work, |request| self.post_one_receive(qp, request))
     }
 
+    fn probe(&mut self, qp: Qp) -> Result {
+        self.post_probe(qp)
+    }
+
     fn attach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result {
         let membership = (group, self.objects().check_multicast(qp, group, lid)?.number());
         if !self.resources.groups.contains(&membership) {

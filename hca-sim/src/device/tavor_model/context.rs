@@ -54,6 +54,7 @@ const WQE_BASE: usize = 0x70;
 const WQE_KEY: usize = 0x74;
 const REQUESTER: usize = 0x78;
 const SEND_PSN: usize = 0x80;
+const LAST_ACKED_PSN: usize = 0x90;
 const SEND_CQN: usize = 0x84;
 const RESPONDER: usize = 0x98;
 const RECEIVE_PSN: usize = 0x9c;
@@ -254,7 +255,12 @@ impl QpMailbox {
     }
 
     /// The answer to QUERY_QP.
-    pub(super) fn describing(qpn: Qpn, qp: &QueuePair, status: &QpStatus, chip: &Chip) -> Self {
+    pub(super) fn describing(
+        qpn: Qpn,
+        qp: &QueuePair,
+        (status, last_acked): (&QpStatus, Psn),
+        chip: &Chip,
+    ) -> Self {
         let depth = |count: u8| count.max(1).ilog2() << 21;
         let signals = |queue: &WorkQueue| u32::from(queue.signals_all) << SIGNAL_ALL;
         let rights = RIGHTS.map(|(right, _, at)| u32::from(status.access().contains(right)) << at);
@@ -273,6 +279,7 @@ impl QpMailbox {
             (WQE_KEY, qp.wqe_key),
             (REQUESTER, depth(status.initiator_depth()) | retries | signals(&qp.send)),
             (SEND_PSN, status.send_psn().get()),
+            (LAST_ACKED_PSN, last_acked.get()),
             (SEND_CQN, qp.send.cqn),
             (RESPONDER, responder | signals(&qp.receive)),
             (RECEIVE_PSN, rnr_timer | status.receive_psn().get()),

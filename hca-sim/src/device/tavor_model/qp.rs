@@ -14,7 +14,7 @@ use super::port::offers_port;
 use super::query::QPS;
 use super::table::Table;
 use super::work_queue::Work;
-use crate::device::transport::Service;
+use crate::device::transport::{Service, check_migration_state};
 
 /// Bits of a command's input modifier, above the QP's number.
 const IS_EE_CONTEXT: u32 = 24;
@@ -172,6 +172,11 @@ impl QueuePairs {
             let mailbox = QpMailbox(command.inbox(io)?);
             let fields = (required | mailbox.optional_fields()) & !qp.ignored_fields();
             after = mailbox.merge(after, fields, io.chip)?;
+            if fields & field::MIGRATION != 0 {
+                // The card changes this state by itself, so the driver has broken no rule.
+                check_migration_state(before.migration_state(), after.migration_state(), to)
+                    .map_err(|_| Failure::Status(Status::of(Rule::BadParameter)))?;
+            }
         } else if let Some(qp) = self.get_mut(qpn) {
             qp.reports_drained = bit(command.modifier, REPORT_DRAINED);
         }
@@ -180,7 +185,10 @@ impl QueuePairs {
 
     fn describe(&self, io: &Io<'_>, qpn: Qpn, work: &Work) -> Result<QpMailbox, Breach> {
         match self.get(qpn).zip(work.engine.status(qpn)) {
-            Some((qp, status)) => Ok(QpMailbox::describing(qpn, qp, &status, io.chip)),
+            Some((qp, status)) => {
+                let acked = work.engine.last_acknowledged(qpn);
+                Ok(QpMailbox::describing(qpn, qp, (&status, acked), io.chip))
+            }
             None => {
                 self.table.check_vacant(qpn.get()).map(|()| QpMailbox([0; size_of::<QpMailbox>()]))
             }

@@ -3,11 +3,28 @@
 //! A QP sets the bit while it is MIGRATED. So a packet without it says that the peer has an
 //! alternate path, and one with it tells an ARMED QP that the peer has moved there.
 
-use mad_core::qp::{AlternatePath, MigrationState};
+use mad_core::qp::{AlternatePath, MigrationState, QpState};
 
 use super::qp::Qp;
 use super::{Env, QpEvent};
 use crate::device::chip::Arrival;
+
+/// Whether software may name a migration state in a transition to `to`. The rules are those of
+/// Linux's rdmavt, the strictest driver known.
+pub(crate) fn check_migration_state(
+    current: MigrationState,
+    named: MigrationState,
+    to: QpState,
+) -> Result<(), &'static str> {
+    use MigrationState::{Armed, Migrated, Rearm};
+    match (current, named, to) {
+        (_, Armed, _) => Err("only the device enters ARMED; ask for REARM"),
+        (Armed, Rearm, _) => Err("the QP is ARMED; give it the alternate path without REARM"),
+        (Rearm, Migrated, _) => Err("the QP is in REARM, and cannot migrate until it is ARMED"),
+        (_, Rearm, QpState::Rts) | (_, Migrated, QpState::Rts | QpState::Sqd) => Ok(()),
+        _ => Err("REARM can be asked for only in RTS, and MIGRATED only in RTS and SQD"),
+    }
+}
 
 fn arrived_on(env: &Env<'_>, arrival: &Arrival, path: &AlternatePath) -> bool {
     let (lrh, route) = (arrival.packet.lrh(), path.route());

@@ -21,10 +21,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use mad_core::Instant;
 use mad_core::driver::Interface;
+use mad_core::qp::Psn;
 use mad_core::qp::{Access, QpState};
 use mad_core::verbs::QpStatus;
 use mad_core::wire::{Gid, Qpn};
 
+pub(crate) use self::migration::check_migration_state;
 use self::qp::Qp;
 pub(crate) use self::work::{
     Action, Destination, Done, Piece, Pieces, QpEvent, Queue, Receive, Send, Service, Span,
@@ -100,6 +102,17 @@ impl Engine {
     /// The QP's state and attributes now.
     pub(crate) fn status(&self, qpn: Qpn) -> Option<QpStatus> {
         self.qps.get(&qpn).map(|qp| qp.status())
+    }
+
+    /// The PSN before the oldest that an RC QP has not had acknowledged.
+    pub(crate) fn last_acknowledged(&self, qpn: Qpn) -> Psn {
+        Psn::new(self.qps.get(&qpn).map_or(0, |qp| qp.requester.unacknowledged.0.wrapping_sub(1)))
+    }
+
+    /// Whether the QP has a send with this tag that has not ended.
+    pub(crate) fn has_send(&self, qpn: Qpn, tag: u64) -> bool {
+        let qp = self.qps.get(&qpn);
+        qp.is_some_and(|qp| qp.requester.begun().chain(&qp.sends).any(|send| send.tag == tag))
     }
 
     /// Gives the QP a changed copy of its [`status`](Self::status). The receive PSN counts only on

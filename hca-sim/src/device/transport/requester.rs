@@ -31,7 +31,7 @@ struct InFlight {
 pub(super) struct Requester {
     in_flight: VecDeque<InFlight>,
     /// The oldest PSN that is not acknowledged.
-    unacknowledged: Sequence,
+    pub(super) unacknowledged: Sequence,
     /// The next PSN to send, which a retry moves back.
     cursor: Sequence,
     /// The first PSN that no request has.
@@ -68,6 +68,10 @@ impl Requester {
         let first = self.next_new;
         self.next_new = first.plus(count);
         first
+    }
+
+    pub(super) fn begun(&self) -> impl Iterator<Item = &Send> {
+        self.in_flight.iter().map(|in_flight| &in_flight.send)
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -424,13 +424,29 @@ impl<'a, P: Provider> Objects<'a, P> {
                 let is_claimed = self.qps.get(qp).is_ok_and(|qp| qp.info.is_claimed);
                 events::keep(&mut self.qps, qp, if is_claimed { Owner::Cm } else { user }, event);
             }
-            E::MigrationFailed(qp)
-            | E::SendQueueDrained(qp)
-            | E::InvalidRequest(qp)
-            | E::AccessError(qp)
-            | E::QpFailed(qp)
-            | E::LastReceive(qp) => events::keep(&mut self.qps, qp, user, event),
+            E::InvalidRequest(qp) | E::AccessError(qp) | E::QpFailed(qp) => {
+                self.note_failure(qp);
+                events::keep(&mut self.qps, qp, user, event);
+            }
+            E::MigrationFailed(qp) | E::SendQueueDrained(qp) | E::LastReceive(qp) => {
+                events::keep(&mut self.qps, qp, user, event);
+            }
         }
+    }
+
+    /// Tells the CM, if it owns the QP's connection, that the QP may be in ERR. Call it for each
+    /// failed completion.
+    pub fn note_failure(&mut self, qp: Qp) {
+        if self.qps.get(qp).is_ok_and(|qp| qp.info.is_claimed) {
+            events::keep(&mut self.qps, qp, Owner::Cm, AsyncEvent::QpFailed(qp));
+        }
+    }
+
+    /// Checks that a QP can take a [probe](crate::verbs::Verbs::probe).
+    pub fn check_probe(&mut self, qp: Qp) -> Result<()> {
+        let QpInfo { config, state, .. } = &self.qps.get(qp)?.info;
+        let is_connected = config.qp_type() != crate::qp::QpType::Ud && *state == QpState::Rts;
+        require(is_connected, "a probe needs an RC or UC QP in RTS")
     }
 
     /// The application's next event.

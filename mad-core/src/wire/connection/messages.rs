@@ -241,7 +241,7 @@ message! {
 message! {
     /// Asks which UD queue pair gives a service.
     SidrReq = CM_SIDR_REQ, 128 {
-        /// The sender's name for the question.
+        /// The sender's name for the request.
         0 + 32 => request_id, set_request_id: u32;
         /// The partition.
         32 + 16 => pkey, set_pkey: PKey;
@@ -254,7 +254,7 @@ message! {
 message! {
     /// Answers a [`SidrReq`].
     SidrRep = CM_SIDR_REP, 768 {
-        /// The receiver's name for the question.
+        /// The receiver's name for the request.
         0 + 32 => request_id, set_request_id: u32;
         /// Whether the QP and its key are valid.
         32 + 8 => status, set_status: SidrStatus;

@@ -2,7 +2,7 @@
 
 use core::hint::black_box;
 
-use mad_core::cm::CmSlot;
+use mad_core::cm::{CmEvent, CmSlot, Listen};
 use mad_core::sa::{SaEvent, SaSlot};
 use mad_core::wire::PathRecord;
 
@@ -41,8 +41,10 @@ pub(crate) fn reach() {
         Cm::next_deadline,
         Cm::next_event,
         Cm::connection,
-        Cm::listen,
-        Cm::listen_sidr,
+        listen,
+        Cm::is_armed,
+        CmEvent::ip_addresses,
+        SaClient::set_context,
         Cm::detach,
         Cm::connect,
         Cm::accept,
@@ -70,4 +72,8 @@ fn read_table(event: &SaEvent, port: &mut Port) {
     if let Ok(records) = SaEvent::table::<PathRecord, _>(event, port) {
         records.for_each(|record| _ = black_box(record));
     }
+}
+
+fn listen(cm: &mut Cm, listen: Listen) {
+    _ = black_box((Cm::listen(cm, listen), Cm::listen_sidr(cm, listen)));
 }

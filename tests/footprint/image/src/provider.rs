@@ -43,6 +43,8 @@ pub(crate) fn reach() {
         Objects::hold_srq_receive,
         Objects::release,
         Objects::raise,
+        Objects::note_failure,
+        Objects::check_probe,
         Objects::poll_event,
         Objects::poll_connection_event,
         Objects::create_region as fn(_, _, _, _, _, Make<(RemoteAddress, ())>) -> _,

@@ -25,6 +25,7 @@ pub(crate) fn reach() {
         Query::all,
         Query::timeout,
         Query::retries,
+        Query::context,
         Query::retry_on_send_error,
     ];
 }

@@ -96,17 +96,21 @@ fn tables_that_overlap_are_refused() {
 fn a_transition_takes_only_its_own_fields() {
     let mut host = Host::probed();
     host.qp(0x3_0404, RC, 2, 0x55);
-    let alternate = [(0, 0x401), (0x48, 1 << 24 | 3), (0x4c, 0x22), (0x50, 15 << 27)];
+    let alternate =
+        [(0, 0x401), (0x08, 1 << 11), (0x48, 1 << 24 | 3), (0x4c, 0x22), (0x50, 15 << 27)];
     host.must(0x1c, 0x3_0404, &mailbox(&alternate));
     host.must(0x1c, 0x3_0404, &mailbox(&[(0x08, 3 << 11)]));
     let context = host.query(0x3_0404);
     let fields = [0x08, 0x10, 0x1c, 0x28, 0x2c, 0x48, 0x98].map(|at| word(&context, at));
-    assert_eq!(fields, [3 << 28, 4 << 29, 0x55, 2 << 24, 1, 1 << 24 | 3, 0x40_e008]);
+    assert_eq!(fields, [3 << 28 | 1 << 11, 4 << 29, 0x55, 2 << 24, 1, 1 << 24 | 3, 0x40_e008]);
 
-    host.must(0x1c, 0x3_0404, &mailbox(&[(0, 0x400), (0x08, 3 << 11)]));
+    // In REARM, software may name neither ARMED nor MIGRATED.
+    for state in [0, 3 << 11] {
+        assert_eq!(host.command(0x1c, 0x3_0404, &mailbox(&[(0, 0x400), (0x08, state)])), 3);
+    }
     let context = host.query(0x3_0404);
-    assert_eq!([0x28, 0x2c, 0x30].map(|at| word(&context, at)), [1 << 24 | 3, 0x22, 15 << 27]);
-    assert_eq!(host.events(2), [(0x01, 0x3_0404)]);
+    assert_eq!([0x08, 0x28].map(|at| word(&context, at)), [3 << 28 | 1 << 11, 2 << 24]);
+    assert_eq!(host.events(2), []);
 }
 
 #[test]

@@ -293,7 +293,11 @@ impl Host {
             | number(&step["opcode"]);
         let input = if step["in_param"].is_null() { INBOX } else { number(&step["in_param"]) };
         self.post(control as u32, input, modifier);
-        assert_eq!(self.read(HCR + 24) >> 23, 0, "{step}: {:?}", self.card.breaches());
+        // The trace's user migrates a QP that no packet has armed, which is a bad parameter.
+        let is_unarmed =
+            step["name"] == "RTS2RTS" && (word(&inbox, 0), word(&inbox, 8) >> 11 & 3) == (0x400, 3);
+        let status = if is_unarmed { 3 } else { 0 };
+        assert_eq!(self.read(HCR + 24) >> 23, status << 1, "{step}: {:?}", self.card.breaches());
         if by_event {
             assert_eq!(self.events(3), [(0x0a, 0x1234)], "{step}");
         }
