@@ -81,7 +81,7 @@ impl Administrator {
             match event {
                 // A query that cannot be answered now is sent again.
                 Event::Received(query) if query.request().is_none() => {
-                    _ = self.answer(port, &query)
+                    _ = self.answer(port, &query);
                 }
                 Event::SendDone(done) if done.context() != 0 => self.notices.report_ended(),
                 _ => {}

@@ -158,11 +158,12 @@ impl EventQueue {
         Some(&mut slots.get_mut(position as usize)?.event)
     }
 
-    pub(super) fn pop(&mut self, slots: &mut [CmSlot]) -> Option<CmEvent> {
+    /// Removes the oldest entry, and gives the slot that still holds it.
+    pub(super) fn pop(&mut self) -> Option<u32> {
         let position = self.first;
         self.len = self.len.checked_sub(1)?;
         self.first = position.wrapping_add(1).checked_rem(self.capacity)?;
-        slots.get_mut(position as usize)?.event.take()
+        Some(position)
     }
 }
 

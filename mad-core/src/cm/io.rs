@@ -44,6 +44,7 @@ fn set_attributes(state: &mut State, port: u8, attributes: Option<PortAttributes
     }
 }
 
+#[inline(never)]
 pub(super) fn attach(
     cm: &mut Manager<'_>,
     port: &mut dyn MadService,

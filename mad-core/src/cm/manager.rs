@@ -211,13 +211,14 @@ impl Manager<'_> {
 
     pub(super) fn next_event(&mut self) -> Option<CmEvent> {
         loop {
-            let event = self.state.events.pop(self.slots)?;
-            let Ok(slot) = owned(self.slots, event.id) else { continue };
-            if event.is_last {
+            let position = self.state.events.pop()?;
+            let &CmEvent { id, is_last, .. } = at(self.slots, position)?.event.as_ref()?;
+            let Ok(slot) = owned(self.slots, id) else { continue };
+            if is_last {
                 teardown::orphan(&mut slot.connection);
-                self.act(event.id.index, Actions::NONE, None);
+                self.act(id.index, Actions::NONE, None);
             }
-            return Some(event);
+            return at(self.slots, position)?.event.take();
         }
     }
 

@@ -190,6 +190,7 @@ impl Table {
         Self { seed, in_use: 0, free: List::EMPTY, keys: Map::new(seed) }
     }
 
+    #[inline(never)]
     pub(super) fn format(&mut self, slots: &mut [CmSlot]) {
         for index in 0..slots.len() as u32 {
             if let Some(slot) = at(slots, index) {

@@ -78,7 +78,7 @@ impl Driver for Nic {
                 (self.receives.pop_front().unwrap(), info.with_grh(true).with_vlan(route.vlan()));
             let grh = *Grh::default().set_source(global.local()).set_destination(global.remote());
             let buffer = batch.push(Completion::received(id, info)).unwrap();
-            buffer.copy_from_slice(&[&grh.as_bytes()[..], mad.as_bytes()].concat());
+            buffer.copy_from_slice(&[grh.as_bytes(), mad.as_bytes()].concat());
         }
         Ok(())
     }
