@@ -27,6 +27,8 @@ impl<S: Storage> StackPort<S> {
         Self { config, idle_storage: Some(storage), port: None, sma: None, pma: None }
     }
 
+    /// Its frame holds a port, so it shares that with nothing.
+    #[inline(never)]
     fn open(&mut self, now: Instant, driver: &mut dyn Driver) -> Result<(), Error> {
         let Some(storage) = self.idle_storage.take() else { return Ok(()) };
         match Port::open(now, driver, self.config, storage) {

@@ -32,6 +32,7 @@ pub(super) struct State {
 }
 
 impl State {
+    #[inline(never)]
     pub(super) fn new(config: PortConfig, now: Instant, opened: OpenedPort) -> Self {
         // Ids and TIDs differ between ports, and between one life of a port and the next.
         let seed = scramble(config.seed() ^ scramble(now.as_nanos()));

@@ -109,6 +109,7 @@ impl<S: Storage> Port<S> {
     /// # Errors
     ///
     /// The storage is too small or the driver failed. The driver's port is closed again.
+    #[inline(never)]
     pub fn open(
         now: Instant,
         driver: &mut dyn Driver,
@@ -121,14 +122,19 @@ impl<S: Storage> Port<S> {
             Ok(opened) => Self { state: State::new(config, now, opened), storage },
             Err(error) => return Err(StorageError { error, storage }),
         };
-        let started = port.with(|dispatcher| Ok(dispatcher.start(driver)?));
-        match started {
+        match port.start(driver) {
             Ok(()) => Ok(port),
             Err(error) => {
                 driver.close_port(config.number());
                 Err(StorageError { error, storage: port.storage })
             }
         }
+    }
+
+    /// Apart from `open`, whose frame holds the port.
+    #[inline(never)]
+    fn start(&mut self, driver: &mut dyn Driver) -> Result<(), Error> {
+        self.with(|dispatcher| Ok(dispatcher.start(driver)?))
     }
 
     /// Closes the port at the driver and gives back the storage.
