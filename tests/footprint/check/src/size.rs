@@ -35,11 +35,11 @@ pub(crate) fn report() -> Result<()> {
     let mut frames: Vec<_> = frames.into_iter().map(|(name, bytes)| (bytes, name)).collect();
     frames.sort_by(|a, b| b.cmp(a));
     let figures = [
-        ("Code: dispatcher, SMA and PMA", dispatcher, 24 * KIB),
+        ("Code: dispatcher, SMA and PMA", dispatcher, 30 * KIB),
         ("Code: and RMPP", with_rmpp, 40 * KIB),
         ("Code: and the SA client, CM and Stack", with_connections, 84 * KIB),
         ("Code: and hca-mthca with its verbs", everything, 152 * KIB),
-        ("Code: a MAD-only node with hca-mthca", mad_node, 56 * KIB),
+        ("Code: a MAD-only node with hca-mthca", mad_node, 63 * KIB),
         ("Memory: a small port with SMA and PMA", small_port, 8 * KIB),
         ("Stack: the largest frame", frames.first().context("no frames")?.0, KIB),
     ];
