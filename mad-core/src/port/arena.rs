@@ -76,7 +76,8 @@ impl Layout {
             blocks: limits.blocks,
             inbox: 0,
         };
-        let len = ((size_of::<Counts>() + Agents::HEADER_LEN + Slots::HEADER_LEN) as u64)
+        let len = bytes_for::<Counts>(1)
+            .wrapping_add((Agents::HEADER_LEN + Slots::HEADER_LEN) as u64)
             .wrapping_add(bytes_for::<Agent>(layout.agents))
             .wrapping_add(bytes_for::<Slot>(layout.slots))
             .wrapping_add(bytes_for::<Entry>(layout.entries))

@@ -226,7 +226,7 @@ impl Transactions<'_> {
             }
             // With no limit on retries, a lasting fault would keep the port spinning.
             Err(_) if slot.retries_allowed == UNLIMITED_RETRIES => {
-                wait = wait.max(retry::INTERVAL_NANOS)
+                wait = wait.max(retry::INTERVAL_NANOS);
             }
             Err(failure) => return self.retry(index, failure),
         }

@@ -176,7 +176,7 @@ fn a_response_that_its_sender_aborts_ends_its_request_with_the_reason() {
     feed(&mut rig, &all, [1, 2]);
     let status = RmppStatus::TOO_MANY_RETRIES;
     rig.arrive(&edited(all[1], |header| {
-        _ = header.set_packet_type(RmppType::ABORT).set_status(status)
+        _ = header.set_packet_type(RmppType::ABORT).set_status(status);
     }));
     assert_eq!(rig.ends(agent), [(0, Err(SendFailure::Aborted(status)))]);
     assert_eq!((rig.seen(), rig.port.next_deadline()), (vec![], None));
