@@ -37,8 +37,8 @@ pub(crate) fn report() -> Result<()> {
     let figures = [
         ("Code: dispatcher, SMA and PMA", dispatcher, 30 * KIB),
         ("Code: and RMPP", with_rmpp, 40 * KIB),
-        ("Code: and the SA client, CM and Stack", with_connections, 84 * KIB),
-        ("Code: and hca-mthca with its verbs", everything, 152 * KIB),
+        ("Code: and the SA client, CM and Stack", with_connections, 102 * KIB),
+        ("Code: and hca-mthca with its verbs", everything, 170 * KIB),
         ("Code: a MAD-only node with hca-mthca", mad_node, 63 * KIB),
         ("Memory: a small port with SMA and PMA", small_port, 8 * KIB),
         ("Stack: the largest frame", frames.first().context("no frames")?.0, KIB),

@@ -2,14 +2,14 @@
 
 use core::hint::black_box;
 
-use mad_core::cm::Cm;
-use mad_core::sa::SaClient;
 use mad_core::{AgentId, CriticalSection, Error, Event, Handler, SendId, SendOptions};
 
 use crate::connections::{CmSlots, SaSlots};
 use crate::dispatcher::{Bytes, Port};
 
 type StackPort = mad_core::StackPort<Bytes>;
+type BareStack = mad_core::Stack<Bytes, Ports>;
+type SaStack = mad_core::Stack<Bytes, Ports, SaSlots>;
 type Stack = mad_core::Stack<Bytes, Ports, SaSlots, CmSlots>;
 type Ports = &'static mut [StackPort];
 type Mailbox = mad_core::Mailbox<Masked, 2>;
@@ -26,7 +26,9 @@ impl CriticalSection for Masked {
 pub(crate) fn reach() {
     reach![
         StackPort::new,
-        assemble,
+        BareStack::new,
+        BareStack::with_sa::<SaSlots>,
+        SaStack::with_cm::<CmSlots>,
         Stack::sa,
         Stack::cm,
         Stack::open,
@@ -45,9 +47,4 @@ pub(crate) fn reach() {
         Shared::try_with as fn(_, fn(&mut u32)) -> _,
         Shared::into_inner,
     ];
-}
-
-fn assemble(ports: Ports, sa: SaClient<SaSlots>, cm: Cm<CmSlots>) -> Stack {
-    use mad_core::Stack;
-    Stack::with_cm(Stack::with_sa(Stack::new(ports), sa), cm)
 }
