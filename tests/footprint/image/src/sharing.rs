@@ -8,8 +8,6 @@ use crate::connections::{CmSlots, SaSlots};
 use crate::dispatcher::{Bytes, Port};
 
 type StackPort = mad_core::StackPort<Bytes>;
-type BareStack = mad_core::Stack<Bytes, Ports>;
-type SaStack = mad_core::Stack<Bytes, Ports, SaSlots>;
 type Stack = mad_core::Stack<Bytes, Ports, SaSlots, CmSlots>;
 type Ports = &'static mut [StackPort];
 type Mailbox = mad_core::Mailbox<Masked, 2>;
@@ -24,11 +22,9 @@ impl CriticalSection for Masked {
 }
 
 pub(crate) fn reach() {
+    reach_builders();
     reach![
         StackPort::new,
-        BareStack::new,
-        BareStack::with_sa::<SaSlots>,
-        SaStack::with_cm::<CmSlots>,
         Stack::sa,
         Stack::cm,
         Stack::open,
@@ -46,5 +42,14 @@ pub(crate) fn reach() {
         Shared::with as fn(_, fn(&mut u32)),
         Shared::try_with as fn(_, fn(&mut u32)) -> _,
         Shared::into_inner,
+    ];
+}
+
+fn reach_builders() {
+    use mad_core::Stack;
+    reach![
+        Stack::new as fn(Ports) -> Stack<Bytes, Ports>,
+        Stack::with_sa as fn(Stack<Bytes, Ports>, _) -> Stack<Bytes, Ports, SaSlots>,
+        Stack::with_cm as fn(Stack<Bytes, Ports, SaSlots>, _) -> self::Stack,
     ];
 }
