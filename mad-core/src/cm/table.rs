@@ -54,7 +54,7 @@ pub(super) enum Backlog {
 }
 
 /// The memory for one listener or connection of a [`Cm`](super::Cm), and for one waiting event:
-/// about 2.3 KiB.
+/// about 2.6 KiB.
 #[derive(Clone)]
 pub struct CmSlot {
     hooks: Hooks,
