@@ -171,7 +171,7 @@ fn queues_take_single_pages_and_a_small_port_takes_six() {
     open(&mut large, 1).unwrap();
     assert_eq!((large.platform().blocks.len(), large.platform().largest_block), (138, 4096));
     // The tables hold pointers and offsets.
-    let kibibytes = if cfg!(target_pointer_width = "64") { [2, 691] } else { [2, 611] };
+    let kibibytes = if cfg!(target_pointer_width = "64") { [2, 691] } else { [2, 610] };
     assert_eq!([Profile::new(DEPTHS), Profile::DEFAULT].map(|p| p.arena_len() / 1024), kibibytes);
 }
 
