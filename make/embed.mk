@@ -14,9 +14,9 @@ bare_metal_cargo = cd embed/bare-metal && CARGO_TARGET_DIR=$(TARGET_DIR)/bare-me
 # One test at a time, since the guests' timeouts follow the wall clock.
 define embed_test
 	$(call require,qemu-system-x86_64 opensm ibping)
-	$(CARGO) build --locked -p hca-sim-cli
+	$(MAKE) programs
 	HCA_SIM=$(TARGET_DIR)/debug/hca-sim LINUX_GUEST=$(LINUX_GUEST) BARE_METAL=$(BARE_METAL) \
-		$(CARGO) test --locked -p stack-tests --features guest --test embed -- \
+		$(CARGO) test $(SHARED) --test embed -- \
 		--test-threads=1 --show-output $(1)
 endef
 

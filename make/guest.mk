@@ -7,9 +7,9 @@ PACKAGES += cpio ibverbs-providers ibverbs-utils iproute2 kmod librdmacm-dev qem
 # One test at a time, since the guests' timeouts follow the wall clock.
 test-guest:
 	$(call require,qemu-system-x86_64 opensm)
-	$(CARGO) build --locked -p hca-sim-cli
+	$(MAKE) programs
 	HCA_SIM=$(TARGET_DIR)/debug/hca-sim \
-		$(CARGO) test --locked -p stack-tests --features guest --test guest -- --test-threads=1 $(TESTS)
+		$(CARGO) test $(SHARED) --test guest -- --test-threads=1 $(TESTS)
 
 guest-shell:
 	$(call require,qemu-system-x86_64 opensm)

@@ -8,7 +8,7 @@ PACKAGES += g++
 soak:
 	$(CARGO) run --locked --profile checked -p stack-tests --bin soak -- $(SOAK)
 
-FUZZ ?= mads rmpp cm topology link lying-card lying-driver
+FUZZ ?= mads rmpp cm topology state scenario ibsim link wire qemu umad soft roce lying-card lying-driver
 FUZZ_SECONDS ?= 600
 FUZZ_DIR := $(TARGET_DIR)/fuzz
 HOST = $(shell rustc --print host-tuple)
@@ -30,4 +30,5 @@ fuzz-%: fuzzer
 	mkdir -p $(FUZZ_DIR)/$*
 	FUZZ_TARGET=$* $(FUZZER) -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_funcs=0 \
 		-print_final_stats=1 -artifact_prefix=$(FUZZ_DIR)/$*- $(FUZZ_DIR)/$* \
-		$(if $(filter link,$*),-close_fd_mask=2) $(if $(filter topology,$*),hca-sim/tests/topology/fixtures)
+		$(if $(filter link wire qemu,$*),-close_fd_mask=2) $(if $(filter topology,$*),hca-sim/tests/topology/fixtures) \
+		$(wildcard tests/fuzz/seeds/$*)

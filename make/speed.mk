@@ -7,7 +7,7 @@ PACKAGES += ibsim-utils libumad2sim0
 
 bench: bench-ibsim bench-mmio bench-subnet bench-growth
 
-# PART is `trips` or `fabric`, for only those rows.
+# PART is `trips`, `fabric`, `walks` or `idle`, for only those rows.
 bench-ibsim:
 	$(call require,cc ibsim ibsim-run ibnetdiscover)
 	$(CARGO) build --locked --release -p hca-sim-cli

@@ -95,8 +95,8 @@ pub(crate) struct Resources {
 struct Ddr(Range<u64>);
 
 impl Ddr {
-    fn place(&mut self, entry_len: impl Into<u32>, log_entries: u8) -> Result<u64> {
-        let log_len = log2_ceil(entry_len.into()).saturating_add(log_entries).clamp(12, 62);
+    fn place(&mut self, entry_len: u32, log_entries: u8) -> Result<u64> {
+        let log_len = log2_ceil(entry_len).saturating_add(log_entries).clamp(12, 62);
         let mask = 1u64.wrapping_shl(log_len.into()).wrapping_sub(1);
         let base = self.0.start.saturating_add(mask) & !mask;
         if base < self.0.start || base | mask >= self.0.end {
@@ -163,7 +163,10 @@ impl Resources {
             (InitHca::SRQ_BASE_AND_LOG, Card::SRQ_CONTEXT_LEN, srqs.log_len),
             (InitHca::EQ_BASE_AND_LOG, Card::EQ_CONTEXT_LEN, log_eqs),
         ] {
-            init.set(field, ddr.place(card.get(entry_len), log_len)? | u64::from(log_len));
+            init.set(
+                field,
+                ddr.place(card.get::<u16>(entry_len).into(), log_len)? | u64::from(log_len),
+            );
         }
         for (field, entry_len, log_len) in [
             (InitHca::EXTENDED_QP_BASE, card.get(Card::EXTENDED_QP_CONTEXT_LEN), qps.log_len),
@@ -171,7 +174,7 @@ impl Resources {
             (InitHca::MPT_BASE, Mpt::LEN as u16, mpts.log_len),
             (InitHca::MULTICAST_BASE, Mgm::LEN as u16, log_multicast),
         ] {
-            init.set(field, ddr.place(entry_len, log_len)?);
+            init.set(field, ddr.place(entry_len.into(), log_len)?);
         }
         // The fields left at zero choose MTT segments of 64 bytes and UAR pages of 4 KiB.
         let byte_order = bits_if(cfg!(target_endian = "big"), BIG_ENDIAN_HOST);

@@ -4,57 +4,93 @@ use core::time::Duration;
 
 use mad_core::driver::QueueDepths;
 
-/// The sizes of the driver's tables and the card's.
-///
-/// It costs [`arena_len`](Self::arena_len) bytes of storage. DMA memory is taken only when a queue
-/// or a region is made.
-///
-/// ```
-/// use hca_mthca::Profile;
-/// use mad_core::driver::QueueDepths;
-///
-/// const MADS_ONLY: Profile = Profile::new(QueueDepths::new(4, 4));
-/// const SERVER: Profile = Profile::DEFAULT.with_qps(1000).with_work_requests(64_000);
-///
-/// let arena = [0u8; MADS_ONLY.arena_len()];
-/// assert!(arena.len() < 4096 && arena.len() < SERVER.arena_len());
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Profile {
-    mad_depths: QueueDepths,
-    command_timeout: Duration,
-    pds: u32,
-    regions: u32,
-    address_handles: u32,
-    cqs: u32,
-    srqs: u32,
-    qps: u32,
-    multicast_attachments: u32,
-    work_requests: u32,
-    queue_pages: u32,
-    region_pages: u32,
-    max_segments: u32,
-    responder_resources: u32,
+/// The bounds keep every size that is derived from a profile within 32 bits.
+macro_rules! profile {
+    (
+        $(#[$meta:meta])* pub struct Profile {
+            $($(#[$doc:meta])* $field:ident, $with:ident = $at_first:literal, $least:literal..=$most:literal;)*
+        }
+    ) => {
+        $(#[$meta])*
+        pub struct Profile {
+            mad_depths: QueueDepths,
+            command_timeout: Duration,
+            $($field: u32,)*
+        }
+
+        impl Profile {
+            /// Room for MADs on both ports, at up to these depths, and for no data objects. A
+            /// program that starts the card with such a constant links no code for them.
+            pub const fn new(mad_depths: QueueDepths) -> Self {
+                Self { mad_depths, command_timeout: Duration::from_secs(60), $($field: $at_first),* }
+            }
+            $(
+                $(#[$doc])*
+                pub const fn $field(&self) -> u32 {
+                    self.$field
+                }
+
+                #[doc = concat!(
+                    "Changes [`", stringify!($field), "`](Self::", stringify!($field), "), to the ",
+                    "nearest value from ", stringify!($least), " to ", stringify!($most), "."
+                )]
+                #[must_use]
+                pub const fn $with(mut self, $field: u32) -> Self {
+                    self.$field = clamp($field, $least, $most);
+                    self
+                }
+            )*
+        }
+    };
 }
 
-/// The bounds keep every size that is derived from a profile within 32 bits.
-macro_rules! counts {
-    ($($(#[$meta:meta])* $field:ident, $with:ident: $least:literal..=$most:literal;)*) => {$(
-        $(#[$meta])*
-        pub const fn $field(&self) -> u32 {
-            self.$field
-        }
-
-        #[doc = concat!(
-            "Changes [`", stringify!($field), "`](Self::", stringify!($field), "), to the nearest ",
-            "value from ", stringify!($least), " to ", stringify!($most), "."
-        )]
-        #[must_use]
-        pub const fn $with(mut self, $field: u32) -> Self {
-            self.$field = clamp($field, $least, $most);
-            self
-        }
-    )*};
+profile! {
+    /// The sizes of the driver's tables and the card's.
+    ///
+    /// It costs [`arena_len`](Self::arena_len) bytes of storage. DMA memory is taken only when a
+    /// queue or a region is made.
+    ///
+    /// ```
+    /// use hca_mthca::Profile;
+    /// use mad_core::driver::QueueDepths;
+    ///
+    /// const MADS_ONLY: Profile = Profile::new(QueueDepths::new(4, 4));
+    /// const SERVER: Profile = Profile::DEFAULT.with_qps(1000).with_work_requests(64_000);
+    ///
+    /// let arena = [0u8; MADS_ONLY.arena_len()];
+    /// assert!(arena.len() < 4096 && arena.len() < SERVER.arena_len());
+    /// ```
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Profile {
+        /// Protection domains.
+        pds, with_pds = 0, 0..=32_768;
+        /// Memory regions.
+        regions, with_regions = 0, 0..=131_072;
+        /// Address handles.
+        address_handles, with_address_handles = 0, 0..=131_072;
+        /// Completion queues for data.
+        cqs, with_cqs = 0, 0..=65_536;
+        /// Shared receive queues.
+        srqs, with_srqs = 0, 0..=512;
+        /// Data queue pairs.
+        qps, with_qps = 0, 0..=65_536;
+        /// Pairs of a QP and a multicast group. One group takes up to 56 QPs.
+        multicast_attachments, with_multicast_attachments = 0, 0..=4096;
+        /// The send and receive depths of all data QPs and SRQs, added up.
+        work_requests, with_work_requests = 0, 0..=4_194_304;
+        /// The pages of all data QPs, SRQs and CQs, each of which takes whole pages. A CQ entry
+        /// is 32 bytes; a work request of up to two segments is 64, or 160 for a UD send. An RC or
+        /// UC send queue has one more than its depth.
+        queue_pages, with_queue_pages = 0, 0..=1_048_576;
+        /// The pages of all regions.
+        region_pages, with_region_pages = 0, 0..=8_388_608;
+        /// The most segments in one work request; 4 at first. Each costs 24 bytes of storage for
+        /// every work request.
+        max_segments, with_max_segments = 4, 1..=59;
+        /// The most reads and atomics that a QP's peer may have open; 4 at first. It is rounded up
+        /// to a power of two, and costs only the card's memory.
+        responder_resources, with_responder_resources = 4, 1..=128;
+    }
 }
 
 const fn clamp(value: u32, least: u32, most: u32) -> u32 {
@@ -81,27 +117,6 @@ impl Profile {
         .with_region_pages(16_384)
         .with_work_requests(4096)
         .with_queue_pages(1024);
-
-    /// Room for MADs on both ports, at up to these depths, and for no data objects. A program
-    /// that starts the card with such a constant links no code for them.
-    pub const fn new(mad_depths: QueueDepths) -> Self {
-        Self {
-            mad_depths,
-            command_timeout: Duration::from_secs(60),
-            pds: 0,
-            regions: 0,
-            address_handles: 0,
-            cqs: 0,
-            srqs: 0,
-            qps: 0,
-            multicast_attachments: 0,
-            work_requests: 0,
-            queue_pages: 0,
-            region_pages: 0,
-            max_segments: 4,
-            responder_resources: 4,
-        }
-    }
 
     /// The most that [`open_port`](mad_core::driver::Driver::open_port) grants.
     pub const fn mad_depths(&self) -> QueueDepths {
@@ -131,37 +146,6 @@ impl Profile {
     /// Every other data object needs a domain.
     pub(crate) const fn has_data(&self) -> bool {
         self.pds != 0 || self.cqs != 0
-    }
-
-    counts! {
-        /// Protection domains.
-        pds, with_pds: 0..=32_768;
-        /// Memory regions.
-        regions, with_regions: 0..=131_072;
-        /// Address handles.
-        address_handles, with_address_handles: 0..=131_072;
-        /// Completion queues for data.
-        cqs, with_cqs: 0..=65_536;
-        /// Shared receive queues.
-        srqs, with_srqs: 0..=512;
-        /// Data queue pairs.
-        qps, with_qps: 0..=65_536;
-        /// Pairs of a QP and a multicast group. One group takes up to 56 QPs.
-        multicast_attachments, with_multicast_attachments: 0..=4096;
-        /// The send and receive depths of all data QPs and SRQs, added up.
-        work_requests, with_work_requests: 0..=4_194_304;
-        /// The pages of all data QPs, SRQs and CQs, each of which takes whole pages. A CQ entry
-        /// is 32 bytes; a work request of up to two segments is 64, or 160 for a UD send. An RC or
-        /// UC send queue has one more than its depth.
-        queue_pages, with_queue_pages: 0..=1_048_576;
-        /// The pages of all regions.
-        region_pages, with_region_pages: 0..=8_388_608;
-        /// The most segments in one work request; 4 at first. Each costs 24 bytes of storage for
-        /// every work request.
-        max_segments, with_max_segments: 1..=59;
-        /// The most reads and atomics that a QP's peer may have open; 4 at first. It is rounded up
-        /// to a power of two, and costs only the card's memory.
-        responder_resources, with_responder_resources: 1..=128;
     }
 }
 

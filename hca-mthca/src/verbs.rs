@@ -19,7 +19,6 @@ use crate::hca::{Hca, Protection, Setup, Zone};
 use crate::hw::address::AddressVector;
 use crate::hw::wqe::{DataSegment, MAX_SRQ_SEGMENTS, UNIT};
 use crate::hw::{command, power_of_two};
-use crate::placement::SPECIAL_QPS;
 use crate::queue::Shape;
 use crate::runs::Runs;
 use crate::{Mthca, PAGE_LEN, Platform, Profile, Result, layout};
@@ -272,7 +271,10 @@ impl<P: Platform, S: Storage> Verbs for Mthca<P, S> {
     fn arm_cq(&mut self, cq: Cq, notify: Notify) -> Result {
         // The event of an earlier arming may be waiting.
         self.after_events(|hca, mut data| {
-            data.objects.cqs.get(cq).map(|cq| cq.device.arm(hca, notify))
+            let cq = &mut data.objects.cqs.get(cq)?.device;
+            cq.is_awaited = true;
+            cq.arm(hca, notify);
+            Ok(())
         })
     }
 
@@ -365,15 +367,7 @@ impl<P: Platform, S: Storage> Verbs for Mthca<P, S> {
 
     fn claim_connection(&mut self, qpn: Qpn) {
         // A number that is no QP's has no events.
-        let _ = self.after_events(|hca, mut data| {
-            let index = hca.setup.resources.qps.index(qpn.get()).wrapping_sub(SPECIAL_QPS);
-            Ok(data
-                .objects
-                .qps
-                .at(index)
-                .filter(|qp| qp.id().number() == qpn)
-                .map(|qp| qp.claim_connection()))
-        });
+        let _ = self.after_events(|hca, mut data| Ok(data.claim_connection(hca, qpn)));
     }
 
     fn poll_connection_event(&mut self) -> Option<AsyncEvent> {

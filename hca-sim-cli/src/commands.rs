@@ -4,13 +4,13 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::{Parser, Subcommand, ValueEnum};
-use hca_sim::topology::{Format, Topology};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use hca_sim::topology::{Format, LinkRate};
 
-use crate::output::{print, report};
+use crate::output::report;
 use crate::signals::{Forwarder, Interrupted};
-use crate::{control, ctl, demo, discover, exec, guest, paths, serve, simulation};
+use crate::{control, ctl, demo, discover, exec, generate, guest, paths, serve, simulation, wire};
 
 const EXIT_STATUS: &str =
     "The exit status is 0 for success, 1 for a failure and 2 for a wrong call.
@@ -33,20 +33,31 @@ enum Command {
         #[command(flatten)]
         options: simulation::Options,
     },
-    /// Walk a fabric with directed-route SMPs from its first host, and print what the answers said
+    /// Walk a fabric with directed-route SMPs, from a file's first host or a real card, and print what the answers said
     Discover {
-        /// The output of ibnetdiscover, or an ibsim file; - for standard input
-        file: PathBuf,
+        /// The output of ibnetdiscover or iblinkinfo, OpenSM's subnet list, an ibsim file or JSON; - for standard input
+        #[arg(required_unless_present = "device")]
+        file: Option<PathBuf>,
         /// How to print the result
-        #[arg(long, value_enum, default_value_t)]
+        #[arg(long, value_enum, default_value_t, default_value_if("state", "true", "json"))]
         format: OutputFormat,
         #[command(flatten)]
+        walk: discover::Walk,
+        #[command(flatten)]
         options: simulation::Options,
+        #[command(flatten)]
+        real: discover::DeviceOptions,
     },
     /// Print a topology
     Generate {
         #[command(subcommand)]
-        shape: Shape,
+        shape: generate::Shape,
+        /// The rate of every link
+        #[arg(long, global = true, default_value = "4xEDR")]
+        rate: LinkRate,
+        /// How to print the result
+        #[arg(long, global = true, value_enum, default_value_t)]
+        format: OutputFormat,
     },
     /// Serve a fabric for as long as one command runs on it, and exit as that did
     Run {
@@ -78,33 +89,26 @@ enum Command {
         #[command(flatten)]
         guest: guest::Options,
     },
-    /// Change a served fabric, or read its statistics
+    /// Put a host's port of a served fabric on a Unix socket, until a signal ends it
+    ///
+    /// It prints a line that starts with "ready" once a peer can connect. While one is connected, it
+    /// is that port's device and the link is up. Each packet, from its LRH through its VCRC, follows
+    /// its length in four big-endian bytes.
+    Wire {
+        #[command(flatten)]
+        socket: paths::Socket,
+        #[command(flatten)]
+        wire: wire::Options,
+    },
+    /// Change a served fabric, or ask about it
     Ctl {
         #[command(flatten)]
         socket: paths::Socket,
         #[command(subcommand)]
-        control: control::Control,
+        _control: control::Control,
     },
     #[command(hide = true, name = Forwarder::SENTINEL)]
     Sentinel,
-}
-
-#[derive(Subcommand)]
-enum Shape {
-    /// A fat tree of one-port hosts
-    FatTree {
-        /// How many hosts, up to 47339: 648 fill two levels of 36-port switches, and 11664 three
-        #[arg(long, value_name = "N", value_parser = fat_tree)]
-        hosts: Topology,
-        /// How to print the result
-        #[arg(long, value_enum, default_value_t)]
-        format: OutputFormat,
-    },
-}
-
-/// Parses as far as the tree, so that a number of hosts that cannot be had is a wrong call.
-fn fat_tree(hosts: &str) -> Result<Topology> {
-    Ok(Topology::fat_tree(hosts.parse().context("expected a number of hosts from 1 to 47339")?)?)
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -132,12 +136,19 @@ impl From<OutputFormat> for Format {
 pub fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Demo { scenario, options } => demo::run(scenario, &options),
-        Command::Discover { file, format, options } => {
-            discover::run(&file, format.into(), &options)
+        Command::Discover { format, walk, .. }
+            if walk.state && Format::from(format) != Format::Json =>
+        {
+            let cause = "only JSON has room for --state; leave --format out";
+            Arguments::command().error(ErrorKind::ArgumentConflict, cause).exit()
         }
-        Command::Generate { shape: Shape::FatTree { hosts, format } } => {
-            print(|output| hosts.write(format.into(), output))
+        Command::Discover { file: None, format, walk, real, .. } => {
+            discover::run_on_device(&real, format.into(), &walk)
         }
+        Command::Discover { file: Some(file), format, walk, options, .. } => {
+            discover::run(&file, format.into(), &walk, &options)
+        }
+        Command::Generate { shape, rate, format } => generate::run(&shape, rate, format.into()),
         Command::Run { fabric, program } => match serve::run(&fabric, &program) {
             Ok(code) => return code,
             Err(error) => Err(error),
@@ -145,7 +156,8 @@ pub fn main() -> ExitCode {
         Command::Serve { fabric, socket } => serve::serve(&fabric, &socket),
         Command::Exec { socket, program } => exec::exec(&socket, &program),
         Command::Guest { socket, guest } => guest::start(&socket, &guest),
-        Command::Ctl { socket, control } => ctl::send(&socket, &control),
+        Command::Wire { socket, wire } => wire::listen(&socket, &wire),
+        Command::Ctl { socket, .. } => ctl::run(&socket),
         Command::Sentinel => {
             io::copy(&mut io::stdin(), &mut io::sink()).map(drop).map_err(Into::into)
         }

@@ -10,13 +10,16 @@ use std::process::Command;
 use anyhow::{Result, anyhow};
 use clap::Args;
 
+use crate::confine;
 use crate::control::node_name_or_none;
 use crate::ipc::{self, NODE_VARIABLE, SOCKET_VARIABLE};
-use crate::paths::{self, Socket};
+use crate::paths::{self, LIBRARY_NAME, Socket};
+
+const SYSFS_VARIABLE: &str = "HCA_SIM_SYSFS";
 
 #[derive(Args)]
 pub(crate) struct Program {
-    /// The node's description, id or GUID [default: the first host]
+    /// The node's description, id, GUID or LID [default: the first host]
     #[arg(long, env = NODE_VARIABLE, value_parser = node_name_or_none)]
     node: Option<String>,
     /// The program and its arguments
@@ -25,22 +28,36 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    pub(crate) fn new(command: Vec<OsString>) -> Self {
+        Self { node: None, command }
+    }
+
     /// Empty for the first host.
     pub(crate) fn node(&self) -> &str {
         self.node.as_deref().unwrap_or_default()
     }
 
-    /// The command, attached to the node with this id. The stand-in is put below `files`.
-    pub(crate) fn attached(&self, socket: &Path, node_id: &str, files: &Path) -> Result<Command> {
+    /// The command, attached to the node with this id, whose `sys` is in `root`. The library is put
+    /// below `files`.
+    pub(crate) fn attached(
+        &self,
+        socket: &Path,
+        (node_id, root): (&str, &Path),
+        files: &Path,
+    ) -> Result<Command> {
         let directory = paths::install_library(files)?;
-        let mut command = Command::new(&self.command[0]);
-        for (variable, mut list) in [
-            // The loader looks in a program's DT_RPATH before it looks in LD_LIBRARY_PATH.
-            ("LD_PRELOAD", paths::preload_entry(&directory)?),
-            ("LD_LIBRARY_PATH", directory.into()),
-            // AddressSanitizer refuses to follow a preloaded library. Ours replaces nothing of libc.
+        // A space would end an entry of LD_PRELOAD, but not one of the search path.
+        let has_space = directory.as_os_str().as_encoded_bytes().contains(&b' ');
+        let library = if has_space { LIBRARY_NAME.into() } else { directory.join(LIBRARY_NAME) };
+        let mut lists: Vec<(_, OsString)> = vec![
+            ("LD_PRELOAD", library.into()),
+            // AddressSanitizer refuses to follow a preloaded library. Ours passes its calls on.
             ("ASAN_OPTIONS", "verify_asan_link_order=0".into()),
-        ] {
+        ];
+        lists.extend(has_space.then(|| ("LD_LIBRARY_PATH", directory.into())));
+        let mut command = Command::new(&self.command[0]);
+        command.env(SYSFS_VARIABLE, root.join("sys"));
+        for (variable, mut list) in lists {
             if let Some(others) = env::var_os(variable).filter(|others| !others.is_empty()) {
                 list.extend([":".into(), others]);
             }
@@ -72,6 +89,10 @@ impl Program {
 pub(crate) fn exec(socket: &Socket, program: &Program) -> Result<()> {
     let socket = socket.path()?;
     let node_id = ipc::request(&socket, &["node", program.node()])?;
-    let error = program.attached(&socket, &node_id, &paths::user_directory()?)?.exec();
+    let root = ipc::request(&socket, &["host", "", &node_id])?;
+    let mut command =
+        program.attached(&socket, (&node_id, root.as_ref()), &paths::user_directory()?)?;
+    confine::shut_out_real_devices()?;
+    let error = command.exec();
     Err(program.cannot_start(&error))
 }

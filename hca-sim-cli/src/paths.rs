@@ -1,10 +1,9 @@
-//! Where the socket and the stand-in library are kept.
+//! Where the socket and the preloaded library are kept.
 
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +13,8 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::ipc::SOCKET_VARIABLE;
 
-const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libibumad.so.3"));
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libhca-sim.so"));
+pub(crate) const LIBRARY_NAME: &str = "libhca-sim.so";
 const PRIVATE: u32 = 0o700;
 const ADVICE: &str = "set TMPDIR to another directory";
 
@@ -74,13 +74,13 @@ pub(crate) fn scratch_directory() -> Result<TempDir> {
         .with_context(|| format!("cannot create a directory in {}; {ADVICE}", root.display()))
 }
 
-/// Puts the stand-in below a private directory, and gives the entry for `LD_LIBRARY_PATH`.
+/// Puts the library below a private directory, and gives the directory that has it.
 pub(crate) fn install_library(parent: &Path) -> Result<PathBuf> {
     let shown = parent.display();
-    // The loader would pass over the stand-in in silence, and take the real library.
+    // The loader would pass over the library, and the program would see the real devices.
     ensure!(
         !shown.to_string().contains([':', ';', '$']),
-        "{shown} cannot be part of LD_LIBRARY_PATH; {ADVICE}"
+        "{shown} cannot be part of LD_PRELOAD; {ADVICE}"
     );
     ensure!(
         !rustix::fs::statvfs(parent)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
@@ -92,7 +92,7 @@ pub(crate) fn install_library(parent: &Path) -> Result<PathBuf> {
     LIBRARY.hash(&mut hasher);
     let directory = parent.join(format!("lib-{:016x}", hasher.finish()));
     ensure_private(&directory)?;
-    let library = directory.join("libibumad.so.3");
+    let library = directory.join(LIBRARY_NAME);
     if !fs::read(&library).is_ok_and(|present| present == LIBRARY) {
         let write = || -> Result<()> {
             let mut file = NamedTempFile::new_in(&directory)?;
@@ -103,17 +103,4 @@ pub(crate) fn install_library(parent: &Path) -> Result<PathBuf> {
         write().with_context(|| format!("cannot write {}; {ADVICE}", library.display()))?;
     }
     Ok(directory)
-}
-
-/// The entry for `LD_PRELOAD` of the stand-in in this directory.
-pub(crate) fn preload_entry(directory: &Path) -> Result<OsString> {
-    const ALIAS: &str = "libhca-sim-umad.so";
-    if !directory.as_os_str().as_encoded_bytes().contains(&b' ') {
-        return Ok(directory.join("libibumad.so.3").into());
-    }
-    // A space would end the entry. A name that no other library has is found on the search path.
-    match symlink("libibumad.so.3", directory.join(ALIAS)) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
-        _ => Ok(ALIAS.into()),
-    }
 }

@@ -58,6 +58,19 @@ fn output_file(path: PathBuf) -> Result<PathBuf> {
 }
 
 impl Options {
+    /// Checks that no output would overwrite another file that is read.
+    pub(crate) fn spare(&self, input: &Path) -> Result<()> {
+        let mut outputs =
+            [&self.pcap, &self.stats].into_iter().flatten().filter_map(|it| FileId::at(it));
+        let is_spared = !outputs.any(|id| Some(id) == FileId::at(input));
+        ensure!(
+            is_spared,
+            "--pcap or --stats would overwrite {}; name another file",
+            input.display()
+        );
+        Ok(())
+    }
+
     /// Reads a topology from a file, or from standard input for `-`, and reports its warnings.
     pub(crate) fn load(&self, file: &Path) -> Result<Topology> {
         let is_stdin = file == Path::new("-");
@@ -89,6 +102,8 @@ pub(crate) struct Simulation<'a> {
     pub(crate) fabric: Fabric,
     /// Statistics besides the fabric's own.
     pub(crate) counts: Vec<(&'static str, u64)>,
+    /// A `do` line of the topology was `Quit`.
+    pub(crate) has_quit: bool,
     options: &'a Options,
     pcap: Option<Rc<OutputFile>>,
     stats: Option<OutputFile>,
@@ -113,7 +128,8 @@ impl<'a> Simulation<'a> {
         });
         fabric.inject_everywhere(Fault::Drop, options.drop_rate);
         fabric.inject_everywhere(Fault::SendError, options.send_error_rate);
-        crate::ibsim::apply_do_lines(&mut fabric)?;
+        let has_quit = crate::ibsim::apply_do_lines(&mut fabric, |text| warning!("{text}"))?;
+        fabric.on_loop(|text| warning!("{text}"));
         fabric.interrupt_when(|| signals::received().is_some());
         let stats = options.stats.as_deref().map(OutputFile::open).transpose()?;
         let pcap = options.pcap.as_deref().map(OutputFile::open).transpose()?.map(Rc::new);
@@ -142,6 +158,7 @@ impl<'a> Simulation<'a> {
         Ok(Self {
             fabric,
             counts: Vec::new(),
+            has_quit,
             options,
             pcap,
             stats,

@@ -1,4 +1,4 @@
-//! Writes packets in the form that tshark and Wireshark read: classic pcap, holding ERF records.
+//! Writes packets in the form that tshark and Wireshark read: classic pcap.
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -36,22 +36,25 @@ impl Write for Encoded {
 }
 
 impl Capture {
-    pub(crate) fn start(mut output: Box<dyn Write>) -> Self {
-        // tshark refuses the link type of raw InfiniBand.
-        let header = PcapHeader {
-            datalink: DataLink::ERF,
-            endianness: Endianness::Little,
-            ..Default::default()
-        };
+    pub(crate) fn start(mut output: Box<dyn Write>, datalink: DataLink) -> Self {
+        let header = PcapHeader { datalink, endianness: Endianness::Little, ..Default::default() };
         let encoded = Encoded::default();
         let encoder = PcapWriter::with_header(encoded.clone(), header).expect("a Vec takes all");
         let output = output.write_all(&encoded.0.take()).map(|()| output);
         Self { encoder, encoded, output }
     }
 
+    /// It holds ERF records, as tshark refuses the link type of raw InfiniBand.
+    pub(crate) fn of_infiniband(output: Box<dyn Write>) -> Self {
+        Self::start(output, DataLink::ERF)
+    }
+
     pub(crate) fn record(&mut self, time: Instant, packet: &Packet) {
+        self.write(time, erf_record(time, packet.as_bytes()));
+    }
+
+    pub(crate) fn write(&mut self, time: Instant, record: Vec<u8>) {
         let Ok(output) = &mut self.output else { return };
-        let record = erf_record(time, packet.as_bytes());
         self.encoded.0.borrow_mut().clear();
         let written = PcapPacket::new(time.since(Instant::ZERO), record.len() as u32, record)
             .map_err(io::Error::other)

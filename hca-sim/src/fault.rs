@@ -4,6 +4,7 @@ use std::fmt;
 use std::mem::discriminant;
 use std::time::Duration;
 
+use mad_core::wire::AttributeId;
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::RngCore;
 
@@ -11,12 +12,13 @@ use crate::packet::Packet;
 
 /// Something that goes wrong at a port.
 ///
-/// A link's faults, from `Drop` to `LinkDown`, strike a packet as it leaves by the port. The others
-/// strike the port's device; on a switch that is port 0. An [`Aim`] says when.
+/// A link's faults, from `Drop` to `LinkDown`, strike a packet as it leaves by the port, and
+/// those from `PhysicalError` to `FlowControlError` as it arrives. The others strike the port's
+/// device; on a switch that is port 0. An [`Aim`] says when.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// The packet is lost.
+    /// The packet is lost, and the port counts it in PortXmitDiscards.
     Drop,
     /// The packet arrives this much later, and others may overtake it.
     Delay(Duration),
@@ -28,6 +30,17 @@ pub enum Fault {
     Corrupt,
     /// The cable is pulled under the packet. [`Fabric::link_up`](crate::Fabric::link_up) mends it.
     LinkDown,
+    /// The packet arrives damaged. The port counts a symbol error and PortRcvErrors, and sends trap
+    /// 129 when they pass its threshold.
+    PhysicalError,
+    /// The packet finds no buffer. The port counts PortRcvErrors, and sends trap 130 when they pass
+    /// its threshold.
+    BufferOverrun,
+    /// The link loses the packet as it recovers from missing credits, and the port sends trap 131.
+    FlowControlError,
+    /// A request for the node goes unanswered: any, or one for this attribute. It may also be
+    /// injected at the external port of a switch by which the requests come.
+    IgnoreRequest(Option<AttributeId>),
     /// A MAD send fails in the send queue. Its QP enters SQE and flushes the sends behind it.
     SendError,
     /// A MAD receive fails. Its QP enters ERR.
@@ -49,6 +62,10 @@ pub(crate) enum Site {
     Departure,
     /// A packet leaves a switch that is passing it on.
     Transit,
+    /// A packet comes off a cable.
+    Arrival,
+    /// A MAD that is no response has reached its node.
+    Request,
     Send,
     Receive,
     Completion,
@@ -58,10 +75,15 @@ pub(crate) enum Site {
 
 impl Fault {
     pub(crate) fn is_of_link(self) -> bool {
-        self.site() == Site::Departure
+        matches!(self.site(), Site::Departure | Site::Arrival)
     }
 
-    fn site(self) -> Site {
+    fn suits(self, packet: Option<&Packet>) -> bool {
+        let Self::IgnoreRequest(Some(attribute)) = self else { return true };
+        packet.and_then(Packet::mad).is_some_and(|mad| mad.attribute_id() == attribute)
+    }
+
+    pub(crate) fn site(self) -> Site {
         match self {
             Self::Drop
             | Self::Delay(_)
@@ -69,6 +91,8 @@ impl Fault {
             | Self::Reorder
             | Self::Corrupt
             | Self::LinkDown => Site::Departure,
+            Self::PhysicalError | Self::BufferOverrun | Self::FlowControlError => Site::Arrival,
+            Self::IgnoreRequest(_) => Site::Request,
             Self::SendError => Site::Send,
             Self::ReceiveError => Site::Receive,
             Self::CqOverrun => Site::Completion,
@@ -114,7 +138,7 @@ impl Aim {
     }
 
     /// Once, at the first packet that `filter` accepts. It is for the faults that have a packet:
-    /// those of a link, [`Fault::SendError`] and [`Fault::ReceiveError`].
+    /// those of a link, [`Fault::IgnoreRequest`], [`Fault::SendError`] and [`Fault::ReceiveError`].
     pub fn matching(filter: impl FnMut(&Packet) -> bool + 'static) -> Self {
         Self(Trigger::Matching(Box::new(filter)))
     }
@@ -177,7 +201,7 @@ impl Faults {
     pub(crate) fn add(&mut self, port: Option<u8>, fault: Fault, Aim(trigger): Aim) {
         match trigger {
             Trigger::Matching(_) => assert!(
-                matches!(fault.site(), Site::Departure | Site::Send | Site::Receive),
+                !matches!(fault.site(), Site::Completion | Site::Post | Site::Modify),
                 "{fault:?} has no packet to match; aim it with Aim::next, Aim::after or Aim::rate"
             ),
             Trigger::Rate(rate) => {
@@ -196,8 +220,21 @@ impl Faults {
         self.rules.push(Rule { port, fault, trigger });
     }
 
+    /// Withdraws those of a port's link.
+    pub(crate) fn clear_link(&mut self, port: u8) {
+        self.rules.retain(|rule| rule.port != Some(port) || !rule.fault.is_of_link());
+    }
+
     pub(crate) fn clear(&mut self) {
         self.rules.clear();
+    }
+
+    /// Each with its port, and its rate unless it strikes only once.
+    pub(crate) fn waiting(&self) -> impl Iterator<Item = (Option<u8>, Fault, Option<f64>)> {
+        self.rules.iter().map(|rule| match rule.trigger {
+            Trigger::Rate(rate) => (rule.port, rule.fault, Some(rate)),
+            _ => (rule.port, rule.fault, None),
+        })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -218,6 +255,7 @@ impl Faults {
     ) -> Option<Fault> {
         let position = self.rules.iter_mut().position(|rule| {
             rule.covers(port, site)
+                && rule.fault.suits(packet.as_deref())
                 && match &mut rule.trigger {
                     Trigger::After(0) => true,
                     Trigger::After(spared) => {

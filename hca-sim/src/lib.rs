@@ -29,10 +29,13 @@
 pub mod card;
 pub mod conformance;
 pub mod discovery;
+#[cfg(feature = "ethernet")]
+pub mod ethernet;
 pub mod topology;
 
 mod arena;
 mod capture;
+mod counter;
 mod deadline;
 mod device;
 mod fabric;
@@ -42,9 +45,16 @@ mod packet;
 mod task;
 
 pub use arena::Arena;
+pub use counter::{PmaCounter, UnknownCounter};
+pub use device::chip::Chip;
+pub use device::phy::SimPhy;
+#[doc(hidden)]
+pub use device::sim_hca::ForeignMemory;
+pub use device::soft_hca::SoftHca;
+pub use device::{Device, PlugError};
 #[doc(no_inline)]
 pub use discovery::{Discovery, SubnetError};
-pub use fabric::{DriverKind, Fabric};
+pub use fabric::{DriverKind, Fabric, NodeStack};
 pub use fault::{Aim, Fault};
 pub use mad_core;
 pub use packet::Packet;

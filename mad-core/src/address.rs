@@ -1,7 +1,5 @@
 //! Where a packet goes. Addresses are plain values, so there is no handle to leak or outlive.
 
-use core::fmt;
-
 use crate::wire::{Gid, Grh, Lid, PathRecord, QKey, Qpn, Rate};
 
 /// What a port is plugged into.
@@ -15,14 +13,21 @@ pub enum LinkLayer {
     Ethernet,
 }
 
-/// What a global route header needs, or on Ethernet an IP header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GlobalRoute {
-    local: Gid,
-    remote: Gid,
-    flow_label: u32,
-    traffic_class: u8,
-    hop_limit: u8,
+properties! {
+    /// What a global route header needs, or on Ethernet an IP header.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct GlobalRoute {
+        /// This end's GID: the SGID of what is sent.
+        local: Gid;
+        /// The other end's GID: the DGID of what is sent.
+        remote: Gid;
+        /// The flow label, 20 bits; 0 at first.
+        flow_label, with_flow_label: u32;
+        /// The traffic class; 0 at first.
+        traffic_class, with_traffic_class: u8;
+        /// How many routers a packet may cross; 255 at first.
+        hop_limit, with_hop_limit: u8;
+    }
 }
 
 impl GlobalRoute {
@@ -38,23 +43,18 @@ impl GlobalRoute {
             .with_traffic_class(grh.traffic_class())
     }
 
-    /// This end's GID: the SGID of what is sent.
-    pub const fn local(&self) -> Gid {
-        self.local
-    }
-
-    /// The other end's GID: the DGID of what is sent.
-    pub const fn remote(&self) -> Gid {
-        self.remote
-    }
-
-    properties! {
-        /// The flow label, 20 bits; 0 at first.
-        flow_label, with_flow_label: u32;
-        /// The traffic class; 0 at first.
-        traffic_class, with_traffic_class: u8;
-        /// How many routers a packet may cross; 255 at first.
-        hop_limit, with_hop_limit: u8;
+    /// The GRH of a packet on this route that has so many bytes from its BTH through its ICRC.
+    #[inline]
+    pub fn header(&self, payload_len: u16) -> Grh {
+        *Grh::default()
+            .set_version(Grh::VERSION)
+            .set_traffic_class(self.traffic_class)
+            .set_flow_label(self.flow_label)
+            .set_payload_len(payload_len)
+            .set_next_header(Grh::NEXT_HEADER_BTH)
+            .set_hop_limit(self.hop_limit)
+            .set_source(self.local)
+            .set_destination(self.remote)
     }
 }
 
@@ -153,11 +153,13 @@ impl Route {
         self.service_level
     }
 
-    /// Changes the service level, of which 4 bits are kept.
-    #[must_use]
-    pub const fn with_service_level(mut self, service_level: u8) -> Self {
-        self.service_level = service_level & 0xf;
-        self
+    setters! {
+        /// Changes the service level, of which 4 bits are kept.
+        with_service_level(service_level: u8) => service_level = service_level & 0xf;
+        /// Changes the path bits, of which 7 are kept.
+        with_path_bits(path_bits: u8) => path_bits = path_bits & 0x7f;
+        /// Changes the static rate.
+        with_static_rate(static_rate: Rate) => static_rate = static_rate.get();
     }
 
     /// The low bits that choose among this port's LIDs when its LMC is above 0.
@@ -165,23 +167,9 @@ impl Route {
         self.path_bits
     }
 
-    /// Changes the path bits, of which 7 are kept.
-    #[must_use]
-    pub const fn with_path_bits(mut self, path_bits: u8) -> Self {
-        self.path_bits = path_bits & 0x7f;
-        self
-    }
-
     /// The highest rate at which to send.
     pub const fn static_rate(&self) -> Rate {
         Rate::new(self.static_rate)
-    }
-
-    /// Changes the static rate.
-    #[must_use]
-    pub const fn with_static_rate(mut self, static_rate: Rate) -> Self {
-        self.static_rate = static_rate.get();
-        self
     }
 
     /// The global part, if packets carry a GRH.
@@ -201,13 +189,22 @@ impl Route {
     /// Makes packets carry a GRH.
     #[must_use]
     pub const fn with_global(mut self, global: GlobalRoute) -> Self {
+        self.set_global(&global);
+        self
+    }
+
+    pub(crate) const fn set_global(&mut self, global: &GlobalRoute) {
         self.is_global = 1;
         self.local_gid = global.local.octets();
         self.remote_gid = global.remote.octets();
         self.flow_label = global.flow_label;
         self.traffic_class = global.traffic_class;
         self.hop_limit = global.hop_limit;
-        self
+    }
+
+    pub(crate) const fn set_ethernet(&mut self, vlan: Option<u16>) {
+        (self.is_ethernet, self.lid, self.path_bits) = (1, 0, 0);
+        self.vlan = self.with_vlan(vlan).vlan;
     }
 }
 
@@ -217,17 +214,9 @@ impl From<Lid> for Route {
     }
 }
 
-impl fmt::Debug for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Route")
-            .field("lid", &self.lid())
-            .field("vlan", &self.vlan())
-            .field("service_level", &self.service_level())
-            .field("path_bits", &self.path_bits())
-            .field("static_rate", &self.static_rate())
-            .field("global", &self.global())
-            .finish()
-    }
+debug_with! {
+    Route, |it| lid: it.lid(), vlan: it.vlan(), service_level: it.service_level(),
+    path_bits: it.path_bits(), static_rate: it.static_rate(), global: it.global()
 }
 
 record! {
@@ -287,15 +276,13 @@ impl Address {
         self.pkey_index
     }
 
-    /// Changes the P_Key index.
-    #[must_use]
-    pub const fn with_pkey_index(mut self, pkey_index: u16) -> Self {
-        self.pkey_index = pkey_index;
-        self
+    setters! {
+        /// Changes the P_Key index.
+        with_pkey_index(pkey_index: u16) => pkey_index = pkey_index;
     }
 
-    pub(crate) fn set_route(&mut self, route: Route) {
-        self.route = route;
+    pub(crate) fn route_mut(&mut self) -> &mut Route {
+        &mut self.route
     }
 
     pub(crate) fn set_lid(&mut self, lid: Lid) {
@@ -326,18 +313,11 @@ impl Address {
             (0, 0) if own.path_bits == other.path_bits => true,
             (0, 0) => (own.path_bits ^ other.path_bits).trailing_zeros() >= lmc.into(),
             (0, _) | (_, 0) => false,
-            _ => own.local_gid == other.local_gid,
+            _ => u128::from_ne_bytes(own.local_gid) == u128::from_ne_bytes(other.local_gid),
         }
     }
 }
 
-impl fmt::Debug for Address {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Address")
-            .field("route", &self.route())
-            .field("qpn", &self.qpn())
-            .field("qkey", &self.qkey())
-            .field("pkey_index", &self.pkey_index())
-            .finish()
-    }
+debug_with! {
+    Address, |it| route: it.route(), qpn: it.qpn(), qkey: it.qkey(), pkey_index: it.pkey_index()
 }

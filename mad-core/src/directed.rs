@@ -15,8 +15,6 @@
 //! assert_eq!(arrive(&mut smp, Station::switch(36), 3), Ok(Hop::Out(7)));
 //! ```
 
-use core::fmt;
-
 use crate::Errno;
 use crate::wire::{DirectedPath, DirectedSmp, Lid, Mad};
 
@@ -66,65 +64,39 @@ pub enum Hop {
     ToLid(Lid),
 }
 
-/// Why an SMP cannot go on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RouteError {
-    /// The hop count is above [`DirectedPath::MAX_HOPS`].
-    TooManyHops(u8),
-    /// The hop pointer does not fit the hop count and the direction.
-    #[non_exhaustive]
-    BadPointer {
-        /// The hop pointer.
-        pointer: u8,
-        /// The hop count.
-        count: u8,
-    },
-    /// The path leaves an adapter by another port than the one that sends.
-    #[non_exhaustive]
-    NotThisPort {
-        /// The path's port.
-        port: u8,
-        /// The sending port.
-        own: u8,
-    },
-    /// The path leaves a switch by a port that it does not have.
-    #[non_exhaustive]
-    NoSuchPort {
-        /// The path's port.
-        port: u8,
-        /// The switch's external ports.
-        port_count: u8,
-    },
-    /// The route goes on through an adapter.
-    NotASwitch,
-}
-
-impl fmt::Display for RouteError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::TooManyHops(count) => {
-                write!(f, "a directed route has at most 63 hops, and this one has {count}")
-            }
-            Self::BadPointer { pointer, count } => write!(
-                f,
-                "hop pointer {pointer} does not fit hop count {count}; a request starts at 0, and \
-                 a response keeps the pointer with which its request was delivered"
-            ),
-            Self::NotThisPort { port, own } => write!(
-                f,
-                "the directed route leaves by port {port} but is sent on port {own}; its first \
-                 hop must be the sending port"
-            ),
-            Self::NoSuchPort { port, port_count } => {
-                write!(f, "the directed route leaves by port {port} of a switch with {port_count}")
-            }
-            Self::NotASwitch => f.write_str("the directed route passes through an adapter"),
-        }
+errors! {
+    /// Why an SMP cannot go on.
+    pub enum RouteError {
+        TooManyHops(count: u8) => "a directed route has at most 63 hops, and this one has {count}";
+        /// The hop pointer does not fit the hop count and the direction.
+        #[non_exhaustive]
+        BadPointer {
+            /// The hop pointer.
+            pointer: u8,
+            /// The hop count.
+            count: u8,
+        } =>
+            "hop pointer {pointer} does not fit hop count {count}; a request starts at 0, and a \
+             response keeps the pointer with which its request was delivered";
+        #[non_exhaustive]
+        NotThisPort {
+            /// The path's port.
+            port: u8,
+            /// The sending port.
+            own: u8,
+        } =>
+            "the directed route leaves by port {port} but is sent on port {own}; its first hop must \
+             be the sending port";
+        #[non_exhaustive]
+        NoSuchPort {
+            /// The path's port.
+            port: u8,
+            /// The switch's external ports.
+            port_count: u8,
+        } => "the directed route leaves by port {port} of a switch with {port_count}";
+        NotASwitch => "the directed route passes through an adapter";
     }
 }
-
-impl core::error::Error for RouteError {}
 
 impl RouteError {
     /// The nearest error number.

@@ -4,6 +4,7 @@
 const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Spreads every bit of `value` over the result.
+#[inline(never)]
 pub(crate) const fn scramble(value: u64) -> u64 {
     let spread = value.wrapping_mul(MULTIPLIER);
     (spread ^ spread >> 32).wrapping_mul(MULTIPLIER).rotate_left(32)

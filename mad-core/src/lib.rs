@@ -15,6 +15,7 @@
 //! | move data | [`verbs`] |
 //! | answer the SM without firmware | [`Sma`], [`Pma`], [`driver::Management`] |
 //! | use a port from an interrupt | [`Shared`], [`Mailbox`] |
+//! | await any of these | `runner`, with the `async` feature |
 //! | read and write packets | [`wire`] |
 
 #![no_std]
@@ -41,6 +42,8 @@ pub mod cm;
 pub mod directed;
 pub mod driver;
 pub mod qp;
+#[cfg(feature = "async")]
+pub mod runner;
 pub mod sa;
 pub mod verbs;
 pub mod wire;
@@ -49,6 +52,8 @@ mod address;
 mod errno;
 mod handler;
 mod hash;
+#[cfg(feature = "defmt")]
+mod logging;
 #[cfg(any(target_has_atomic = "8", feature = "portable-atomic"))]
 mod mailbox;
 mod pma;

@@ -94,11 +94,7 @@ impl<C: CriticalSection, const N: usize> Default for Mailbox<C, N> {
     }
 }
 
-impl<C, const N: usize> fmt::Debug for Mailbox<C, N> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mailbox").field("capacity", &N).finish_non_exhaustive()
-    }
-}
+debug_with!([C, const N: usize] Mailbox<C, N>, |_it| capacity: N);
 
 /// A [`Mailbox`] has no room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,13 +1,13 @@
 //! The performance management agent, for a device whose firmware has none.
 
 use crate::driver::{Incoming, MadOutcome, Management, PortCounter};
-use crate::port::Service;
+use crate::service::Service;
 use crate::wire::field::FieldRef;
 use crate::wire::{
     Attribute, AttributeId, ClassPortInfo, Mad, Method, NodeType, PortCounters, Status,
     counter_fields as basic, extended_counter_fields as extended,
 };
-use crate::{AgentId, Error, Port, Storage};
+use crate::{AgentId, Error, Port, Registration, Storage};
 
 const CLASS_VERSION: u8 = 1;
 /// AllPortSelect, PortCountersExtended and PortXmitWait.
@@ -65,7 +65,7 @@ impl Pma {
     ///
     /// [`Error::Registration`]: the port has a PMA, or is full.
     pub fn attach<S: Storage>(port: &mut Port<S>) -> Result<Self, Error> {
-        Ok(Self { agent: port.register_service(Service::Pma)? })
+        Ok(Self { agent: port.add_agent(&Registration::PMA)? })
     }
 
     /// Its agent. Unregister that to detach it.

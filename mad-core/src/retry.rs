@@ -36,6 +36,12 @@ impl RetryTimer {
         self.failures != 0
     }
 
+    /// Notes a success, and is due at once.
+    #[inline]
+    pub(crate) fn stop(&mut self) {
+        (self.due, self.failures) = (Instant::ZERO, 0);
+    }
+
     /// Notes a success.
     #[inline]
     pub(crate) fn reset(&mut self) {

@@ -1,7 +1,5 @@
 //! A lock that is safe to take from an interrupt handler.
 
-use core::fmt;
-
 /// The embedder's way to keep this CPU's interrupt handlers out.
 pub trait CriticalSection {
     /// Runs `body` with interrupts masked on this CPU, and restores the mask that it found.
@@ -60,10 +58,6 @@ impl<T, C: CriticalSection> Shared<T, C> {
     }
 }
 
-impl<T, C> fmt::Debug for Shared<T, C> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Shared").finish_non_exhaustive()
-    }
-}
+debug_with!([T, C] Shared<T, C>);
 
 static_assertions::assert_impl_all!(Shared<crate::Port<&'static mut [u8]>, *const ()>: Send, Sync);

@@ -123,15 +123,18 @@ pub struct Stack<S, P, A = [SaSlot; 0], C = [CmSlot; 0]> {
     storage: PhantomData<S>,
 }
 
+// The builders are inlined, so that a chain of them keeps no stacks in its frame.
 impl<S, P> Stack<S, P> {
     /// A closed stack.
+    #[inline(always)]
     pub const fn new(ports: P) -> Self {
-        Self { ports, sa: SaClient::new([]), cm: Cm::new([], 0), storage: PhantomData }
+        Self { ports, sa: SaClient::new([]), cm: Cm::without_failover([], 0), storage: PhantomData }
     }
 }
 
 impl<S, P, C> Stack<S, P, [SaSlot; 0], C> {
     /// Adds an SA client. It takes one of each port's [`agents`](crate::Limits::agents).
+    #[inline(always)]
     pub fn with_sa<A>(self, sa: SaClient<A>) -> Stack<S, P, A, C> {
         Stack { ports: self.ports, sa, cm: self.cm, storage: PhantomData }
     }
@@ -139,6 +142,7 @@ impl<S, P, C> Stack<S, P, [SaSlot; 0], C> {
 
 impl<S, P, A> Stack<S, P, A> {
     /// Adds a connection manager. It takes one of each port's [`agents`](crate::Limits::agents).
+    #[inline(always)]
     pub fn with_cm<C>(self, cm: Cm<C>) -> Stack<S, P, A, C> {
         Stack { ports: self.ports, sa: self.sa, cm, storage: PhantomData }
     }
@@ -206,10 +210,14 @@ where
                 work = work.saturating_add(self.sa.poll(now, port, &mut &mut *driver, budget));
             }
             if self.cm.capacity() != 0 {
-                if self.sa.capacity() != 0 {
-                    self.cm.hear(port.number(), self.sa.take_news(port.number()));
+                let has_sa = self.sa.capacity() != 0;
+                if has_sa && let Some(gid) = self.sa.take_port_notice(port.number()) {
+                    self.cm.hear(gid);
                 }
                 work = work.saturating_add(self.cm.poll(now, port, driver, budget));
+                if has_sa {
+                    self.sa.want_port_notices(self.cm.watches_paths());
+                }
             }
         }
         work

@@ -26,6 +26,7 @@ impl Instant {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(crate) const fn plus_nanos(self, nanos: u64) -> Self {
         Self(self.0.saturating_add(nanos))
     }
@@ -47,7 +48,11 @@ impl AddAssign<Duration> for Instant {
 
 /// [`Duration::as_nanos`] without its 128-bit arithmetic.
 pub(crate) const fn nanos(duration: Duration) -> u64 {
-    duration.as_secs().saturating_mul(1_000_000_000).saturating_add(duration.subsec_nanos() as u64)
+    const SECOND: u64 = 1_000_000_000;
+    if duration.as_secs() >= u64::MAX / SECOND {
+        return u64::MAX;
+    }
+    duration.as_secs().wrapping_mul(SECOND).wrapping_add(duration.subsec_nanos() as u64)
 }
 
 /// The soonest of several deadlines.

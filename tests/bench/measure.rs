@@ -39,9 +39,9 @@ pub(crate) fn peak_mebibytes(process: u32) -> f64 {
     peak.unwrap().trim().parse::<f64>().unwrap() / 1024.0
 }
 
-/// The time that the main thread has had a CPU.
-pub(crate) fn cpu_seconds() -> f64 {
-    let statistics = std::fs::read_to_string("/proc/self/schedstat").unwrap();
+/// The time that a process's main thread has had a CPU.
+pub(crate) fn cpu_seconds(process: u32) -> f64 {
+    let statistics = std::fs::read_to_string(format!("/proc/{process}/schedstat")).unwrap();
     statistics.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
 }
 

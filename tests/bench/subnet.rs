@@ -5,9 +5,11 @@
 #[expect(dead_code, reason = "each benchmark uses a part")]
 mod measure;
 
+use std::time::Duration;
+
 use hca_sim::Fabric;
 use hca_sim::topology::Topology;
-use mad_core::wire::NodeType;
+use mad_core::wire::{NodeType, PortState};
 
 use self::measure::Target;
 
@@ -20,16 +22,33 @@ struct Cost {
 }
 
 fn bring_up(hosts: usize) -> Cost {
-    let start = measure::cpu_seconds();
+    let start = measure::cpu_seconds(std::process::id());
     let mut fabric = Fabric::new(Topology::fat_tree(hosts).unwrap(), 1);
     fabric.bring_up().unwrap();
-    let seconds = measure::cpu_seconds() - start;
+    let seconds = measure::cpu_seconds(std::process::id()) - start;
     let mebibytes = measure::peak_mebibytes(std::process::id());
     let nodes = fabric.topology().nodes();
     let switches = nodes.iter().filter(|node| node.kind() == NodeType::SWITCH).count();
     let lids = nodes.len();
     println!("{lids:>6}  {switches:>8}  {seconds:>11.2}  {mebibytes:>8.0}");
     Cost { table_entries: (lids * switches) as f64, seconds, mebibytes }
+}
+
+/// The packets that one host's flap costs, beside those of the first sweep.
+fn flap() {
+    let mut fabric = Fabric::new(Topology::fat_tree(11_664).unwrap(), 1);
+    let (host, packets) =
+        (fabric.find("host5000").unwrap(), |it: &Fabric| it.statistics()["packets_sent"]);
+    fabric.bring_up().unwrap();
+    let sweep = packets(&fabric);
+    for change in [Fabric::link_down, Fabric::link_up] {
+        change(&mut fabric, host);
+        fabric.run_for(Duration::from_secs(5));
+    }
+    assert_eq!(fabric.port_info(host).state(), PortState::ACTIVE);
+    let flap = packets(&fabric) - sweep;
+    println!("\nA flap among 11,664 hosts costs {flap} packets, and a sweep {sweep}");
+    println!("Per cent          {}", Target::AtMost(1.0).judge(100.0 * flap as f64 / sweep as f64));
 }
 
 fn main() {
@@ -40,4 +59,5 @@ fn main() {
     println!("\nGrowth of time    {}", tables.judge(large.seconds / small.seconds));
     println!("Growth of memory  {}", tables.judge(large.mebibytes / small.mebibytes));
     println!("Peak GiB          {}", Target::AtMost(2.0).judge(large.mebibytes / 1024.0));
+    flap();
 }

@@ -13,7 +13,7 @@ use crate::linux::Linux;
 use crate::ours::{Endpoint, path};
 
 /// In the range of RDMA_PS_IB, the only ids at which a Linux program can listen by GID.
-const SERVICE: u64 = 0x013f_4321;
+pub(crate) const SERVICE: u64 = 0x013f_4321;
 const MOVE_DATA: &str = "read send receive";
 /// IB_CM_LAP_RECEIVED, which `rdma_cm` has no use for.
 pub(crate) const LAP_COMPLAINT: &str = "RDMA CMA: unexpected IB CM event: 13";
@@ -22,7 +22,7 @@ fn gid(lab: &Lab, port: PortId) -> Ipv6Addr {
     lab.fabric().gid(port, 0).unwrap().octets().into()
 }
 
-fn start_peer(lab: &Lab, linux: &mut Linux, steps: &str) {
+pub(crate) fn start_peer(lab: &Lab, linux: &mut Linux, steps: &str) {
     linux.start(&format!("cm-peer {} {SERVICE:#x} {steps}", gid(lab, lab.port(linux.node))));
 }
 

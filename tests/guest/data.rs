@@ -1,5 +1,7 @@
 //! Data between two guests.
 
+use stack_tests::rping_line;
+
 use crate::linux::Linux;
 
 const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
@@ -38,7 +40,7 @@ pub(crate) fn pingpongs_pass(first: &mut Linux, second: &mut Linux) {
         }
     }
     // RDMA reads and writes, whose data -V checks.
-    first.run("rping -s -V -C 20 -S 60000 >/tmp/server 2>&1 &");
-    second.retry(&format!("rping -c -V -C 20 -S 60000 -a {}", ADDRESSES[0]));
+    first.run(&format!("{} >/tmp/server &", rping_line("-s -V -C 20 -S 60000")));
+    second.retry(&rping_line(&format!("-c -V -C 20 -S 60000 -a {}", ADDRESSES[0])));
     first.run("wait $!");
 }

@@ -33,7 +33,24 @@ pub(crate) struct Linux {
 impl Linux {
     /// Boots as far as a shell, with the driver loaded.
     pub(crate) fn boot(lab: &Lab, node: &'static str, ddr: Ddr, options: &str) -> Self {
-        let (kernel, initramfs) = (format!("{}/kernel", *IMAGE), format!("{}/initramfs", *IMAGE));
+        Self::boot_with(lab, node, ddr, options, &[])
+    }
+
+    /// [`boot`](Self::boot), with the files of another cpio archive.
+    pub(crate) fn boot_with(
+        lab: &Lab,
+        node: &'static str,
+        ddr: Ddr,
+        options: &str,
+        more: &[u8],
+    ) -> Self {
+        let (kernel, mut initramfs) =
+            (format!("{}/kernel", *IMAGE), format!("{}/initramfs", *IMAGE));
+        if !more.is_empty() {
+            let both = [&std::fs::read(initramfs).unwrap(), more].concat();
+            initramfs = lab.path("initramfs").display().to_string();
+            std::fs::write(&initramfs, both).unwrap();
+        }
         let options = format!("{OPTIONS} {options}");
         let arguments = ["-kernel", &kernel, "-initrd", &initramfs, "-append", &options];
         let mut linux =

@@ -4,15 +4,18 @@ mod administration;
 mod connections;
 mod data;
 mod driver;
+mod hosts;
 mod ip;
 mod linux;
 mod management;
 mod ours;
+mod soft;
+mod wired;
 
 use std::process::Command;
 
 use hca_sim::card::Ddr;
-use hca_sim::{DriverKind, Fabric};
+use hca_sim::{DriverKind, Fabric, Fault};
 use stack_tests::rig::{Lab, Process};
 
 use crate::linux::Linux;
@@ -91,9 +94,36 @@ fn our_sa_client_and_cm_under_opensm_in_a_guest() {
     connections::linux_parses_our_lap(&lab, &mut linux, "delta");
     for node in OURS {
         ip::we_call_rping(&lab, &mut linux, node);
+        ip::rping_calls_us(&lab, &mut linux, node);
+        ip::we_call_ucmatose(&lab, &mut linux, node);
         ip::ucmatose_calls_us(&lab, &mut linux, node);
     }
     linux.shut_down(&[connections::LAP_COMPLAINT]);
+}
+
+#[test]
+fn hca_soft_on_a_wire_at_one_percent_loss() {
+    let lab = lab();
+    let _opensm = lab.start_opensm("alpha");
+    let mut linux = Linux::boot(&lab, "charlie", Ddr::Visible, "");
+    linux.await_active();
+    let soft = wired::WiredHost::start(&lab, "bravo");
+    lab.fabric().inject_everywhere(Fault::Drop, 0.01);
+    soft::moves_data_with_linux(&lab, &soft, &mut linux);
+    soft::fails_over_with_a_tavor(&lab, &soft, "delta");
+    lab.fabric().clear_faults();
+    linux.shut_down(&[]);
+}
+
+#[test]
+fn simulated_hosts_beside_linux() {
+    let lab = lab();
+    let _opensm = lab.start_opensm("alpha");
+    let mut linux = hosts::boot_with_hca_sim(&lab, "bravo");
+    linux.await_active();
+    ip::rping_calls_a_hosts_rping(&lab, &mut linux, "charlie");
+    hosts::a_rehearsal_cannot_reach_the_real_card(&mut linux);
+    linux.shut_down(&[]);
 }
 
 #[test]

@@ -79,6 +79,25 @@ fn the_demo_decodes_with_its_sets_and_traps() {
 }
 
 #[test]
+fn the_failover_demo_decodes_with_its_laps_and_probes() {
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    let capture = capture.path().to_str().unwrap();
+    for driver in ["sim", "mthca"] {
+        hca_sim(&["demo", "failover", "--driver", driver, "--pcap", capture]);
+        assert_well_formed(capture);
+        let fields = ["infiniband.mad.attributeid", "infiniband.reth.dmalen", "infiniband.bth.m"];
+        let rows = tshark_fields(capture, &fields);
+        // REQ, REP, RTU, DREQ, DREP, LAP and APR.
+        for id in ["0x0010", "0x0013", "0x0014", "0x0015", "0x0016", "0x0019", "0x001a"] {
+            assert!(rows.iter().any(|row| row[0] == id), "{id}");
+        }
+        // A write of no bytes arms a QP, and one with MigReq takes the idle peer along.
+        let probes = rows.iter().filter(|row| row[1] == "0").map(|row| &row[2]);
+        assert_eq!(probes.collect::<std::collections::BTreeSet<_>>().len(), 2);
+    }
+}
+
+#[test]
 fn rc_packets_decode_to_what_was_posted() {
     let capture = tempfile::NamedTempFile::new().unwrap();
     let mut fabric = Fabric::new(Topology::fat_tree(1).unwrap(), 1);

@@ -1,5 +1,5 @@
 /*
- * Takes one of the stand-in's limits to a count or a size, and prints what came of it. Its node must
+ * Takes one of the limits of an open port to a count or a size, and prints what came of it. Its node must
  * be a host whose ports are Active.
  */
 

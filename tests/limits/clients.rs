@@ -89,11 +89,11 @@ fn a_server_with_no_memory_for_a_long_message_refuses_and_goes_on() {
 }
 
 #[test]
-fn a_server_with_no_memory_to_take_a_message_in_drops_its_sender_and_goes_on() {
+fn a_server_with_no_memory_to_take_a_message_in_refuses_and_goes_on() {
     let line = "mkfifo ready; (ulimit -v 100000; exec hca-sim serve fabric >ready) & trap \"kill $!\" EXIT; \
                 read <ready; hca-sim exec -- sh -c 'client message 200000000 1 && client port 1'";
-    let out = lab().run(line).ended(0, "the server has no memory for its message").out;
-    assert_eq!(out, "send after 0: Input/output error\ntaken\n");
+    let out = lab().run(line).ended(0, "the server has no memory for a program's message").out;
+    assert_eq!(out, "send after 0: Cannot allocate memory\ntaken\n");
 }
 
 #[test]
@@ -111,8 +111,9 @@ fn a_server_with_no_descriptors_left_refuses_and_goes_on() {
     // The hard limit is the server's alone.
     let line = "mkfifo ready; (ulimit -n 64; exec hca-sim serve fabric >ready) & trap \"kill $!\" EXIT; \
                 read <ready; hca-sim exec -- client opens 1000 && hca-sim exec -- client port 1";
-    let out = lab().run(line).ended(0, "the server cannot open another port").out;
-    assert!(out.ends_with("Too many open files in system\ntaken\n"), "{out}");
+    let out = lab().run(line).ended(0, "hca-sim: the server").out;
+    // libibumad makes that of every failed `open`.
+    assert!(out.ends_with("Input/output error\ntaken\n"), "{out}");
 }
 
 #[test]

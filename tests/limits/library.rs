@@ -3,11 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use hca_sim::topology::Torus;
 use hca_sim::{Aim, DriverKind, Fabric, Fault, PortId, Topology};
 use mad_core::driver::DriverError;
 use mad_core::qp::{Access, QpType};
+use mad_core::sa::{Query, SaEventKind, SaFailure};
 use mad_core::verbs::QpConfig;
-use mad_core::wire::{AttributeId, Class, DirectedPath, Lid, Mad, Method};
+use mad_core::wire::*;
 use mad_core::{Address, Event, Limits, Registration, SendOptions};
 
 capped_tests![
@@ -19,6 +21,8 @@ capped_tests![
     the_sizes_of_queues,
     the_size_of_a_region,
     the_objects_of_a_tavor,
+    the_services_and_subscriptions_of_the_built_in_sa,
+    the_size_of_a_table_of_the_built_in_sa,
 ];
 
 const DRIVERS: [DriverKind; 2] = [DriverKind::Sim, DriverKind::Mthca];
@@ -191,4 +195,51 @@ fn the_objects_of_a_tavor() {
     assert_eq!(count(|| verbs.create_cq(1)), 64 - 1);
     assert_eq!(count(|| verbs.create_qp(&QpConfig::new(QpType::Rc, pd, cq))), 64);
     assert_eq!(count(|| verbs.alloc_region(pd, 1, Access::LOCAL_WRITE)), 128);
+}
+
+fn the_services_and_subscriptions_of_the_built_in_sa() {
+    const ID_GID_AND_LEASE: u64 = 0b1_0011;
+    let (mut fabric, host) = subnet(DriverKind::Sim);
+    let (gid, sa) = (fabric.gid(host, 0).unwrap(), fabric.port_info(host).sm_lid());
+    let agent = fabric.port(host).register(Registration::gsi()).unwrap();
+    for attribute in [AttributeId::SERVICE_RECORD, AttributeId::INFORM_INFO] {
+        let mut set = |number: u32| {
+            let mut mad = Mad::new(Class::SUBNET_ADMINISTRATION, 2, Method::SET, attribute);
+            let mut service = ServiceRecord::new(ServiceId::new(number.into()), "").unwrap();
+            match attribute {
+                AttributeId::INFORM_INFO => {
+                    let about = Gid::new(1, Guid::new(number.into()));
+                    mad.set_attribute(InformInfo::default().set_subscribes(true).set_gid(about))
+                }
+                _ => mad.set_attribute(service.set_gid(gid).set_lease(3600)),
+            };
+            mad.sa_mut().unwrap().set_component_mask(ID_GID_AND_LEASE);
+            let second = Duration::from_secs(1);
+            let options = SendOptions::to(Address::gsi(sa)).timeout(second);
+            fabric.port(host).send(agent, &mad, options).unwrap();
+            match [(); 2].map(|()| fabric.next_event(host, agent, second)) {
+                [Some(Event::Received(answer)), _] => answer.mad().status(),
+                other => panic!("{other:?}"),
+            }
+        };
+        assert!((0..1 << 17).all(|number| set(number) == Status::OK));
+        assert_eq!([1 << 17, 0].map(set), [Status::SA_NO_RESOURCES, Status::OK]);
+    }
+}
+
+/// The paths among 1,024 ports take 64 MiB.
+fn the_size_of_a_table_of_the_built_in_sa() {
+    let all_paths = |torus: Torus| {
+        let mut fabric = Fabric::new(torus.build().unwrap(), 1);
+        fabric.bring_up().unwrap();
+        let host = fabric.find("host2").unwrap();
+        fabric.port_with(host, Limits::DEFAULT.with_long_bytes(80 << 20));
+        fabric.sa(host).get_table(1, &Query::<PathRecord>::all()).unwrap();
+        let event = fabric.next_sa_event(host, Duration::from_secs(100)).unwrap();
+        let count = event.table::<PathRecord, _>(fabric.port(host)).map_or(0, Iterator::count);
+        (event.kind(), count)
+    };
+    assert_eq!(all_paths(Torus::new([4, 2, 1], 127)), (SaEventKind::Answered, 1 << 20));
+    let refused = SaEventKind::Failed(SaFailure::Refused(Status::SA_NO_RESOURCES));
+    assert_eq!(all_paths(Torus::new([5, 1, 1], 204)), (refused, 0));
 }

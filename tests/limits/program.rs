@@ -15,6 +15,40 @@ fn the_hosts_of_a_fat_tree() {
 }
 
 #[test]
+fn the_sizes_of_the_other_shapes() {
+    let generate = |shape: &str| Cap::new().run(&format!("hca-sim generate {shape} >/dev/null"));
+    let torus = |size, hosts| generate(&format!("torus --size {size} --hosts-per-switch {hosts}"));
+    let dragonfly = |groups, switches, hosts| {
+        generate(&format!(
+            "dragonfly --groups {groups} --switches {switches} --hosts-per-switch {hosts}"
+        ))
+    };
+    torus("25x5x3", 130).succeeded();
+    torus("16x16x12", 15).ended(2, "49152 nodes need more than a subnet's 49151 LIDs");
+    torus("255x255x255", 248).ended(2, "more than a subnet's");
+    torus("256", 1).ended(2, "at most 255");
+    dragonfly(2, 1, 253).succeeded();
+    dragonfly(2, 1, 254).ended(2, "at most 254");
+    dragonfly(65_535, 255, 255).ended(2, "more than a subnet's");
+    generate("rails --hosts 5000 --rails 8").succeeded();
+    for shape in ["rails --hosts 5918 --rails 8", "rails --hosts 47339 --rails 255"] {
+        generate(shape).ended(2, "do not fit");
+    }
+}
+
+#[test]
+fn the_adapters_of_a_machine() {
+    let listed = |count: usize| {
+        let cap = Cap::new();
+        let adapter = |index| format!("Hca 1 \"m mlx5_{index}\"\n");
+        cap.write("fabric", (0..count).map(adapter).collect::<String>());
+        let run = cap.run("hca-sim run fabric --sm none -- ls /sys/class/infiniband").succeeded();
+        run.out.matches("mlx5").count()
+    };
+    assert_eq!([31, 32, 60_000].map(listed), [31, 1, 1]);
+}
+
+#[test]
 fn rates_and_seeds() {
     let cap = Cap::new();
     cap.run("hca-sim generate fat-tree --hosts 2 >fabric").succeeded();
@@ -43,10 +77,20 @@ fn the_operands_of_ctl() {
     let ctl = |words: &str| cap.run(&format!("hca-sim run fabric -- hca-sim ctl {words}"));
     ctl(&format!("link-down {name}#{name} 254")).succeeded();
     ctl("link-down s 255").refused("its ports are 0 to 254");
-    ctl("link-down s 256").ended(2, "<PORT>");
+    ctl("link-down s 256").ended(2, "expected a port's number");
     ctl("link-down '' 1").ended(2, "expected a node's description");
     for bytes in [512, 100_000] {
         ctl(&format!("link-down {} 1", "n".repeat(bytes))).ended(2, "at most 511 bytes");
+    }
+    ctl("flap s 254 --down 8760h --up 31536000").succeeded();
+    for time in ["31536001", "1e300h"] {
+        ctl(&format!("flap s 254 --down {time}")).ended(2, "up to a year");
+    }
+    for rate in ["1k", "9999999T"] {
+        ctl(&format!("traffic s 254 {rate}")).succeeded();
+    }
+    for rate in ["999", "1e99"] {
+        ctl(&format!("traffic s 254 {rate}")).ended(2, "from 1k");
     }
     ctl("drop s 254 1").succeeded();
     ctl("drop s 254 1.01").ended(2, "from 0 to 1");

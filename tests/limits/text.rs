@@ -154,7 +154,7 @@ fn messages_and_candidates_show_names_as_text() {
 }
 
 #[test]
-fn the_stand_in_shows_names_as_text() {
+fn the_preloaded_library_shows_names_as_text() {
     let (cap, _) = lab(true);
     cap.write("client.c", include_str!("client.c"));
     cap.run("cc client.c -libumad -o client").succeeded();

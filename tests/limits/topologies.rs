@@ -1,5 +1,7 @@
 //! What a topology file may hold.
 
+use serde_json::Value;
+
 use crate::cap::{Cap, Run};
 
 const HOST: &str = "Hca 1 \"a\"\n";
@@ -115,6 +117,113 @@ fn aliases_and_the_rows_of_a_report_count_as_ports() {
     discover(HOST.to_owned() + &aliases).refused("line 2097154: more than the limit of 2097152");
     let rows = repeated(2_097_153, |index| format!("CA 1 1 {index:#x} 4x SDR 'a'\n"));
     discover(rows).refused("line 2097153: more than the limit of 2097152 ports");
+}
+
+#[test]
+fn lists_of_links_and_json_have_the_same_limits() {
+    let row = |index: usize| format!("{:#x} \"\" 1 1[] ==()==> ( )\n", index + 1);
+    discover(repeated(2_097_153, row))
+        .refused("line 2097153: more than the limit of 2097152 ports");
+    discover(repeated(65_537, row)).refused("line 65537: more than the limit of 65536 nodes");
+    let long = format!(
+        "{{ CA Ports:01 SystemGUID:1 NodeGUID:1 PortGUID:2 VenID:0 DevID:0 Rev:0 {{{}}} LID:1 PN:1 }}\n",
+        "d".repeat(256)
+    );
+    discover(long).refused("longer than the limit of 255 bytes");
+    discover(repeated(65_536, row)).ended(0, "of the file's 65536 nodes");
+    let headed = |index: usize| format!("CA: h:\n{:#x} 1 1[] ==()==> ( )\n", index + 1);
+    discover(repeated(65_536, headed)).ended(0, "of the file's 65536 nodes");
+    discover(repeated(65_537, headed)).refused("more than the limit of 65536 nodes");
+    let end = |number: usize| {
+        let guids = ["System", "Node", "Port"].map(|of| format!("{of}GUID:{:x}", number + 1));
+        format!("{{ CA Ports:01 {} VenID:0 DevID:0 Rev:0 {{h}} LID:1 PN:1 }}", guids.join(" "))
+    };
+    let listed = |index| format!("{} {} PHY=4x LOG=ACT SPD=25\n", end(index), end(index ^ 1));
+    discover(repeated(65_536, listed)).ended(0, "of the file's 65536 nodes");
+    discover(repeated(65_538, listed)).refused("line 65537: more than the limit of 65536 nodes");
+
+    let json = |count| {
+        let nodes = repeated(count, |index| {
+            let ids =
+                format!(r#""id":"{index}","guid":"{:#x}","system_guid":"0x0""#, 2 * index + 2);
+            format!(
+                r#",{{{ids},"kind":"ca","vendor_id":0,"device_id":0,"description":"","port_count":1,"ports":[]}}"#
+            )
+        });
+        discover(format!(r#"{{"version":1,"links":[],"nodes":[{}]}}"#, &nodes[1..]))
+    };
+    json(65_536).ended(0, "of the file's 65536 nodes");
+    for count in [65_537, 1_500_000] {
+        json(count).refused("more than the limit of 65536 nodes");
+    }
+    discover(format!("{{\"nodes\":[{{\"state\":{{\"x\":{}", "[".repeat(10_000_000)))
+        .refused("cut off");
+}
+
+#[test]
+fn the_tables_of_a_copy() {
+    let cap = Cap::new();
+    let copy = "hca-sim generate fat-tree --hosts 2 | hca-sim discover - --state";
+    let copy: Value = serde_json::from_str(&cap.run(copy).succeeded().out).unwrap();
+    let nodes = copy["nodes"].as_array().unwrap();
+    let switch = nodes.iter().position(|node| node["kind"] == "switch").unwrap();
+    let serve = |table: &str, entries: usize| {
+        let mut copy = copy.clone();
+        let state = &mut copy["nodes"][switch]["state"];
+        match table {
+            "pkeys" => state["ports"][0][table] = vec!["ffff"; entries].into(),
+            "guids" => state["ports"][0][table] = vec!["0000000000000077"; entries].into(),
+            _ => state["switch"][table] = "01".repeat(entries).into(),
+        }
+        cap.write("copy", copy.to_string());
+        cap.run("hca-sim run copy -- true")
+    };
+    for (table, most) in [("pkeys", 65_535), ("guids", 254), ("linear_forwarding", 49_152)] {
+        serve(table, most).succeeded();
+        serve(table, most + 1).refused(table);
+        serve(table, 1_000_000).refused(table);
+    }
+}
+
+#[test]
+fn the_size_and_depth_of_files_of_ibsims_commands() {
+    let cap = Cap::new();
+    let apply = |lines: &str| {
+        cap.write("fabric", HOST.to_owned() + lines);
+        cap.run("hca-sim discover fabric")
+    };
+    cap.write("half", "Start\r\n\n".repeat(1 << 16));
+    cap.write("byte", "\n");
+    apply("do !half\ndo !half\n").succeeded();
+    apply("do !half\ndo !half\ndo !byte\n").refused("limit of 1 MiB");
+    apply(&"do !half\n".repeat(60_000)).refused("limit of 1 MiB");
+    apply("do !/dev/zero\n").refused("not a regular file");
+    (1..=16).for_each(|level| cap.write(&format!("f{level}"), format!("!f{}", level - 1)));
+    cap.write("f0", "");
+    cap.write("cycle", "!cycle\n!cycle");
+    apply("do !f15\n").succeeded();
+    for name in ["f16", "cycle"] {
+        apply(&format!("do !{name}\n")).refused("deeper than the limit of 16");
+    }
+}
+
+#[test]
+fn the_size_of_a_scenario() {
+    let play = |text: String| {
+        let cap = Cap::new();
+        cap.write("fabric", HOST);
+        cap.write("scenario", text);
+        cap.run("hca-sim run fabric --sm none --scenario scenario -- true")
+    };
+    play("1h clear\n".repeat(10_000)).succeeded();
+    play("1h clear\n".repeat(10_001)).refused("line 10001: more than the limit of 10000 commands");
+    play("#".repeat(2048)).succeeded();
+    play("#".repeat(2049)).refused("limit of 2048 bytes");
+    play("\n".repeat(1 << 20)).succeeded();
+    play("\n".repeat((1 << 20) + 1)).refused("limit of 1 MiB");
+    Cap::new()
+        .run(&format!("echo '{HOST}' | hca-sim serve - --scenario /dev/zero"))
+        .refused("limit of 1 MiB");
 }
 
 #[test]

@@ -11,6 +11,14 @@ fn the_suite_passes(driver: DriverKind) {
     let report = conformance::run(|| SimRig::new(driver));
     assert!(report.passed(), "{report}");
     assert!(report.cases().any(|case| case == "atomics_give_the_old_value"));
+    assert!(report.cases().any(|case| case == "a_gap_is_answered_with_one_nak"));
+}
+
+#[test]
+fn the_software_hca_passes() {
+    let report = conformance::run(|| SimRig::plug(hca_sim::SoftHca::new));
+    assert!(report.passed(), "{report}");
+    assert!(report.cases().any(|case| case == "qps_share_a_queue_and_are_polled_in_any_order"));
 }
 
 fn the_drivers_record_does_not_follow_the_hardware_into_sqe(driver: DriverKind) {
@@ -103,4 +111,5 @@ fn the_suite_finds_a_third_partys_mistake() {
         failed,
         ["a_send_error_flushes_what_follows_until_sqe_is_left", "err_flushes_everything"]
     );
+    assert!(report.to_string().contains("no peer bad_crcs_are_dropped"), "{report}");
 }

@@ -1,7 +1,7 @@
 //! Data queue pairs across a fabric, between each pair of devices.
 
 use hca_sim::topology::{PortId, Topology};
-use hca_sim::{DriverKind, Fabric, Fault};
+use hca_sim::{DriverKind, Fabric, Fault, SoftHca};
 use mad_core::driver::{CompletionStatus, WorkId};
 use mad_core::qp::*;
 use mad_core::verbs::*;
@@ -27,11 +27,32 @@ struct End {
     region: Region,
 }
 
-/// The client is a simulated HCA and the server a Tavor, or the other way round.
-fn mixed_lab(seed: u64, tavor: &str) -> Lab {
-    let fabric = Fabric::new(Topology::fat_tree(3).unwrap(), seed);
-    let host = fabric.find(tavor).unwrap();
-    Lab::on(fabric.with_driver_on(host, DriverKind::Mthca), "host2", "host3")
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Sim,
+    Tavor,
+    Soft,
+}
+
+/// The devices of a client and a server.
+const PAIRS: [[Kind; 2]; 4] = [
+    [Kind::Sim, Kind::Tavor],
+    [Kind::Tavor, Kind::Sim],
+    [Kind::Soft, Kind::Tavor],
+    [Kind::Sim, Kind::Soft],
+];
+
+fn mixed_lab(seed: u64, pair: [Kind; 2]) -> Lab {
+    let mut fabric = Fabric::new(Topology::fat_tree(3).unwrap(), seed);
+    for (name, kind) in ["host2", "host3"].into_iter().zip(pair) {
+        let host = fabric.find(name).unwrap();
+        match kind {
+            Kind::Sim => {}
+            Kind::Tavor => fabric = fabric.with_driver_on(host, DriverKind::Mthca),
+            Kind::Soft => fabric.plug(host, SoftHca::new).unwrap(),
+        }
+    }
+    Lab::on(fabric, "host2", "host3")
 }
 
 impl Lab {
@@ -163,17 +184,17 @@ fn assert_all_succeeded_in_order(completions: &[WorkCompletion], count: usize) {
     );
 }
 
-fn either_way() -> impl Strategy<Value = (u64, &'static str)> {
-    (any::<u64>(), prop::sample::select(&["host2", "host3"][..]))
+fn any_pair() -> impl Strategy<Value = (u64, [Kind; 2])> {
+    (any::<u64>(), prop::sample::select(&PAIRS[..]))
 }
 
 #[test]
 fn rc_sends_arrive_whole_once_and_in_order_under_loss() {
     for_seeded_cases(
         40,
-        &(either_way(), prop::collection::vec(0..=MESSAGE_LEN, 50)),
-        |((seed, tavor), lengths)| {
-            let mut lab = mixed_lab(seed, tavor);
+        &(any_pair(), prop::collection::vec(0..=MESSAGE_LEN, 50)),
+        |((seed, pair), lengths)| {
+            let mut lab = mixed_lab(seed, pair);
             let (sender, receiver) = lab.connect(QpType::Rc, [0, 0]);
             lab.inject_loss();
             // Receives come late, so that "receiver not ready" is mixed in, and there are spare ones.
@@ -199,8 +220,8 @@ fn rc_sends_arrive_whole_once_and_in_order_under_loss() {
 
 #[test]
 fn reads_and_writes_are_whole_and_atomics_happen_once_under_loss() {
-    for_seeded_cases(40, &either_way(), |(seed, tavor)| {
-        let mut lab = mixed_lab(seed, tavor);
+    for_seeded_cases(40, &any_pair(), |(seed, pair)| {
+        let mut lab = mixed_lab(seed, pair);
         let (near, far) = lab.connect(QpType::Rc, [0, 0]);
         lab.inject_loss();
         let remote = |place: usize| far.region.remote().plus((place * MESSAGE_LEN) as u64);
@@ -231,8 +252,8 @@ fn reads_and_writes_are_whole_and_atomics_happen_once_under_loss() {
 
 #[test]
 fn uc_loses_whole_messages_and_never_delivers_a_broken_one() {
-    for tavor in ["host2", "host3"] {
-        let mut lab = mixed_lab(1, tavor);
+    for pair in PAIRS {
+        let mut lab = mixed_lab(1, pair);
         let (sender, receiver) = lab.connect(QpType::Uc, [0, 0]);
         lab.fabric.inject_everywhere(Fault::Drop, 0.1);
         (0..DEPTH).for_each(|place| lab.post_receive(receiver, place));
@@ -251,8 +272,8 @@ fn uc_loses_whole_messages_and_never_delivers_a_broken_one() {
 
 #[test]
 fn two_limited_members_of_a_partition_cannot_talk() {
-    for tavor in ["host2", "host3"] {
-        let mut lab = mixed_lab(1, tavor);
+    for pair in PAIRS {
+        let mut lab = mixed_lab(1, pair);
         let keys: PKeyTable = [0xffff, 0x8005, 0x0005].into_iter().map(PKey::new).collect();
         for hops in [&[][..], &[1, 3]] {
             let mut set = Mad::directed_smp(Method::SET, AttributeId::PKEY_TABLE, 0, &path(hops));
@@ -274,7 +295,7 @@ fn two_limited_members_of_a_partition_cannot_talk() {
 
 #[test]
 fn a_switch_copies_multicast_to_the_ports_of_its_table() {
-    let mut lab = mixed_lab(1, "host3");
+    let mut lab = mixed_lab(1, [Kind::Soft, Kind::Tavor]);
     let (group, lid, qkey) = (Gid::new(0xff12 << 48, Guid::new(9)), Lid::new(0xc001), QKey::new(5));
     let ends =
         [lab.fabric.first_host(), lab.client, lab.server].map(|host| lab.end(host, QpType::Ud));
@@ -312,8 +333,8 @@ fn a_switch_copies_multicast_to_the_ports_of_its_table() {
 }
 
 /// Two connections into one SRQ, whose receives lie in the server's own memory.
-fn shared_lab(seed: u64, tavor: &str, receives: usize) -> (Lab, Srq, [(End, End); 2]) {
-    let mut lab = mixed_lab(seed, tavor);
+fn shared_lab(seed: u64, pair: [Kind; 2], receives: usize) -> (Lab, Srq, [(End, End); 2]) {
+    let mut lab = mixed_lab(seed, pair);
     let (host, memory) = (lab.server, vec![0; receives * MESSAGE_LEN].leak());
     let verbs = lab.fabric.verbs(host);
     let pd = verbs.alloc_pd().unwrap();
@@ -341,8 +362,8 @@ impl Lab {
 #[test]
 fn connections_share_a_few_receives_in_the_callers_memory_under_loss() {
     const MESSAGES: usize = 20;
-    for_seeded_cases(10, &either_way(), |(seed, tavor)| {
-        let (mut lab, srq, pairs) = shared_lab(seed, tavor, 5);
+    for_seeded_cases(10, &any_pair(), |(seed, pair)| {
+        let (mut lab, srq, pairs) = shared_lab(seed, pair, 5);
         lab.inject_loss();
         for (number, (sender, _)) in (0..MESSAGES).flat_map(|n| pairs.map(|pair| (n, pair))) {
             lab.send_numbered(sender, number, MESSAGE_LEN - number);
@@ -368,8 +389,8 @@ fn connections_share_a_few_receives_in_the_callers_memory_under_loss() {
 
 #[test]
 fn a_qp_that_is_destroyed_in_mid_message_gives_its_shared_receive_back() {
-    for tavor in ["host2", "host3"] {
-        let (mut lab, _, [(first, doomed), (second, survivor)]) = shared_lab(1, tavor, 1);
+    for pair in PAIRS {
+        let (mut lab, _, [(first, doomed), (second, survivor)]) = shared_lab(1, pair, 1);
         let is_last_packet = |packet: &hca_sim::Packet| packet.bth().opcode().get() == 0x03;
         lab.fabric.inject(lab.client, Fault::Drop, hca_sim::Aim::matching(is_last_packet));
         lab.send_numbered(first, 0, MESSAGE_LEN);

@@ -1,7 +1,7 @@
 //! Each fault, aimed at one packet or call, and how the MAD layer comes through it.
 
 use hca_sim::topology::PortId;
-use hca_sim::{Aim, DriverKind, Fault};
+use hca_sim::{Aim, DriverKind, Fabric, Fault};
 use mad_core::driver::PortEvent;
 use mad_core::wire::*;
 use mad_core::*;
@@ -9,6 +9,7 @@ use mad_core::*;
 use crate::lab::*;
 
 on_both_drivers![
+    with_no_fault_a_long_burst_keeps_its_order,
     a_send_error_fails_one_send_and_the_rest_are_reposted,
     every_place_in_a_full_queue_can_be_the_one_that_fails,
     qp0_recovers_too,
@@ -23,6 +24,18 @@ on_both_drivers![
     a_pulled_cable_is_an_event_and_traffic_resumes,
     a_fault_can_wait_for_one_packet_in_a_switch,
 ];
+
+/// Some Gets wait longer for their 1x cable than the fabric looks ahead, and later ones do not.
+fn with_no_fault_a_long_burst_keeps_its_order(driver: DriverKind) {
+    let topology = "Hca 1 \"a\"\n[1] \"s\"[1] w=1\nHca 1 \"b\"\n[1] \"s\"[2]\nSwitch 2 \"s\"\n";
+    let mut lab = Lab::on(Fabric::new(topology.parse().unwrap(), 1).with_driver(driver), "a", "b");
+    lab.ping(0..30, lab.options());
+    for number in 30..40 {
+        lab.fabric.run_for(std::time::Duration::from_micros(5));
+        lab.ping(number..number + 1, lab.options());
+    }
+    assert_eq!(lab.ends(), (0..40).map(|number| (number, true, 0)).collect::<Vec<_>>());
+}
 
 fn a_send_error_fails_one_send_and_the_rest_are_reposted(driver: DriverKind) {
     let mut lab = Lab::new(driver);

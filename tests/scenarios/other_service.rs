@@ -127,7 +127,13 @@ impl MadService for Kernel {
         Ok(SendId::new(tid))
     }
 
-    fn send_long(&mut self, _: AgentId, _: &[u8], _: SendOptions) -> Result<SendId, Error> {
+    fn send_vectored(
+        &mut self,
+        _: AgentId,
+        _: &Mad,
+        _: &[&[u8]],
+        _: SendOptions,
+    ) -> Result<SendId, Error> {
         Err(Error::AgentHasNoRmpp)
     }
 

@@ -1,6 +1,7 @@
 //! Agents that come and go, and echo each other's MADs and long messages.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use hca_sim::topology::PortId;
 use mad_core::wire::{AttributeId, Class, DirectedPath, Mad, Method, Status};
@@ -8,13 +9,20 @@ use mad_core::{
     Address, AgentId, Error, Event, Received, Registration, SendDone, SendFailure, SendId,
     SendOptions,
 };
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use crate::world::{World, ms};
 
 const ECHO: Class = Class::new(0x33);
 const OUI: u32 = 0x00_1405;
 const HEADER_LEN: usize = 40;
-const SENDS_A_STEP: usize = 24;
+const SENDS_A_STEP: usize = 64;
+
+static NOISE: LazyLock<[u8; 1 << 14]> = LazyLock::new(|| {
+    let mut random = SplitMix64::seed_from_u64(0);
+    std::array::from_fn(|_| random.next_u32() as u8)
+});
 
 /// The message that a number stands for: its length and every byte follow from it.
 fn message(number: u32) -> Vec<u8> {
@@ -22,8 +30,8 @@ fn message(number: u32) -> Vec<u8> {
     let len = if is_long { HEADER_LEN + number as usize / 8 * 997 % 9000 } else { Mad::LEN };
     let mut head = Mad::new(ECHO, 1, Method::GET, AttributeId::new(0xff01));
     head.set_modifier(number).set_oui(OUI).rmpp_mut().unwrap().set_active(is_long);
-    let data = (HEADER_LEN..len).map(|index| (number as usize + index + index / 251) as u8);
-    head.as_bytes()[..HEADER_LEN].iter().copied().chain(data).collect()
+    let data = &NOISE[number as usize % 7001..][HEADER_LEN..len];
+    [&head.as_bytes()[..HEADER_LEN], data].concat()
 }
 
 #[derive(Default)]
@@ -121,7 +129,9 @@ impl Agents {
                 (0, _) => self.unregister(world, key),
                 (1..30, Some(send)) => _ = world.fabric.port(key.0).cancel(send),
                 (30..40, Some(send)) => _ = world.fabric.port(key.0).set_timeout(now, send, ms(2)),
-                _ if agent.open.len() < 16 => self.ask(world, key, to),
+                _ if agent.open.len() < 16 && world.fabric.lid(to).is_unicast() => {
+                    self.ask(world, key, to);
+                }
                 _ => {}
             }
         }
@@ -163,6 +173,10 @@ impl Agents {
             world.fabric.run_for(std::time::Duration::from_micros(200));
             self.take_events(world);
         }
+    }
+
+    pub(crate) fn forget(&mut self, host: PortId) {
+        self.all.retain(|(port, _), _| port.node() != host.node());
     }
 
     pub(crate) fn leave(&mut self, world: &mut World) {

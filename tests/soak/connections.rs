@@ -38,10 +38,11 @@ struct End {
     received: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Connections {
     pds: BTreeMap<PortId, Pd>,
     ends: BTreeMap<(PortId, CmId), End>,
-    listeners: Vec<(PortId, CmId)>,
+    listeners: BTreeMap<PortId, CmId>,
     last_name: u64,
     /// The connections that must carry data in the final round, and how much each end had by then.
     survivors: BTreeMap<(PortId, CmId), u64>,
@@ -146,11 +147,16 @@ impl End {
 
 impl Connections {
     pub(crate) fn new(world: &mut World) -> Self {
-        let pds =
-            world.hosts.map(|host| (host, world.fabric.verbs(host).alloc_pd().unwrap())).into();
-        let listeners =
-            world.hosts.map(|host| (host, world.fabric.cm(host).listen(SERVICE).unwrap())).into();
-        Self { pds, ends: BTreeMap::new(), listeners, last_name: 0, survivors: BTreeMap::new() }
+        let mut all = Self::default();
+        world.hosts.into_iter().for_each(|host| all.start_on(world, host));
+        all
+    }
+
+    /// For a host that has just been powered on.
+    pub(crate) fn start_on(&mut self, world: &mut World, host: PortId) {
+        self.ends.retain(|(other, _), _| *other != host);
+        self.pds.insert(host, world.fabric.verbs(host).alloc_pd().unwrap());
+        self.listeners.insert(host, world.fabric.cm(host).listen(SERVICE).unwrap());
     }
 
     fn new_end(&mut self, world: &mut World, host: PortId, name: u64) -> Option<End> {
@@ -287,6 +293,7 @@ impl Connections {
         }
         self.survivors = by_name.into_values().filter(|ends| ends.len() == 2).flatten().collect();
         self.survivors.iter().for_each(|_| world.count("ends_that_outlived_a_storm"));
+        self.end_half_open(world);
         for (from, to) in world.ports().into_iter().zip(world.ports().into_iter().rev()) {
             let key = self.connect(world, from, to).unwrap();
             self.survivors.insert(key, 0);
@@ -296,6 +303,21 @@ impl Connections {
             self.take_events(world);
         }
         self.ends.iter_mut().for_each(|(&(host, _), end)| end.send(world, host));
+    }
+
+    /// A send ends a connection whose peer has forgotten it. Until then a REQ for a new QP with that
+    /// peer's old number is rightly rejected as stale.
+    fn end_half_open(&mut self, world: &mut World) {
+        let half_open = self.ends.iter_mut().filter(|(key, _)| !self.survivors.contains_key(key));
+        half_open.for_each(|(&(host, _), end)| end.send(world, host));
+        for _ in 0..200 {
+            if self.ends.keys().all(|key| self.survivors.contains_key(key)) {
+                return;
+            }
+            world.fabric.run_for(ms(50));
+            self.take_events(world);
+        }
+        panic!("a connection has outlived its peer");
     }
 
     pub(crate) fn check_final_round(&mut self, world: &mut World) {
@@ -319,7 +341,7 @@ impl Connections {
 
     pub(crate) fn leave(&mut self, world: &mut World) {
         self.ends.keys().for_each(|&(host, id)| world.fabric.cm(host).disconnect(id).unwrap());
-        self.listeners.iter().for_each(|&(host, id)| world.fabric.cm(host).destroy(id).unwrap());
+        self.listeners.iter().for_each(|(&host, &id)| world.fabric.cm(host).destroy(id).unwrap());
     }
 
     pub(crate) fn assert_gone(&self, world: &mut World) {

@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use hca_sim::topology::PortId;
-use hca_sim::{DriverKind, Fabric, Fault};
+use hca_sim::{Fabric, Fault};
+use mad_core::Counter;
 use mad_core::cm::{CmEventKind as Kind, CmId, Parameters, Request};
 use mad_core::driver::WorkId;
 use mad_core::qp::QpType;
@@ -15,6 +16,7 @@ use mad_core::verbs::{Cq, Qp, QpConfig, ReceiveWork, SendWork, WorkCompletion, W
 use mad_core::wire::{Lid, ServiceId};
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+use stack_tests::fabric_with_drivers;
 
 const SERVICE: ServiceId = ServiceId::new(1);
 const WINDOW: u32 = 4;
@@ -221,11 +223,12 @@ impl Storm {
     }
 }
 
-pub(crate) fn run(seed: u64) {
-    let driver = [DriverKind::Sim, DriverKind::Mthca][seed as usize % 2];
-    let mut fabric = Fabric::new(FABRIC.parse().unwrap(), seed).with_driver(driver);
+/// Gives the number of MADs that were sent.
+pub(crate) fn run(seed: u64) -> u64 {
+    let names = ["active", "passive"];
+    let mut fabric = fabric_with_drivers(FABRIC, &names, seed);
     fabric.bring_up().unwrap();
-    let hosts = ["active", "passive"].map(|name| fabric.find(name).unwrap());
+    let hosts = names.map(|name| fabric.find(name).unwrap());
     let listener = fabric.cm(hosts[1]).listen(SERVICE).unwrap();
     let random = SplitMix64::seed_from_u64(seed);
     let (ends, pulled) = (Vec::new(), Vec::new());
@@ -259,4 +262,5 @@ pub(crate) fn run(seed: u64) {
     storm.fabric.cm(hosts[1]).destroy(listener).unwrap();
     storm.pass(5, 1000);
     assert_eq!(hosts.map(|host| storm.fabric.cm(host).slots_in_use()), [0; 2], "seed {seed}");
+    storm.fabric.total(Counter::Transmitted)
 }

@@ -8,6 +8,8 @@ mod connections;
 mod failover;
 mod faults;
 mod queries;
+mod roce;
+mod standing;
 mod world;
 
 use std::collections::BTreeMap;
@@ -15,6 +17,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
+use hca_sim::PortId;
 
 use self::agents::Agents;
 use self::connections::Connections;
@@ -25,7 +28,7 @@ const STORM_STEPS: usize = 1500;
 
 #[derive(Parser)]
 struct Options {
-    /// The first run's seed. Odd seeds run on the Tavor driver, and even ones on the simulated HCA
+    /// The first run's seed. Seeds take turns: the simulated HCA, the Tavor driver, hca-soft, and a mix
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// Start no run after this long
@@ -46,6 +49,16 @@ struct Users {
 }
 
 impl Users {
+    /// A host loses its programs, and starts its listener again.
+    fn reboot(&mut self, world: &mut World, port: PortId) {
+        world.reboot(port);
+        if let Some(&host) = world.hosts.iter().find(|host| host.node() == port.node()) {
+            self.agents.forget(host);
+            self.queries.forget(host);
+            self.connections.start_on(world, host);
+        }
+    }
+
     /// Lets time pass in steps, with every user taking its events after each.
     fn pass(&mut self, world: &mut World, steps: usize, step: Duration) {
         for _ in 0..steps {
@@ -58,7 +71,8 @@ impl Users {
 }
 
 fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
-    failover::run(seed);
+    let in_failover = failover::run(seed);
+    roce::run(seed);
     let world = &mut World::new(seed, trace);
     let mut users = Users {
         agents: Agents::default(),
@@ -67,6 +81,10 @@ fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
     };
     for _ in 0..STORM_STEPS {
         faults::change(world);
+        if world.one_in(400) {
+            let port = world.pick(world.end_ports().into_iter()).unwrap();
+            users.reboot(world, port);
+        }
         users.agents.act(world);
         users.queries.act(world);
         users.connections.act(world);
@@ -78,20 +96,23 @@ fn run(seed: u64, trace: bool) -> BTreeMap<&'static str, u64> {
     // Longer than an RMPP transfer can stall, and than any connection's retries last.
     users.pass(world, 100, ms(50));
     users.pass(world, 45, ms(1000));
-    users.agents.start_final_round(world);
     users.queries.start_final_round(world);
+    users.agents.start_final_round(world);
     users.connections.start_final_round(world);
     users.pass(world, 60, ms(50));
     users.connections.check_final_round(world);
 
     users.agents.leave(world);
+    users.queries.leave(world);
     users.connections.leave(world);
     users.pass(world, 30, ms(1000));
     users.agents.assert_gone();
     users.queries.assert_gone(world);
     users.connections.assert_gone(world);
     world.assert_at_rest();
-    world.counts()
+    let mut counts = world.counts();
+    counts.insert("MADs", counts["transmitted"] + in_failover);
+    counts
 }
 
 fn main() -> ExitCode {

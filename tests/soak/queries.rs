@@ -6,6 +6,7 @@ use hca_sim::topology::PortId;
 use mad_core::sa::{Query, SaError, SaEventKind, SaId};
 use mad_core::wire::{Gid, NodeRecord, PathRecord};
 
+use crate::standing::Standing;
 use crate::world::World;
 
 /// The end ports of the whole fabric.
@@ -15,6 +16,7 @@ const NODE_RECORDS: usize = 14;
 pub(crate) struct Queries {
     /// For each open request, the port to which it asks the path; `None` for the table of nodes.
     open: BTreeMap<(usize, SaId), Option<Gid>>,
+    standing: Standing,
     are_certain: bool,
 }
 
@@ -34,6 +36,7 @@ impl Queries {
     }
 
     pub(crate) fn act(&mut self, world: &mut World) {
+        self.standing.act(world);
         let (port, to) = (world.any_port(), world.any_port());
         match (world.below(20), world.pick(self.open.keys().copied())) {
             (0, Some((node, id))) => _ = world.fabric.sa(PortId::new(node, 1)).cancel(id),
@@ -46,6 +49,9 @@ impl Queries {
     pub(crate) fn take_events(&mut self, world: &mut World) {
         for host in world.hosts {
             while let Some(event) = world.fabric.sa(host).next_event() {
+                if self.standing.take(world, host, &event) {
+                    continue;
+                }
                 let asked = self.open.remove(&(host.node(), event.id())).expect("it ends once");
                 let port = PortId::new(host.node(), event.port());
                 match (event.kind(), asked) {
@@ -73,13 +79,24 @@ impl Queries {
     pub(crate) fn start_final_round(&mut self, world: &mut World) {
         assert!(self.open.is_empty(), "a query never ended");
         self.are_certain = true;
+        self.standing.start_final_round(world);
         for (port, to) in world.ports().into_iter().zip(world.ports().into_iter().rev()) {
             self.ask(world, port, Some(to));
             self.ask(world, port, None);
         }
     }
 
+    pub(crate) fn forget(&mut self, host: PortId) {
+        self.open.retain(|&(node, _), _| node != host.node());
+        self.standing.forget(host);
+    }
+
+    pub(crate) fn leave(&mut self, world: &mut World) {
+        self.standing.leave(world);
+    }
+
     pub(crate) fn assert_gone(&self, world: &mut World) {
+        self.standing.assert_gone(world);
         assert!(self.open.is_empty(), "a query never ended");
         world
             .hosts

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hca_sim::topology::{PortId, Topology};
-use hca_sim::{DriverKind, Fabric};
+use hca_sim::{Fabric, PortId};
 use mad_core::Counter;
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+use stack_tests::fabric_with_drivers;
 
 /// Four hosts with a port on each leaf, and two on which the subnet manager takes turns.
 const FABRIC: &str = r#"
@@ -54,15 +54,15 @@ pub(crate) struct World {
 
 impl World {
     pub(crate) fn new(seed: u64, is_traced: bool) -> Self {
-        let driver = if seed.is_multiple_of(2) { DriverKind::Sim } else { DriverKind::Mthca };
-        let mut fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), seed).with_driver(driver);
+        let names = ["host1", "host2", "host3", "host4"];
+        let mut fabric = fabric_with_drivers(FABRIC, &names, seed);
         if is_traced {
             fabric.on_packet(|time, from, packet| {
                 println!("{:>12} {from:?} {packet}", time.as_nanos());
             });
         }
         fabric.bring_up().unwrap();
-        let hosts = ["host1", "host2", "host3", "host4"].map(|name| fabric.find(name).unwrap());
+        let hosts = names.map(|name| fabric.find(name).unwrap());
         let managers = ["manager1", "manager2"].map(|name| fabric.find(name).unwrap());
         let random = SplitMix64::seed_from_u64(seed);
         Self {
@@ -116,19 +116,40 @@ impl World {
     }
 
     pub(crate) fn counts(&self) -> BTreeMap<&'static str, u64> {
-        self.fabric.statistics().into_iter().chain(self.counts.clone()).collect()
+        let mut counts = self.counts.clone();
+        for (name, count) in self.fabric.statistics() {
+            *counts.entry(name).or_insert(0) += count;
+        }
+        counts
+    }
+
+    /// Keeps the counts that the node loses.
+    pub(crate) fn reboot(&mut self, port: PortId) {
+        self.trace(format_args!("the node of {port:?} reboots"));
+        self.assert_sound(port);
+        let before = self.fabric.statistics();
+        self.fabric.power_off(port);
+        for (name, left) in self.fabric.statistics() {
+            *self.counts.entry(name).or_insert(0) += before[name] - left;
+        }
+        self.fabric.power_on(port).unwrap();
+        self.count("reboots");
+    }
+
+    fn assert_sound(&mut self, port: PortId) {
+        assert_eq!(self.fabric.total(Counter::StrayCompletions), 0);
+        let breaches = self.fabric.tavor(port).map(|card| card.breaches()).unwrap_or_default();
+        assert!(breaches.is_empty(), "{breaches:?}");
     }
 
     pub(crate) fn assert_at_rest(&mut self) {
         self.fabric.run_for(ms(60_000));
         let total = |counter| self.fabric.total(counter);
         assert_eq!(total(Counter::SendsAccepted), total(Counter::SendsEnded));
-        assert_eq!(total(Counter::StrayCompletions), 0);
         for port in self.end_ports() {
             let layer = self.fabric.port(port);
             assert_eq!((layer.open_sends(), layer.next_deadline()), (0, None), "{port:?}");
-            let breaches = self.fabric.tavor(port).map(|card| card.breaches()).unwrap_or_default();
-            assert!(breaches.is_empty(), "{breaches:?}");
+            self.assert_sound(port);
         }
     }
 }

@@ -6,6 +6,8 @@ pub mod rig;
 use std::ffi::OsStr;
 use std::process::Command;
 
+use hca_sim::{DriverKind, Fabric, SoftHca, Topology};
+
 /// Makes two tests of each function, one for each driver.
 #[macro_export]
 macro_rules! on_both_drivers {
@@ -24,6 +26,24 @@ macro_rules! on_both_drivers {
     )*};
 }
 
+/// A fabric in which these hosts have the drivers that the seed chooses.
+///
+/// # Panics
+///
+/// If the text has no such hosts.
+pub fn fabric_with_drivers(text: &str, hosts: &[&str], seed: u64) -> Fabric {
+    let mut fabric = Fabric::new(text.parse::<Topology>().unwrap(), seed);
+    for (index, name) in (seed / 4..).zip(hosts) {
+        let host = fabric.find(name).unwrap();
+        match if seed % 4 == 3 { index % 3 } else { seed % 4 } {
+            0 => {}
+            1 => fabric = fabric.with_driver_on(host, DriverKind::Mthca),
+            _ => fabric.plug(host, SoftHca::new).unwrap(),
+        }
+    }
+    fabric
+}
+
 /// Runs a program that must succeed, and gives what it printed.
 ///
 /// # Panics
@@ -40,6 +60,16 @@ pub fn output_of(program: impl AsRef<OsStr>, arguments: &[&str]) -> String {
     let complaint = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{} {arguments:?} failed: {complaint}", program.display());
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Until rdma-core 59, `rping` may close its event channel before its other thread is back in the
+/// wait. It then fails with these words, on any device, though it has done its work.
+pub const RPINGS_EXIT_RACE: &str = "rdma_get_cm_event: Bad file descriptor";
+
+/// A line of shell that runs `rping`, and succeeds unless that fails for another reason.
+pub fn rping_line(options: &str) -> String {
+    let excuse = format!("grep -q '{RPINGS_EXIT_RACE}' /tmp/rping");
+    format!("{{ rping {options} 2>/tmp/rping; s=$?; cat /tmp/rping; [ $s = 0 ] || {excuse}; }}")
 }
 
 /// Runs the `hca-sim` program that `make interop` has built.
@@ -91,8 +121,17 @@ mod manual {
     #[doc = include_str!("../../docs/agents.md")]
     struct Agents;
 
+    #[doc = include_str!("../../docs/bare-metal.md")]
+    struct BareMetal;
+
     #[doc = include_str!("../../docs/connections.md")]
     struct Connections;
+
+    #[doc = include_str!("../../docs/roce.md")]
+    struct Roce;
+
+    #[doc = include_str!("../../docs/umad.md")]
+    struct Umad;
 
     #[doc = include_str!("../../docs/sa.md")]
     struct Sa;

@@ -1,6 +1,5 @@
 //! Programs that were built against the real libibumad, and the way a newcomer starts one.
 
-use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -69,40 +68,34 @@ fn an_opensm_that_outlives_its_server_logs_little() {
     }
 }
 
-/// The functions that a library defines, each with its version.
-fn exports(library: &str) -> BTreeSet<String> {
-    let table =
-        Process::start(Command::new(tool("nm")).args(["-D", "--defined-only", library])).succeed();
-    table.split_whitespace().filter(|word| word.starts_with("umad_")).map(String::from).collect()
+#[test]
+fn the_real_library_passes_the_clients_checks() {
+    let topology = "Hca 2 \"a\"\n[1] \"s\"[1]\n[2] \"s\"[2]\nSwitch 8 \"s\"\n";
+    let lab = Lab::serve(topology.parse().unwrap(), "");
+    let _opensm = lab.bring_up("", "");
+    compile(&lab, "../hca-sim-cli/tests/server/client.c", "client");
+    for check in
+        ["time-out", "mistakes", "threads", "cancel", "poll", "share", "segments", "transfer 5000"]
+    {
+        lab.run("", &format!("./client {check}"));
+    }
 }
 
 #[test]
-fn the_stand_in_has_the_real_librarys_symbols_and_names() {
-    let lab = fat_tree(1, "");
-    let real =
-        Process::start(Command::new(tool("cc")).arg("-print-file-name=libibumad.so")).succeed();
-    let path = lab.run("", "printenv LD_LIBRARY_PATH");
-    let ours = exports(&format!("{}/libibumad.so.3", path.trim().split(':').next().unwrap()));
-    let real = exports(real.trim());
-    assert!(real.contains("umad_recv@@IBUMAD_1.0"), "{real:?}");
-    assert!(real.is_subset(&ours), "{:?}", real.difference(&ours));
-    assert!(
-        ours.contains("umad_open_smi_port@@IBUMAD_1.3")
-            && ours.contains("umad_get_smi_gsi_pairs@@IBUMAD_1.4")
-    );
-
-    // This program asks only for names, so it touches no device under the real library.
-    compile(&lab, "tools/names.c", "names");
-    let real = Process::start(&mut Command::new(lab.directory.path().join("names"))).succeed();
-    let ours = lab.run("", "./names");
-    assert!(real.contains("PathRecord") && real.lines().count() == ours.lines().count());
-    for (real, ours) in real.lines().zip(ours.lines()) {
-        // We know some codes that an older library does not.
-        assert!(
-            real == ours || real.contains("<unknown") || real.contains("Undefined"),
-            "{real}, {ours}"
-        );
-    }
+fn a_tool_that_is_given_no_device_uses_the_adapter_that_was_asked_for() {
+    let hosts =
+        (0..8).map(|index| format!("Hca 1 \"head mlx5_{index}\"\n[1] \"s\"[{}]\n", index + 1));
+    let lab =
+        Lab::serve(format!("{}Switch 8 \"s\"\n", hosts.collect::<String>()).parse().unwrap(), "");
+    let on_third = |line: &str| {
+        let mut exec = lab.hca_sim();
+        Process::start(exec.args(["exec", "--node", "head mlx5_3", "--"]).args(line.split(' ')))
+            .succeed()
+    };
+    assert!(on_third("smpquery -D nodedesc 0").contains("head mlx5_3"));
+    assert!(on_third("smpquery -C mlx5_6 -D nodedesc 0").contains("head mlx5_6"));
+    assert_eq!(on_third("ibstat -l").lines().count(), 9);
+    assert_eq!(on_third("ibstatus").matches("2: INIT").count(), 9);
 }
 
 #[test]

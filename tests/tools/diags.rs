@@ -179,7 +179,7 @@ fn ibqueryerrors_finds_the_one_bad_port_and_clears_it() {
         let mut query = lab.start("", "ibqueryerrors --clear-errors");
         query.wait();
         let report = query.output();
-        for part in ["\"spine2\"", "port 2: [SymbolErrorCounter == 42]", " 1 bad nodes found"] {
+        for part in ["\"spine2\"", "port 2: [SymbolErrorCounter == 42 ", " 1 bad nodes found"] {
             assert!(report.contains(part), "{report}");
         }
         assert!(lab.run("", "ibqueryerrors").contains(" 0 bad nodes found"));

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::process::{Process, hca_sim, tool, wait_for};
 
 pub(crate) struct Lab {
-    _server: Process,
+    pub(crate) server: Process,
     pub(crate) topology: Topology,
     pub(crate) directory: TempDir,
     has_tavors: bool,
@@ -48,19 +48,23 @@ fn program(directory: &Path) -> Command {
 impl Lab {
     /// Serves a fabric with no subnet manager.
     pub(crate) fn serve(topology: Topology, options: &str) -> Self {
-        let directory = TempDir::new().unwrap();
-        topology
-            .write(
-                Format::Ibnetdiscover,
-                fs::File::create(directory.path().join("topology")).unwrap(),
-            )
-            .unwrap();
+        let mut text = Vec::new();
+        topology.write(Format::Ibnetdiscover, &mut text).unwrap();
+        Self {
+            topology,
+            ..Self::serve_file(str::from_utf8(&text).unwrap(), &format!("--sm none {options}"))
+        }
+    }
+
+    /// Serves a file as it is, and with only these options.
+    pub(crate) fn serve_file(text: &str, options: &str) -> Self {
+        let (directory, topology) = (TempDir::new().unwrap(), text.parse().unwrap());
+        fs::write(directory.path().join("topology"), text).unwrap();
         let mut command = program(directory.path());
-        let mut server = Process::start(
-            command.args(["serve", "topology", "--sm", "none"]).args(options.split_whitespace()),
-        );
+        let mut server =
+            Process::start(command.args(["serve", "topology"]).args(options.split_whitespace()));
         server.await_output("ready");
-        Self { _server: server, topology, directory, has_tavors: options.contains("mthca") }
+        Self { server, topology, directory, has_tavors: options.contains("mthca") }
     }
 
     /// Kills the server, and keeps the files.
@@ -93,10 +97,29 @@ impl Lab {
         self.start(node, line).succeed()
     }
 
+    /// The program, for this lab's server.
+    pub(crate) fn hca_sim(&self) -> Command {
+        program(self.directory.path())
+    }
+
+    /// Compiles a program of this folder against libibumad.
+    pub(crate) fn build(&self, source: &str) -> PathBuf {
+        let (program, mut cc) = (self.directory.path().join("program"), Command::new(tool("cc")));
+        cc.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tools").join(source));
+        Process::start(cc.args(["-libumad", "-o"]).arg(&program)).succeed();
+        program
+    }
+
+    /// The output of a tool, however it ends.
+    pub(crate) fn attempt(&self, node: &str, line: &str) -> String {
+        let mut tool = self.start(node, line);
+        tool.wait();
+        tool.output()
+    }
+
     #[track_caller]
     pub(crate) fn ctl(&self, line: &str) -> String {
-        Process::start(program(self.directory.path()).arg("ctl").args(line.split_whitespace()))
-            .succeed()
+        Process::start(self.hca_sim().arg("ctl").args(line.split_whitespace())).succeed()
     }
 
     pub(crate) fn statistic(&self, name: &str) -> u64 {

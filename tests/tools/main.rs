@@ -7,6 +7,10 @@ mod diags;
 mod lab;
 mod opensm;
 mod process;
+mod rehearsal;
+mod shapes;
+mod sickness;
+mod wire;
 
 use hca_sim::topology::Topology;
 

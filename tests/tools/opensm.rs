@@ -123,7 +123,8 @@ fn with_partitions() {
         let guid = |node| lab.run(node, "ibstat --port_list").trim().to_owned();
         let (full, limited) = (guid("host2"), guid("host72"));
         lab.write("partitions", &format!("Default=0x7fff : ALL=limited, SELF=full;\nblue=0x12 : {full}=full, {limited}=limited;\n"));
-        let opensm = lab.bring_up("", "");
+        // The switches are not to refuse what the end port is to.
+        let mut opensm = lab.bring_up("", "-Z off");
         opensm.assert_no_errors();
         for (node, keys) in
             [("host2", "0x7fff 0x8012"), ("host72", "0x7fff 0x0012"), ("host3", "0x7fff 0x0000")]
@@ -137,6 +138,7 @@ fn with_partitions() {
         assert!(!lab.start("host3", &counters).wait().success());
         let info = lab.run("", &format!("smpquery portinfo {}", lab.lid("host72")));
         assert_ne!(field(&info, "PkeyViolations"), "0");
+        opensm.await_log("num:257");
     });
 }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `config.rs`, `node.rs`, `caller.rs` | InfiniBand, for any board: the stack, its memory and its services |
 //! | `platform.rs` | The board, as the driver wants it |
+//! | `bin/nvme/` | Another image, for RoCE |
 //! | `board/` | QEMU's `microvm`, with nothing of InfiniBand |
 
 #![no_std]

@@ -1,26 +1,27 @@
 //! What the software SMA reads and writes. It has checked every key, port, block and value.
 
-use mad_core::driver::{Block, Management, PortEvent, PortEvents};
+use hca_soft::Phy;
+use mad_core::driver::{Block, Management, PortCounter, PortEvent, PortEvents};
 use mad_core::wire::{
     Gid, Guid, LinkSpeeds, LinkWidths, Mad, Mtu, NodeDescription, NodeInfo, NodeType, PKey,
-    PhysicalState, PortInfo, PortState, Status,
+    PKeyTable, PhysicalState, PortInfo, PortState, Status,
 };
 
-use crate::Link;
-
 const ONE_LANE: u8 = 1;
+const PKEYS: usize = 4;
 
 #[derive(Debug)]
-pub(crate) struct Registers<L> {
-    pub(crate) link: L,
+pub(crate) struct Registers<P> {
+    pub(crate) phy: P,
     pub(crate) info: PortInfo,
-    pub(crate) pkey: PKey,
+    pub(crate) pkeys: [PKey; PKEYS],
     pub(crate) events: PortEvents,
-    guid: Guid,
+    pub(crate) guid: Guid,
+    counters: [u64; PortCounter::ALL.len()],
 }
 
-impl<L: Link> Registers<L> {
-    pub(crate) fn new(link: L, guid: Guid) -> Self {
+impl<P: Phy> Registers<P> {
+    pub(crate) fn new(phy: P, guid: Guid) -> Self {
         let info = *PortInfo::default()
             .set_state(PortState::DOWN)
             .set_physical_state(PhysicalState::POLLING)
@@ -38,12 +39,19 @@ impl<L: Link> Registers<L> {
             .set_vl_capability(ONE_LANE)
             .set_operational_vls(ONE_LANE)
             .set_response_time(16);
-        Self { link, info, pkey: PKey::DEFAULT, events: PortEvents::new(), guid }
+        let mut pkeys = [PKey::new(0); PKEYS];
+        pkeys[0] = PKey::DEFAULT;
+        let (events, counters) = (PortEvents::new(), [0; PortCounter::ALL.len()]);
+        Self { phy, info, pkeys, events, guid, counters }
+    }
+
+    pub(crate) fn count(&mut self, counter: PortCounter, amount: u64) {
+        self.counters[counter as usize] = self.counters[counter as usize].saturating_add(amount);
     }
 
     /// Down and Initialize follow the hardware. Only the SM takes a port further.
     pub(crate) fn follow_link(&mut self) {
-        match (self.info.state() != PortState::DOWN, self.link.is_up()) {
+        match (self.info.state() != PortState::DOWN, self.phy.is_up()) {
             (false, true) => {
                 let info = self.info.set_state(PortState::INITIALIZE);
                 info.set_physical_state(PhysicalState::LINK_UP);
@@ -59,16 +67,17 @@ impl<L: Link> Registers<L> {
     }
 }
 
-impl<L: Link> Management for Registers<L> {
+impl<P: Phy> Management for Registers<P> {
     fn node_info(&self, _: u8) -> NodeInfo {
         *NodeInfo::default()
             .set_base_version(Mad::BASE_VERSION)
             .set_class_version(Mad::SMP_CLASS_VERSION)
             .set_node_type(NodeType::CHANNEL_ADAPTER)
             .set_port_count(1)
+            .set_system_image_guid(self.guid)
             .set_node_guid(self.guid)
             .set_port_guid(self.guid)
-            .set_partition_capacity(1)
+            .set_partition_capacity(PKEYS as u16)
     }
 
     fn node_description(&self) -> NodeDescription {
@@ -84,7 +93,7 @@ impl<L: Link> Management for Registers<L> {
         let is_taken_down = info.state() == PortState::DOWN && old.state() != PortState::DOWN;
         if is_taken_down || info.physical_state() != old.physical_state() {
             let is_enabled = info.physical_state() != PhysicalState::DISABLED;
-            self.link.restart(is_enabled);
+            self.phy.restart(is_enabled);
             self.go_down(if is_enabled { PhysicalState::POLLING } else { PhysicalState::DISABLED });
         }
     }
@@ -96,7 +105,9 @@ impl<L: Link> Management for Registers<L> {
     fn read_block(&self, block: Block, data: &mut [u8]) -> Result<(), Status> {
         match block {
             Block::Guids { .. } => data[..8].copy_from_slice(&self.guid.get().to_be_bytes()),
-            Block::PKeys { .. } => data[..2].copy_from_slice(&self.pkey.get().to_be_bytes()),
+            Block::PKeys { .. } => {
+                data.copy_from_slice(PKeyTable::from_iter(self.pkeys).as_bytes())
+            }
             _ => return Err(Status::UNSUPPORTED_ATTRIBUTE),
         }
         Ok(())
@@ -106,9 +117,20 @@ impl<L: Link> Management for Registers<L> {
         match block {
             // The one GUID is the manufacturer's.
             Block::Guids { .. } => {}
-            Block::PKeys { .. } => self.pkey = PKey::new(u16::from_be_bytes([data[0], data[1]])),
+            Block::PKeys { .. } => {
+                let table = PKeyTable::from_prefix(data).unwrap_or_default();
+                self.pkeys.iter_mut().zip(table.entries()).for_each(|(own, new)| *own = new);
+            }
             _ => return Err(Status::UNSUPPORTED_ATTRIBUTE),
         }
         Ok(())
+    }
+
+    fn counter(&self, _: u8, counter: PortCounter) -> u64 {
+        self.counters[counter as usize]
+    }
+
+    fn clear_counter(&mut self, _: u8, counter: PortCounter) {
+        self.counters[counter as usize] = 0;
     }
 }

@@ -1,16 +1,16 @@
 //! QP0 and QP1. The hardware has no queue pairs, so they are kept here.
 
+use hca_soft::Phy;
 use heapless::Deque;
-use mad_core::GlobalRoute;
 use mad_core::driver::{
     Completion, CompletionStatus, Completions, DeviceEvent, Driver, DriverError, Interface, MadQp,
-    Management, OpenedPort, PortAttributes, QueueDepths, ReceiveInfo, SendRequest, WorkId,
+    Management, OpenedPort, PortAttributes, QueueDepths, SendRequest, WorkId,
 };
 use mad_core::qp::{QpAttributes, QpState};
-use mad_core::wire::{Bth, Deth, Grh, Lid, Mad, PortState, Qpn};
+use mad_core::wire::Grh;
 
-use crate::management::Registers;
-use crate::{Device, Link, Packet};
+use crate::Device;
+use crate::packets::Arrival;
 
 const DEPTH: u16 = 16;
 /// Policy: a flood of packets that are dropped must not keep a poll from returning.
@@ -50,20 +50,21 @@ fn find(qps: &mut Option<[Qp; 2]>, qp: MadQp) -> Result<&mut Qp, DriverError> {
     Ok(if qp.interface() == Interface::Smi { smi } else { gsi })
 }
 
-impl<L: Link> Driver for Device<L> {
+impl<P: Phy> Driver for Device<P> {
     fn open_port(&mut self, port: u8, _: QueueDepths) -> Result<OpenedPort, DriverError> {
         require_port_1(port)?;
         if self.qps.is_some() {
             return Err(DriverError::Invalid("the port is already open"));
         }
         // What came while it was closed is stale.
-        (0..PACKETS_PER_POLL).map_while(|_| self.registers.link.receive()).for_each(drop);
+        (0..PACKETS_PER_POLL).map_while(|_| self.registers.receive()).for_each(drop);
         self.qps = Some([Qp::RESET; 2]);
         Ok(OpenedPort::new(QueueDepths::new(DEPTH, DEPTH)))
     }
 
     fn query_port(&mut self, port: u8) -> Result<PortAttributes, DriverError> {
         require_port_1(port)?;
+        self.registers.follow_link();
         Ok((&self.registers.info).into())
     }
 
@@ -86,15 +87,20 @@ impl<L: Link> Driver for Device<L> {
             return Err(DriverError::Invalid("the QP is not ready to send"));
         }
         let taken = sends.len().min(usize::from(DEPTH) - record.sends.len());
-        for send in &sends[..taken] {
+        for (index, send) in sends[..taken].iter().enumerate() {
             let completion = if record.state != QpState::Rts {
                 flushed(send.id())
-            } else if self.registers.transmit(qp.interface(), send) {
-                Completion::sent(send.id())
             } else {
-                // The port brings it back to RTS, and posts again what was flushed.
-                record.state = QpState::Sqe;
-                Completion::failed(send.id(), CompletionStatus::LOCAL_QP_OPERATION_ERROR, 0)
+                match self.registers.transmit(qp.interface(), send) {
+                    Ok(true) => Completion::sent(send.id()),
+                    Ok(false) => {
+                        // The port brings it back to RTS, and posts again what was flushed.
+                        record.state = QpState::Sqe;
+                        Completion::failed(send.id(), CompletionStatus::LOCAL_QP_OPERATION_ERROR, 0)
+                    }
+                    // The hardware has no room, and the port offers the rest again.
+                    Err(_) => return Ok(index),
+                }
             };
             // `taken` counts only those that fit.
             let _ = record.sends.push_back(completion);
@@ -121,14 +127,14 @@ impl<L: Link> Driver for Device<L> {
         }
         self.registers.follow_link();
         for _ in 0..PACKETS_PER_POLL {
-            let link = &mut self.registers.link;
-            let Some(packet) = (batch.room() != 0).then(|| link.receive()).flatten() else { break };
-            let Some(interface) = self.registers.admit(&packet) else { continue };
-            let record = find(&mut self.qps, MadQp::new(port, interface))?;
+            let next = if batch.room() == 0 { None } else { self.registers.receive() };
+            let Some(arrival) = next else { break };
+            let Some(arrival) = arrival else { continue };
+            let record = find(&mut self.qps, MadQp::new(port, arrival.interface))?;
             if matches!(record.state, QpState::Rtr | QpState::Rts | QpState::Sqe)
                 && let Some(id) = record.receives.pop_front()
             {
-                deliver(&packet, id, batch);
+                deliver(&arrival, id, batch);
             }
         }
         Ok(())
@@ -144,59 +150,10 @@ impl<L: Link> Driver for Device<L> {
     }
 }
 
-impl<L: Link> Registers<L> {
-    /// `false` if the hardware failed. A packet that the port's state forbids is dropped in silence.
-    fn transmit(&mut self, interface: Interface, send: &SendRequest<'_>) -> bool {
-        let (to, is_smp) = (send.address(), interface == Interface::Smi);
-        let Some(mad) = Mad::from_prefix(send.payload()) else { return false };
-        let packet = Packet {
-            source: if is_smp && to.lid() == Lid::PERMISSIVE { to.lid() } else { self.info.lid() },
-            destination: to.lid(),
-            service_level: to.route().service_level(),
-            grh: to.route().global().map(|route| grh_along(&route)),
-            pkey: self.pkey,
-            source_qp: interface.qpn(),
-            destination_qp: to.qpn(),
-            qkey: to.qkey().or_own(interface.qkey()),
-            mad,
-        };
-        let is_allowed = is_smp || self.info.state() == PortState::ACTIVE;
-        !is_allowed || self.link.transmit(&packet)
-    }
-
-    /// The QP that may have a packet, if any.
-    fn admit(&self, packet: &Packet) -> Option<Interface> {
-        let is_own = packet.destination == self.info.lid();
-        let has_keys = packet.qkey == Interface::Gsi.qkey() && self.pkey.admits(packet.pkey);
-        let is_up = self.info.state() >= PortState::ARMED;
-        match packet.destination_qp {
-            Qpn::SMI if is_own || packet.destination == Lid::PERMISSIVE => Some(Interface::Smi),
-            Qpn::GSI if is_own && has_keys && is_up => Some(Interface::Gsi),
-            _ => None,
-        }
-    }
-}
-
-fn deliver(packet: &Packet, id: WorkId, batch: &mut Completions<'_>) {
-    let info = ReceiveInfo::new(Completions::BUFFER_LEN as u32, packet.source, packet.source_qp)
-        .with_service_level(packet.service_level)
-        .with_grh(packet.grh.is_some());
-    if let Some(buffer) = batch.push(Completion::received(id, info)) {
+fn deliver(arrival: &Arrival, id: WorkId, batch: &mut Completions<'_>) {
+    if let Some(buffer) = batch.push(Completion::received(id, arrival.info)) {
         let (grh, mad) = buffer.split_at_mut(Grh::LEN);
-        grh.copy_from_slice(packet.grh.unwrap_or_default().as_bytes());
-        mad.copy_from_slice(packet.mad.as_bytes());
+        grh.copy_from_slice(arrival.grh.as_bytes());
+        mad.copy_from_slice(arrival.mad.as_bytes());
     }
-}
-
-fn grh_along(route: &GlobalRoute) -> Grh {
-    const ICRC_LEN: usize = 4;
-    *Grh::default()
-        .set_version(Grh::VERSION)
-        .set_traffic_class(route.traffic_class())
-        .set_flow_label(route.flow_label())
-        .set_payload_len((Bth::LEN + Deth::LEN + Mad::LEN + ICRC_LEN) as u16)
-        .set_next_header(Grh::NEXT_HEADER_BTH)
-        .set_hop_limit(route.hop_limit())
-        .set_source(route.local())
-        .set_destination(route.remote())
 }

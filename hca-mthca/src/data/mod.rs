@@ -13,7 +13,7 @@ use mad_core::verbs::{
     AsyncEvent, Cq, Payload, Qp, QpConfig, ReceiveWork, Region, RemoteAddress, Segment, SendWork,
     Srq, SrqConfig, WorkCompletion,
 };
-use mad_core::wire::Gid;
+use mad_core::wire::{Gid, Qpn};
 
 pub(crate) use self::multicast::{Attachment, Groups};
 use self::qp::Probe;
@@ -299,7 +299,12 @@ impl Data<'_> {
             count = count.wrapping_add(1);
         }
         if hca.bus().ensure_running().is_ok() {
-            self.objects.cqs.get(cq)?.device.report(hca, 0);
+            let queue = &mut self.objects.cqs.get(cq)?.device;
+            queue.report(hca, 0);
+            // With entries left, it could fire again for those.
+            if queue.is_watched && queue.unread(hca, 0).is_none() {
+                queue.watch(hca);
+            }
         }
         hca.bus().note_poll(count == 0).map(|()| count)
     }
@@ -350,6 +355,29 @@ impl Data<'_> {
         self.objects.count_group(qp, -1)
     }
 
+    pub(crate) fn claim_connection(&mut self, hca: &mut Hca<'_>, qpn: Qpn) -> Option<()> {
+        let Objects { qps, cqs, .. } = &mut self.objects;
+        let qp = qps.at(hca.setup.resources.qps.index(qpn.get()).wrapping_sub(SPECIAL_QPS));
+        let qp = qp.filter(|qp| qp.id().number() == qpn)?;
+        qp.claim_connection();
+        let cq = &mut cqs.get(qp.config().send_cq()).ok()?.device;
+        cq.is_watched = true;
+        cq.watch(hca);
+        Some(())
+    }
+
+    /// Tells the CM of the QPs whose failures wait in a CQ, which its owner may never poll.
+    fn find_failures(&mut self, hca: &mut Hca<'_>, cq: Cq) -> Option<()> {
+        for position in 0..u32::MAX {
+            let cqe = self.objects.cqs.get(cq).ok()?.device.unread(hca, position)?;
+            let index = hca.setup.resources.qps.index(cqe.qpn()).wrapping_sub(SPECIAL_QPS);
+            if let Some(qp) = cqe.error().and_then(|_| Some(self.objects.qps.at(index)?.id())) {
+                self.objects.note_failure(qp);
+            }
+        }
+        None
+    }
+
     /// Keeps an event for its object's owner; `None` if there is no such object.
     pub(crate) fn on_event(&mut self, hca: &mut Hca<'_>, subject: Subject, kind: u8) -> Option<()> {
         let (resources, objects) = (&hca.setup.resources, &mut self.objects);
@@ -358,9 +386,14 @@ impl Data<'_> {
                 let cq = objects.cqs.at(resources.cqs.index(cqn).wrapping_sub(PORTS));
                 let cq = cq.filter(|cq| cq.device.cqn == cqn)?;
                 cq.device.on_event(hca, kind);
+                let id = cq.id();
                 match kind {
-                    event::COMPLETION => AsyncEvent::Completion(cq.id()),
-                    _ => AsyncEvent::CqFailed(cq.id()),
+                    // An owner that awaits the event polls, and so finds the failures.
+                    event::COMPLETION if core::mem::take(&mut cq.device.is_awaited) => {
+                        AsyncEvent::Completion(id)
+                    }
+                    event::COMPLETION => return self.find_failures(hca, id).or(Some(())),
+                    _ => AsyncEvent::CqFailed(id),
                 }
             }
             Subject::Srq(srqn) => {

@@ -84,7 +84,9 @@ impl DataQp {
         if let Some(path) = change.alternate_path() {
             bindings.alternate = along(path.port(), &path.route())?;
         }
-        self.pair.modify(hca, change, &bindings)?;
+        let mut context = QpContext::ZERO;
+        context.encode(&self.pair.settings, change, &bindings);
+        self.pair.modify(hca, change, &mut context)?;
         self.has_left_srq &= change.to() != QpState::Reset;
         self.probe.take_if(|_| change.to() == QpState::Reset);
         Ok(())

@@ -122,7 +122,7 @@ impl<'a> Bus<'a> {
 
     #[inline]
     pub(crate) fn ensure_running(&self) -> Result {
-        self.state.fault.map_or(Ok(()), Err)
+        self.state.fault.as_ref().map_or(Ok(()), |fault| Err(*fault))
     }
 
     /// `Ok` if memory that the card has handed back, or been cut off from, is safe from it.
@@ -133,6 +133,7 @@ impl<'a> Bus<'a> {
 
     /// Stops trusting the card, and gives the first cause.
     #[cold]
+    #[inline(never)]
     pub(crate) fn fail(&mut self, cause: DriverError) -> DriverError {
         self.state.fault.unwrap_or_else(|| self.set_fault(cause))
     }

@@ -63,7 +63,8 @@ impl Firmware<'_> {
             return false;
         }
         let Mailboxes { inbox, outbox, .. } = self.mailboxes;
-        for mailbox in [inbox.take(), outbox.take()].into_iter().flatten() {
+        for place in [inbox, outbox] {
+            let Some(mailbox) = place.take() else { continue };
             // SAFETY: the card is off the bus, and only a reset lets it back on.
             unsafe { mailbox.free(self.bus.platform) };
         }

@@ -111,7 +111,10 @@ impl PciConfig {
     }
 
     fn restore(&self, platform: &mut dyn Platform) {
-        self.bridge.iter().chain([&self.hca]).for_each(|saved| saved.restore(platform));
+        if let Some(bridge) = &self.bridge {
+            bridge.restore(platform);
+        }
+        self.hca.restore(platform);
     }
 }
 

@@ -144,16 +144,7 @@ const TRANSPORT_LEN: usize = Bth::LEN + Deth::LEN + Mad::LEN + ICRC_LEN;
 
 /// The GRH of a MAD that goes from the route's local GID to its remote one.
 pub(crate) fn grh_along(global: &GlobalRoute) -> Grh {
-    let mut grh = Grh::default();
-    grh.set_version(Grh::VERSION)
-        .set_traffic_class(global.traffic_class())
-        .set_flow_label(global.flow_label())
-        .set_payload_len(TRANSPORT_LEN as u16)
-        .set_next_header(Grh::NEXT_HEADER_BTH)
-        .set_hop_limit(global.hop_limit())
-        .set_source(global.local())
-        .set_destination(global.remote());
-    grh
+    global.header(TRANSPORT_LEN as u16)
 }
 
 /// All of a MAD's packet that comes before the MAD.
@@ -167,6 +158,7 @@ pub(crate) struct Headers {
 impl Headers {
     pub(crate) const MAX_LEN: usize = Lrh::LEN + Grh::LEN + Bth::LEN + Deth::LEN;
 
+    #[inline(never)]
     pub(crate) fn new(from: Interface, to: &Address, pkey: PKey, own_qkey: QKey, psn: u32) -> Self {
         let route = to.route();
         let grh = route.global().as_ref().map(grh_along);

@@ -66,6 +66,8 @@ mod option {
 
 /// In the flags. Linux sets it on every QP.
 const DESCRIPTOR_EVENTS: u32 = 1 << 8;
+const RAW_SERVICE: u32 = 7;
+const MIGRATED: u32 = 3;
 
 /// In both the requester's word and the responder's.
 const READS: u32 = 1 << 15;
@@ -88,11 +90,7 @@ const STATES: [QpState; 8] = {
     use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     [Reset, Init, Rtr, Rts, Sqe, Sqd, Error, Sqd]
 };
-const DRAINING: u8 = 7;
-
-fn state_of(code: u8) -> Option<QpState> {
-    STATES.get(usize::from(code)).copied()
-}
+const DRAINING: u32 = 7;
 
 fn state_code(state: QpState) -> u8 {
     STATES.iter().position(|&known| known == state).unwrap_or(0) as u8
@@ -197,50 +195,70 @@ impl Bindings {
 }
 
 impl QpContext {
-    /// The card takes from it only what the transition requires and what the mask names.
-    pub(crate) fn encode(
+    /// For QP0 or QP1. It is apart so that a node with no data QPs links nothing of connections.
+    pub(crate) fn encode_special(&mut self, qp: &QpSettings, change: &Transition<'_>, cqn: u32) {
+        let mut path = Path::ZERO;
+        path.set(
+            Path::PORT,
+            u32::from(qp.port) << 24 | u32::from(change.pkey_index().unwrap_or(0)),
+        );
+        self.encode_common(qp, change, (RAW_SERVICE, MIGRATED), (cqn, cqn))
+            .set(Self::REQUESTER, PACING | WRITES | SIGNAL_ALL)
+            .set(Self::RESPONDER, SIGNAL_ALL)
+            .set(Self::PRIMARY_PATH, path.0);
+    }
+
+    fn encode_common(
         &mut self,
         qp: &QpSettings,
         change: &Transition<'_>,
-        with: &Bindings,
+        (service, migration): (u32, u32),
+        (send_cq, receive_cq): (u32, u32),
     ) -> &mut Self {
+        let state = u32::from(state_code(change.to()));
+        let options = bits_if(change.pkey_index().is_some(), option::PKEY_INDEX)
+            | bits_if(change.qkey().is_some(), option::QKEY);
+        self.set(Self::OPTIONS, options)
+            .set(Self::FLAGS, state << 28 | service << 16 | migration << 11 | DESCRIPTOR_EVENTS)
+            .set(Self::MTU, Mtu::BYTES_2048.get() << 5 | 11)
+            .set(Self::QPN, qp.qpn)
+            .set(Self::PD, qp.pd)
+            .set(Self::SEND_PSN, change.send_psn().map_or(0, Psn::get))
+            .set(Self::SEND_CQ, send_cq)
+            .set(Self::RECEIVE_CQ, receive_cq)
+            .set(Self::QKEY, change.qkey().map_or(0, QKey::get))
+    }
+
+    /// The card takes from it only what the transition requires and what the mask names.
+    pub(crate) fn encode(&mut self, qp: &QpSettings, change: &Transition<'_>, with: &Bindings) {
         let service: u32 = match qp.qp_type {
             QpType::Rc => 0,
             QpType::Uc => 1,
-            QpType::Ud => 3,
-            _ => 7,
+            _ => 3,
         };
         let migration: u32 = match change.migration_state() {
             Some(MigrationState::Armed) => 0,
             Some(MigrationState::Rearm) => 1,
-            _ => 3,
+            _ => MIGRATED,
         };
-        let state = u32::from(state_code(change.to()));
-        let mtu = match qp.qp_type {
-            QpType::Rc | QpType::Uc => change.path_mtu().map_or(0, |mtu| mtu.get() << 5 | 31),
-            _ => Mtu::BYTES_2048.get() << 5 | 11,
-        };
+        self.encode_common(qp, change, (service, migration), (with.send_cq, with.receive_cq));
+        if qp.qp_type != QpType::Ud {
+            self.set(Self::MTU, change.path_mtu().map_or(0, |mtu| mtu.get() << 5 | 31));
+        }
         // As in Linux, RC traffic gets a schedule queue apart from that of MADs.
         let is_scheduled =
             (qp.qp_type, change.from(), change.to()) == (QpType::Rc, QpState::Init, QpState::Rtr);
         let rnr_timer = u32::from(change.min_rnr_timer().map_or(0, RnrTimer::get));
         let receive_psn = change.receive_psn().map_or(0, Psn::get);
 
-        self.set(Self::OPTIONS, options(change) | bits_if(is_scheduled, option::SCHEDULE_QUEUE))
-            .set(Self::FLAGS, state << 28 | service << 16 | migration << 11 | DESCRIPTOR_EVENTS)
+        let options = self.get(Self::OPTIONS) | options(change);
+        self.set(Self::OPTIONS, options | bits_if(is_scheduled, option::SCHEDULE_QUEUE))
             .set(Self::SCHEDULE_QUEUE, is_scheduled.into())
-            .set(Self::MTU, mtu)
-            .set(Self::QPN, qp.qpn)
             .set(Self::REMOTE_QPN, change.destination_qp().map_or(0, Qpn::get))
-            .set(Self::PD, qp.pd)
-            .set(Self::REQUESTER, requester(qp, change))
-            .set(Self::SEND_PSN, change.send_psn().map_or(0, Psn::get))
-            .set(Self::SEND_CQ, with.send_cq)
+            .set(Self::REQUESTER, requester(change))
             .set(Self::RESPONDER, responder(qp, change) | bits_if(with.srq.is_some(), HAS_SRQ))
             .set(Self::RNR_TIMER_AND_RECEIVE_PSN, rnr_timer << 24 | receive_psn)
-            .set(Self::SRQ, with.srq.map_or(0, |srqn| 1 << 24 | srqn))
-            .set(Self::RECEIVE_CQ, with.receive_cq)
-            .set(Self::QKEY, change.qkey().map_or(0, QKey::get));
+            .set(Self::SRQ, with.srq.map_or(0, |srqn| 1 << 24 | srqn));
 
         let rnr_retries = change.rnr_retry_count().map_or(0, RnrRetryCount::get) << 5;
         let complete = |mut path: Path, port: u8, pkey_index: u16, timeout: AckTimeout| {
@@ -249,7 +267,7 @@ impl QpContext {
                 .set(Path::ACK_TIMEOUT, timeout.get() << 3)
                 .0
         };
-        let port = if qp.is_special() { qp.port } else { change.port().unwrap_or(0) };
+        let port = change.port().unwrap_or(0);
         let (pkey_index, timeout) = (change.pkey_index(), change.timeout());
         let primary =
             complete(with.primary, port, pkey_index.unwrap_or(0), timeout.unwrap_or_default());
@@ -257,67 +275,44 @@ impl QpContext {
             Some(path) => complete(with.alternate, path.port(), path.pkey_index(), path.timeout()),
             None => complete(Path::ZERO, 0, 0, AckTimeout::new(0)),
         };
-        self.set(Self::PRIMARY_PATH, primary).set(Self::ALTERNATE_PATH, alternate)
+        self.set(Self::PRIMARY_PATH, primary).set(Self::ALTERNATE_PATH, alternate);
     }
 
     /// `None` if the state is not one. `gid_at` gives the GID at an index of a port's table.
     pub(crate) fn decode(&self, gid_at: &dyn Fn(u8, u8) -> Gid) -> Option<QpStatus> {
-        let state = (self.get(Self::FLAGS) >> 28) as u8;
-        let mut status = QpStatus::new(state_of(state)?).with_draining(state == DRAINING);
-        // Each builder call may copy the status, and all in one frame would take 3 KiB of stack.
-        self.decode_paths(&mut status, gid_at);
-        self.decode_connection(&mut status);
-        self.decode_requester(&mut status);
-        self.decode_responder(&mut status);
-        Some(status)
-    }
-
-    #[inline(never)]
-    fn decode_paths(&self, status: &mut QpStatus, gid_at: &dyn Fn(u8, u8) -> Gid) {
+        let (flags, receive) = (self.get(Self::FLAGS), self.get(Self::RNR_TIMER_AND_RECEIVE_PSN));
+        let (requester, responder) = (self.get(Self::REQUESTER), self.get(Self::RESPONDER));
         let (path, other) =
             (Path(self.get(Self::PRIMARY_PATH)), Path(self.get(Self::ALTERNATE_PATH)));
         let alternate = (other.port() != 0).then(|| {
             AlternatePath::new(other.port(), other.route(gid_at), other.timeout())
                 .with_pkey_index(other.pkey_index())
         });
-        *status = status.with_route(path.route(gid_at));
-        *status = status.with_alternate_path(alternate);
-    }
-
-    #[inline(never)]
-    fn decode_connection(&self, status: &mut QpStatus) {
-        let path = Path(self.get(Self::PRIMARY_PATH));
-        *status = status.with_migration_state(match self.get(Self::FLAGS) >> 11 & 3 {
-            0 => MigrationState::Armed,
-            1 => MigrationState::Rearm,
-            _ => MigrationState::Migrated,
-        });
-        *status = status.with_port(path.port());
-        *status = status.with_pkey_index(path.pkey_index());
-        *status = status.with_path_mtu(Mtu::new(self.get(Self::MTU) >> 5));
-        *status = status.with_destination_qp(Qpn::new(self.get(Self::REMOTE_QPN)));
-    }
-
-    #[inline(never)]
-    fn decode_requester(&self, status: &mut QpStatus) {
-        let (path, requester) = (Path(self.get(Self::PRIMARY_PATH)), self.get(Self::REQUESTER));
-        *status = status.with_send_psn(Psn::new(self.get(Self::SEND_PSN)));
-        *status = status.with_timeout(path.timeout());
-        *status = status.with_retry_count(RetryCount::new((requester >> 16) as u8 & 7));
-        *status = status.with_rnr_retry_count(RnrRetryCount::new(path.get(Path::RNR_RETRIES) >> 5));
-        *status = status.with_initiator_depth(depth_in(requester));
-    }
-
-    #[inline(never)]
-    fn decode_responder(&self, status: &mut QpStatus) {
-        let (responder, receive) =
-            (self.get(Self::RESPONDER), self.get(Self::RNR_TIMER_AND_RECEIVE_PSN));
         let allowed = REMOTE_ACCESS.iter().filter(|(_, bit)| responder & bit != 0);
-        *status = status.with_access(allowed.fold(Access::NONE, |all, &(access, _)| all | access));
-        *status = status.with_qkey(QKey::new(self.get(Self::QKEY)));
-        *status = status.with_receive_psn(Psn::new(receive));
-        *status = status.with_min_rnr_timer(RnrTimer::new((receive >> 24) as u8 & 0x1f));
-        *status = status.with_responder_resources(depth_in(responder));
+        let status = QpStatus::new(*STATES.get((flags >> 28) as usize)?)
+            .with_draining(flags >> 28 == DRAINING)
+            .with_migration_state(match flags >> 11 & 3 {
+                0 => MigrationState::Armed,
+                1 => MigrationState::Rearm,
+                _ => MigrationState::Migrated,
+            })
+            .with_route(path.route(gid_at))
+            .with_alternate_path(alternate)
+            .with_port(path.port())
+            .with_pkey_index(path.pkey_index())
+            .with_path_mtu(Mtu::new(self.get(Self::MTU) >> 5))
+            .with_destination_qp(Qpn::new(self.get(Self::REMOTE_QPN)))
+            .with_send_psn(Psn::new(self.get(Self::SEND_PSN)))
+            .with_timeout(path.timeout())
+            .with_retry_count(RetryCount::new((requester >> 16) as u8 & 7))
+            .with_rnr_retry_count(RnrRetryCount::new(path.get(Path::RNR_RETRIES) >> 5))
+            .with_initiator_depth(depth_in(requester))
+            .with_access(allowed.fold(Access::NONE, |all, &(access, _)| all | access))
+            .with_qkey(QKey::new(self.get(Self::QKEY)))
+            .with_receive_psn(Psn::new(receive))
+            .with_min_rnr_timer(RnrTimer::new((receive >> 24) as u8 & 0x1f))
+            .with_responder_resources(depth_in(responder));
+        Some(status)
     }
 }
 
@@ -329,8 +324,6 @@ fn changes_access(change: &Transition<'_>) -> bool {
 fn options(change: &Transition<'_>) -> u32 {
     bits_if(change.alternate_path().is_some(), option::ALTERNATE_PATH)
         | bits_if(changes_access(change), option::ACCESS)
-        | bits_if(change.pkey_index().is_some(), option::PKEY_INDEX)
-        | bits_if(change.qkey().is_some(), option::QKEY)
         | bits_if(change.min_rnr_timer().is_some(), option::RNR_TIMER)
         | bits_if(change.route().is_some(), option::PRIMARY_PATH)
         | bits_if(change.initiator_depth().is_some(), option::INITIATOR_DEPTH)
@@ -350,13 +343,12 @@ fn depth_field(depth: Option<u8>) -> u32 {
     u32::from(log2_ceil(depth.unwrap_or(0).into())) << 21
 }
 
-fn requester(qp: &QpSettings, change: &Transition<'_>) -> u32 {
+fn requester(change: &Transition<'_>) -> u32 {
     PACING
         | depth_field(change.initiator_depth())
         | u32::from(change.retry_count().map_or(0, RetryCount::get)) << 16
         | WRITES
         | bits_if(change.initiator_depth().is_some_and(|depth| depth != 0), READS | ATOMICS)
-        | bits_if(qp.is_special(), SIGNAL_ALL)
 }
 
 fn responder(qp: &QpSettings, change: &Transition<'_>) -> u32 {

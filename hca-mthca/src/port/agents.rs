@@ -13,10 +13,10 @@ use crate::hw::command::{self, MAD_DISCARDED, ReceiveDetails};
 const MELLANOX_CLASSES: [Class; 2] = [Class::new(0x09), Class::new(0x0a)];
 const FIRST_VENDOR_ATTRIBUTE: u16 = 0xff00;
 
-fn smp_data(mad: &Mad) -> SmpData {
+fn smp_data(mad: &Mad) -> &SmpData {
     const OFFSET: usize = 64;
     let data = mad.as_bytes().get(OFFSET..).and_then(<[u8]>::first_chunk);
-    data.copied().unwrap_or([0; size_of::<SmpData>()])
+    data.unwrap_or(&[0; size_of::<SmpData>()])
 }
 
 fn is_for_firmware(mad: &Mad) -> bool {
@@ -67,7 +67,7 @@ pub(crate) fn get_attribute(
     if mad.status() != Status::OK {
         return Err(DriverError::Device("the firmware's SMA refused to describe its own port"));
     }
-    Ok(smp_data(&mad))
+    Ok(*smp_data(&mad))
 }
 
 /// Offers the firmware a MAD that came to a port. `target` is the port that a Set would change,
@@ -98,7 +98,7 @@ pub(crate) fn process_mad(
     firmware.read_outbox(reply.as_bytes_mut());
     if is_smp && request.method() == Method::SET && reply.status() == Status::OK {
         let attribute = request.attribute_id();
-        cache.snoop(attribute, request.modifier(), &smp_data(reply));
+        cache.snoop(attribute, request.modifier(), smp_data(reply));
         // The other port's clients are not this SM's.
         if attribute == AttributeId::PORT_INFO
             && target == port

@@ -1,6 +1,8 @@
 //! The driver's copy of what the subnet manager has set on a port, so that no send needs a command.
 
+use core::mem::replace;
 use mad_core::Route;
+
 use mad_core::driver::{DriverError, PortEvent, PortEvents};
 use mad_core::wire::{AttributeId, Gid, Guid, Lid, LinkSpeeds, LinkWidths, PKey, PortInfo, Rate};
 
@@ -68,8 +70,9 @@ impl PortCache {
             AttributeId::PKEY_TABLE => self.pkeys.as_flattened_mut(),
             _ => self.guids.as_flattened_mut(),
         };
-        let stored = table.as_chunks_mut().0.get_mut(block as usize);
-        stored.is_some_and(|stored| core::mem::replace(stored, *data) != *data)
+        let stored = table.chunks_exact_mut(data.len()).nth(block as usize).unwrap_or_default();
+        let bytes = stored.iter_mut().zip(data);
+        bytes.fold(false, |has_changed, (old, new)| has_changed | (replace(old, *new) != *new))
     }
 
     /// Follows a Set that has succeeded, for which the card has no event. `now` is the reply's data.
@@ -77,7 +80,7 @@ impl PortCache {
         match attribute {
             AttributeId::PORT_INFO => {
                 let now = Addresses::from(&PortInfo::from_prefix(now).unwrap_or_default());
-                let before = core::mem::replace(&mut self.addresses, now);
+                let before = replace(&mut self.addresses, now);
                 for (has_changed, event) in [
                     (now.lid_and_lmc != before.lid_and_lmc, PortEvent::LidChanged),
                     (now.gid_prefix != before.gid_prefix, PortEvent::GidChanged),

@@ -6,8 +6,7 @@ mod queues;
 mod special_qp;
 
 use mad_core::driver::{
-    Completions, DeviceEvent, DriverError, Interface, PortEvent, PortEvents, QueueDepths,
-    SendRequest, WorkId,
+    Completions, DeviceEvent, DriverError, Interface, PortEvent, QueueDepths, SendRequest, WorkId,
 };
 use mad_core::qp::{QpAttributes, QpState};
 use mad_core::verbs::Notify;
@@ -110,17 +109,18 @@ impl Port {
         );
         MadQueues::create(&mut self.queues, hca, (zone, self.number), depths)
             .inspect_err(|_| self.close(hca))?;
-        self.cache.events = PortEvents::new();
         Ok(depths)
     }
 
     /// It works on a card that has failed too.
     #[inline(never)]
     pub(crate) fn close(&mut self, hca: &mut Hca<'_>) {
-        if let Some(MadQueues { cq, mut qps, .. }) = self.queues.take() {
-            qps.iter_mut().rev().for_each(|qp| qp.pair.destroy(hca));
-            self.stop_link(hca);
-            cq.destroy(hca);
+        let Some(MadQueues { qps: [smi, gsi], .. }) = &mut self.queues else { return };
+        gsi.pair.destroy(hca);
+        smi.pair.destroy(hca);
+        self.stop_link(hca);
+        if let Some(queues) = self.queues.take() {
+            queues.cq.destroy(hca);
         }
     }
 

@@ -54,13 +54,14 @@ impl MadQueues {
 
     /// Says whether the event is of one of these queues.
     pub(super) fn on_event(&mut self, hca: &mut Hca<'_>, subject: Subject, kind: u8) -> bool {
-        if subject == Subject::Cq(self.cq.cqn) {
+        if matches!(subject, Subject::Cq(cqn) if cqn == self.cq.cqn) {
             self.cq.on_event(hca, kind);
             return true;
         }
+        let Subject::Qp(qpn) = subject else { return false };
         let is_fatal =
             matches!(kind, event::QP_FAILED | event::INVALID_REQUEST | event::ACCESS_ERROR);
-        let qp = self.qps.iter_mut().find(|qp| subject == Subject::Qp(qp.pair.settings.qpn));
+        let qp = self.qps.iter_mut().find(|qp| qp.pair.settings.qpn == qpn);
         qp.map(|qp| qp.has_failed |= is_fatal).is_some()
     }
 

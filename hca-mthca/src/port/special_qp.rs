@@ -13,7 +13,7 @@ use crate::Result;
 use crate::hca::Hca;
 use crate::hw::address::Headers;
 use crate::hw::entries::{Cqe, ErrorCqe};
-use crate::hw::qp_context::{Bindings, QpSettings};
+use crate::hw::qp_context::{QpContext, QpSettings};
 use crate::hw::wqe::DataSegment;
 use crate::placement::Resources;
 use crate::queue::{Finished, Geometry, Poster, Purpose, QueuePair, Side, Slot, TRAP_SLOTS};
@@ -47,7 +47,9 @@ impl SpecialQp {
 
     /// Has the card make a transition, which is still to be [recorded](Self::record).
     pub(super) fn command(&mut self, hca: &mut Hca<'_>, change: &Transition<'_>) -> Result {
-        self.pair.modify(hca, change, &Bindings::new(self.cqn, self.cqn))
+        let mut context = QpContext::ZERO;
+        context.encode_special(&self.pair.settings, change, self.cqn);
+        self.pair.modify(hca, change, &mut context)
     }
 
     pub(super) fn record(&mut self, change: &Transition<'_>) {

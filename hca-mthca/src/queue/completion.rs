@@ -28,6 +28,10 @@ pub(crate) struct CompletionQueue {
     pub cqn: u32,
     pub ring: EntryRing,
     armed: Option<Notify>,
+    /// Its owner has armed it, and is to have the event.
+    pub is_awaited: bool,
+    /// The CM is to hear of its failed completions.
+    pub is_watched: bool,
     has_failed: bool,
 }
 
@@ -59,7 +63,7 @@ impl CompletionQueue {
             hca.free(ring.buffer);
             return Err(error);
         }
-        Ok(Self { cqn, ring, armed: None, has_failed: false })
+        Ok(Self { cqn, ring, armed: None, is_awaited: false, is_watched: false, has_failed: false })
     }
 
     pub(crate) fn destroy(self, hca: &mut Hca<'_>) {
@@ -86,6 +90,11 @@ impl CompletionQueue {
             }
             entry => Ok(entry.map(Cqe)),
         }
+    }
+
+    /// The unread CQE that has this many before it.
+    pub(crate) fn unread(&self, hca: &mut Hca<'_>, position: u32) -> Option<Cqe> {
+        (position < self.ring.mask).then(|| self.ring.peek(hca, position))?.map(Cqe)
     }
 
     /// Ends the work request that the oldest CQE names, which is of this queue.
@@ -139,6 +148,13 @@ impl CompletionQueue {
         }
     }
 
+    /// A QP that runs out of retries raises no event of its own, but its CQE counts as solicited.
+    pub(crate) fn watch(&mut self, hca: &mut Hca<'_>) {
+        if self.is_watched {
+            self.arm(hca, Notify::Solicited);
+        }
+    }
+
     /// Removes the CQEs of a QP that is in RESET. The others move towards the producer, whose
     /// place is the card's alone.
     pub(crate) fn clean(
@@ -164,6 +180,7 @@ impl CompletionQueue {
         }
         (0..removed).for_each(|_| ring.release(hca));
         self.report(hca, 0);
+        self.watch(hca);
     }
 }
 

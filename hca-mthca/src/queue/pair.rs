@@ -7,7 +7,7 @@ use super::ring::{Side, Slot, WorkQueue};
 use crate::Result;
 use crate::hca::{Buffer, Hca, Protection, Zone};
 use crate::hw::command;
-use crate::hw::qp_context::{Bindings, QpContext, QpSettings, command_for};
+use crate::hw::qp_context::{QpContext, QpSettings, command_for};
 use crate::hw::wqe::link;
 
 pub(crate) struct QueuePair {
@@ -45,13 +45,13 @@ impl QueuePair {
         WorkQueue { ring, slots, buffer: &self.buffer, qpn: self.settings.qpn }
     }
 
-    /// Has the card make a transition. One to RESET empties both rings.
+    /// Has the card make the transition that `context` encodes. One to RESET empties both rings.
     #[inline(never)]
     pub(crate) fn modify(
         &mut self,
         hca: &mut Hca<'_>,
         change: &Transition<'_>,
-        bindings: &Bindings,
+        context: &mut QpContext,
     ) -> Result {
         let command = command_for(change, self.settings.qpn);
         if change.to() == QpState::Reset {
@@ -62,9 +62,8 @@ impl QueuePair {
                 (ring.oldest, ring.posted) = (0, 0);
             }
         } else {
-            let (resources, mut context) = (&hca.setup.resources, QpContext::ZERO);
+            let resources = &hca.setup.resources;
             context
-                .encode(&self.settings, change, bindings)
                 .set(QpContext::UAR, resources.uar.into())
                 .set(QpContext::WQE_KEY, self.buffer.key())
                 .set(QpContext::RDB, resources.rdb_of(self.settings.qpn));

@@ -1,19 +1,14 @@
-//! One connection, and the port that it may have opened.
+//! One connection, and the wire that it may have opened.
 
-use std::io::{ErrorKind, IoSlice, Read};
-use std::mem::MaybeUninit;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
-use hca_sim::Fabric;
-use mad_core::wire::Capabilities;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use slotmap::{DenseSlotMap, new_key_type};
 
-use super::agents::Agents;
-use super::channel::Channel;
-use super::issm::IsSmFiles;
+use super::wire::Wire;
+use crate::ipc;
 
 const MAX_REQUEST_LEN: usize = 4096;
 
@@ -25,50 +20,33 @@ pub(super) struct Client {
     socket: UnixStream,
     /// Bytes of requests that have not been handled.
     unread: Vec<u8>,
-    pub(super) port: Option<OpenPort>,
-}
-
-pub(super) struct OpenPort {
-    pub(super) channel: Channel,
-    pub(super) agents: Agents,
-}
-
-impl OpenPort {
-    /// Gives the MAD layer what the client has sent.
-    pub(super) fn take_sends(&mut self, fabric: &mut Fabric, issm: &IsSmFiles) -> Result<()> {
-        self.channel.fetch()?;
-        // An SM opens its issm file and at once reads its PortInfo, which must have IsSM by then.
-        if self.agents.receives_smps()
-            && !fabric.port_info(self.agents.port()).capabilities().contains(Capabilities::IS_SM)
-        {
-            issm.update(fabric);
-        }
-        self.channel.for_each_message(|channel, header, message| {
-            self.agents.send(fabric, channel, header, message)
-        })
-    }
-
-    pub(super) fn deliver(&mut self, fabric: &mut Fabric) -> Result<()> {
-        self.agents.deliver(fabric, &mut self.channel)?;
-        self.channel.flush()
-    }
+    /// The last descriptor that came with them.
+    pub(super) given: Option<OwnedFd>,
+    pub(super) wire: Option<Wire>,
 }
 
 impl Client {
     pub(super) fn new(socket: UnixStream) -> Self {
-        Self { socket, unread: Vec::new(), port: None }
+        Self { socket, unread: Vec::new(), given: None, wire: None }
     }
 
     /// Reads from the socket, and says whether the client is still there.
     pub(super) fn read(&mut self) -> bool {
-        let mut buffer = [0; MAX_REQUEST_LEN];
-        match self.socket.read(&mut buffer) {
+        let (mut buffer, mut given) = ([0; MAX_REQUEST_LEN], Vec::new());
+        match ipc::receive(&self.socket, &mut buffer, &mut given) {
             Ok(count) => {
+                self.given = given.pop().or(self.given.take());
                 self.unread.extend(&buffer[..count]);
                 count > 0
             }
             Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
         }
+    }
+
+    /// Whether its next request is of one of these kinds.
+    pub(super) fn asks_for(&self, kinds: &[&str]) -> bool {
+        let asked = self.unread.split(|&byte| byte == b'\t').nth(1);
+        kinds.iter().any(|kind| asked == Some(kind.as_bytes()))
     }
 
     pub(super) fn next_request(&mut self) -> Result<Option<String>> {
@@ -85,19 +63,9 @@ impl Client {
     pub(super) fn answer(&self, error: i32, text: &str, passed: &[OwnedFd]) -> Result<()> {
         let line = format!("{error}\t{}\n", text.replace('\n', " "));
         let passed: Vec<_> = passed.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !passed.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(&passed));
-        }
-        let sent = match rustix::net::sendmsg(
-            &self.socket,
-            &[IoSlice::new(line.as_bytes())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        ) {
+        let sent = match ipc::send(&self.socket, line.as_bytes(), &passed) {
             // It has gone, as the next read will show.
-            Err(rustix::io::Errno::PIPE) => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             sent => sent,
         };
         sent.ok()
@@ -106,10 +74,10 @@ impl Client {
             .context("it does not read its answers")
     }
 
-    /// For a message.
-    pub(super) fn name(&self) -> String {
+    /// 0 if it is in another namespace.
+    pub(super) fn process(&self) -> i32 {
         let peer = rustix::net::sockopt::socket_peercred(&self.socket);
-        peer.map_or("a client".into(), |peer| format!("process {}", peer.pid))
+        peer.map_or(0, |peer| peer.pid.as_raw_pid())
     }
 }
 

@@ -27,9 +27,7 @@ impl Guests {
         config: CardConfig,
         intx: String,
     ) -> Result<[OwnedFd; 2]> {
-        // The node's last guest may have ended a moment ago.
-        self.read_input(fabric, node);
-        ensure!(!self.0.contains_key(&node), "another guest has it");
+        ensure!(!self.has(fabric, node), "another guest has it");
         let (guest, bus, descriptors) = Guest::new(PortId::new(node, 1), intx)?;
         for socket in guest.sockets() {
             poller.watch(socket, Source::Guest(node))?;
@@ -37,6 +35,12 @@ impl Guests {
         fabric.plug_card(PortId::new(node, 1), config, bus)?;
         self.0.insert(node, guest);
         Ok(descriptors)
+    }
+
+    pub(super) fn has(&mut self, fabric: &mut Fabric, node: usize) -> bool {
+        // The node's last guest may have ended a moment ago.
+        self.read_input(fabric, node);
+        self.0.contains_key(&node)
     }
 
     pub(super) fn reply_timeout(&self) -> Option<Duration> {

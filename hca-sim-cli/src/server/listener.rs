@@ -1,4 +1,4 @@
-//! The server's socket.
+//! The sockets on which the server and a wire listen.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -21,25 +21,27 @@ pub struct Listener {
 }
 
 /// Removes the socket of a server that was killed, and nothing else.
-fn clear_stale(path: &Path) -> Result<()> {
+fn clear_stale(path: &Path, remedy: &str) -> Result<()> {
     let shown = path.display();
     let Ok(found) = fs::symlink_metadata(path) else { return Ok(()) };
-    ensure!(
-        found.file_type().is_socket(),
-        "{shown} exists and is not a socket; name another with --socket"
-    );
+    ensure!(found.file_type().is_socket(), "{shown} exists and is not a socket; {remedy}");
     match UnixStream::connect(path) {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
             fs::remove_file(path).with_context(|| format!("cannot remove the stale socket {shown}"))
         }
-        _ => bail!("{shown} is in use by another server; stop that, or name another with --socket"),
+        _ => bail!("{shown} is in use by another server; stop that, or {remedy}"),
     }
 }
 
 impl Listener {
     /// Replaces the socket of a server that was killed.
     pub fn bind(path: &Path) -> Result<Self> {
-        clear_stale(path)?;
+        Self::bind_or(path, "name another with --socket")
+    }
+
+    /// [`bind`](Self::bind), with what to do if the path is taken.
+    pub(crate) fn bind_or(path: &Path, remedy: &str) -> Result<Self> {
+        clear_stale(path, remedy)?;
         let mask = rustix::process::umask(Mode::from_raw_mode(0o177));
         let bound = UnixListener::bind(path);
         rustix::process::umask(mask);
@@ -50,11 +52,15 @@ impl Listener {
         Ok(Self { socket, path: path.into(), inode: fs::metadata(path)?.ino() })
     }
 
-    /// The next client of our own user that waits, if there is a descriptor for it.
     pub(super) fn accept(&self) -> Option<UnixStream> {
-        let mut clients = self.socket.incoming().map_while(Result::ok);
-        clients.find(|client| ipc::is_own_user(client) && client.set_nonblocking(true).is_ok())
+        accept(&self.socket)
     }
+}
+
+/// The next client of our own user that waits, if there is a descriptor for it.
+pub(super) fn accept(socket: &UnixListener) -> Option<UnixStream> {
+    let mut clients = socket.incoming().map_while(Result::ok);
+    clients.find(|client| ipc::is_own_user(client) && client.set_nonblocking(true).is_ok())
 }
 
 impl AsFd for Listener {

@@ -8,17 +8,29 @@ const SIMULATION: &str =
     "--driver --seed --drop-rate --send-error-rate --pcap --stats -v --verbose";
 
 /// Each command, whether it takes the options of a simulation, and its other options.
-const COMMANDS: [(&str, bool, &str); 14] = [
+const COMMANDS: &[(&str, bool, &str)] = &[
     ("demo", true, ""),
-    ("discover", true, "--format"),
-    ("generate fat-tree", false, "--hosts --format"),
-    ("run", true, "--sm --node"),
-    ("serve", true, "--sm --socket"),
+    ("discover", true, "--format --state --m-key --device --outstanding-smps --timeout"),
+    ("generate fat-tree", false, "--hosts --radix --oversubscription --rate --format"),
+    ("generate rails", false, "--hosts --radix --oversubscription --rails --rate --format"),
+    (
+        "generate dragonfly",
+        false,
+        "--groups --switches --hosts-per-switch --global-links --rate --format",
+    ),
+    ("generate torus", false, "--size --hosts-per-switch --opensm-config --rate --format"),
+    ("run", true, "--sm --opensm-options --scenario --node"),
+    ("serve", true, "--sm --opensm-options --scenario --socket"),
     ("exec", false, "--socket --node"),
     ("guest", false, "--socket --node --hide-ddr"),
+    ("wire", false, "--socket --node --port"),
     ("ctl link-down", false, "--socket"),
     ("ctl link-up", false, "--socket"),
     ("ctl drop", false, "--socket"),
+    ("ctl errors", false, "--socket --kind"),
+    ("ctl flap", false, "--socket --down --up"),
+    ("ctl ignore", false, "--socket --attribute"),
+    ("ctl guid", false, "--socket --port"),
     ("ctl send-error", false, "--socket"),
     ("ctl counter", false, "--socket"),
     ("ctl stats", false, "--socket"),
@@ -29,7 +41,7 @@ const STATISTICS: &str = "\
     backlogged cancelled driver_errors dropped_bad_route dropped_by_driver dropped_malformed \
     dropped_over_quota dropped_repeats dropped_replies dropped_segments dropped_unclaimed dropped_unmatched \
     faults_struck flushed_lost flushed_reposts forwarded handled_by_driver local_deliveries \
-    packets_dropped packets_sent port_reopens posts_refused qp_rebuilds qps_lost receive_errors \
+    packets_dropped packets_looped packets_sent port_reopens posts_refused qp_rebuilds qps_lost receive_errors \
     received requests_delivered responses_matched retries send_errors sends_accepted sends_ended \
     sqe_recoveries stray_completions timeouts transfers_aborted transfers_received \
     transfers_refused transmitted unsupported_replies";
@@ -37,7 +49,7 @@ const CARD_COUNTS: &str = "breaches commands interrupts mmio_reads mmio_writes";
 
 #[test]
 fn each_command_has_its_options() {
-    for (command, simulates, others) in COMMANDS {
+    for &(command, simulates, others) in COMMANDS {
         let help = run(&command.split(' ').chain(["-h"]).collect::<Vec<_>>(), "").out;
         let is_option = |word: &&str| word.starts_with('-');
         let listed: BTreeSet<_> = (help.split_once("Options:").unwrap().1.lines())

@@ -5,6 +5,7 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/umad.h>
 #include <poll.h>
 #include <pthread.h>
@@ -12,6 +13,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -19,8 +23,8 @@
 	((condition) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #condition), exit(1)))
 
 enum { MAD_LEN = 256, BUFFER_LEN = 64 + MAD_LEN, TIMEOUT_MS = 20000 };
-enum { DIRECTED = 0x81, VENDOR = 0x40, GET = 1, GET_RESPONSE = 0x81, NODE_INFO = 0x11, PORT_INFO = 0x15 };
-enum { SMP_DATA = 64, VENDOR_DATA = 40, OUI = 0x001405 };
+enum { DIRECTED = 0x81, VENDOR = 0x40, GET = 1, SEND = 3, GET_RESPONSE = 0x81, NODE_INFO = 0x11, PORT_INFO = 0x15 };
+enum { SMP_DATA = 64, LOCAL_PORT = 36, VENDOR_DATA = 40, OUI = 0x001405 };
 
 struct endpoint {
 	int port, agent;
@@ -123,6 +127,7 @@ static void time_out(void)
 	double start = seconds();
 
 	CHECK(umad_recv(vendor.port, buffer, &length, 0) == -EWOULDBLOCK);
+	length = MAD_LEN;
 	CHECK(umad_recv(vendor.port, buffer, &length, 20) == -ETIMEDOUT);
 	start_mad(buffer, VENDOR, 0x99, 77);
 	umad_set_addr(buffer, 4000, 1, 0, 0x80010000);
@@ -139,7 +144,7 @@ static void make_mistakes(void)
 	uint64_t buffer[BUFFER_LEN / 8] = { 0 };
 	int length = MAD_LEN;
 
-	CHECK(umad_open_port("mlx5_0", 1) == -ENODEV && umad_open_port(NULL, 7) == -EINVAL);
+	CHECK(umad_open_port("mlx5_0", 1) < 0 && umad_open_port(NULL, 7) < 0);
 	CHECK(umad_register(smi.port, 0x60, 1, 0, NULL) == -EPERM);
 	CHECK(umad_send(smi.port, smi.agent + 1, buffer, MAD_LEN, 0, 0) == -EIO);
 	CHECK(umad_send(smi.port, smi.agent, buffer, 8, 0, 0) == -EIO && errno == EINVAL);
@@ -152,20 +157,18 @@ static void make_mistakes(void)
 	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) < 0);
 	CHECK(umad_unregister(smi.port, 3) == 0 && umad_unregister(smi.port, 3) < 0);
 	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) == 3);
-	CHECK(umad_close_port(smi.port) == 0 && umad_poll(smi.port, 0) == -EINVAL);
+	CHECK(umad_close_port(smi.port) == 0 && send_smp(smi, NODE_INFO, 6) == -EIO && errno == EBADF);
 }
 
-static void *check_own_guid(void *argument)
+static void *check_own_port(void *argument)
 {
 	int number = (intptr_t)argument;
 	struct endpoint smi = open_smi(number);
 	uint64_t buffer[BUFFER_LEN / 8];
-	unsigned long long guids[3];
 
-	CHECK(umad_get_ca_portguids(NULL, guids, 3) == 3 && guids[1] != guids[2]);
 	for (uint32_t tid = 0; tid < 500; tid++) {
 		CHECK(send_smp(smi, NODE_INFO, tid) == 0);
-		CHECK(!memcmp(take_answer(smi, buffer) + SMP_DATA + 20, &guids[number], 8));
+		CHECK(take_answer(smi, buffer)[SMP_DATA + LOCAL_PORT] == number);
 		CHECK(tid_of(buffer) == tid);
 	}
 	CHECK(umad_close_port(smi.port) == 0);
@@ -177,7 +180,7 @@ static void use_threads(void)
 	pthread_t threads[6];
 
 	for (intptr_t i = 0; i < 6; i++)
-		CHECK(!pthread_create(&threads[i], NULL, check_own_guid, (void *)(1 + i % 2)));
+		CHECK(!pthread_create(&threads[i], NULL, check_own_port, (void *)(1 + i % 2)));
 	for (int i = 0; i < 6; i++)
 		CHECK(!pthread_join(threads[i], NULL));
 }
@@ -206,17 +209,69 @@ static void poll_the_descriptor(void)
 {
 	struct endpoint smi = open_smi(1);
 	struct pollfd watch = { .fd = umad_get_fd(smi.port), .events = POLLIN };
+	struct epoll_event event = { .events = EPOLLIN };
+	int epoll = epoll_create1(0);
 	uint64_t buffer[BUFFER_LEN / 8];
 
-	for (int round = 0; round < 300; round++) {
-		CHECK(poll(&watch, 1, 0) == 0 && umad_poll(smi.port, 0) == -ETIMEDOUT);
+	CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, watch.fd, &event));
+	for (int round = 0; round < 600; round++) {
+		CHECK(poll(&watch, 1, 0) == 0 && epoll_wait(epoll, &event, 1, 0) == 0);
 		for (int tid = 0; tid < 3; tid++)
 			CHECK(send_smp(smi, NODE_INFO, tid) == 0);
 		for (int tid = 0; tid < 3; tid++) {
-			CHECK(poll(&watch, 1, TIMEOUT_MS) == 1 && umad_poll(smi.port, 0) == 0);
+			/* The library sees the one way to wait, and not the other. */
+			CHECK((rand() % 2 ? poll(&watch, 1, TIMEOUT_MS) : epoll_wait(epoll, &event, 1, TIMEOUT_MS)) == 1);
+			CHECK(umad_poll(smi.port, 0) == 0);
 			take_answer(smi, buffer);
 		}
 	}
+}
+
+static void share(char *program)
+{
+	struct endpoint smi = open_smi(1), copy = { dup(smi.port), smi.agent };
+	uint64_t buffer[BUFFER_LEN / 8];
+	char *answered = calloc(4000, 1);
+	int status;
+
+	/* A file that gets the number of a closed port is a plain one. */
+	CHECK(!close(smi.port) && dup2(open("/dev/zero", O_RDWR), smi.port) == smi.port);
+	CHECK(write(smi.port, "x", 1) == 1 && read(smi.port, buffer, 1) == 1);
+	round_trips(copy, 4, 100);
+	CHECK(dup2(copy.port, smi.port) == smi.port && fcntl(copy.port, F_DUPFD, 50) == 50);
+	round_trips(smi, 4, 100);
+
+	for (uint32_t child = 0; child < 4; child++) {
+		if (fork())
+			continue;
+		for (uint32_t tid = child * 1000; tid < (child + 1) * 1000; tid++)
+			CHECK(send_smp(copy, NODE_INFO, tid) == 0);
+		exit(0);
+	}
+	for (int done = 0; done < 4000; done++)
+		CHECK(take_answer(smi, buffer) && !answered[tid_of(buffer)]++);
+	while (wait(&status) > 0)
+		CHECK(status == 0);
+	execl(program, program, "inherit", NULL);
+	exit(1);
+}
+
+/* Without the P_Key index, and with reads that wait. */
+static void use_old_header(void)
+{
+	/* REGISTER_AGENT, of an agent for responses on QP0. */
+	uint32_t wanted[7] = { 0 }, buffer[BUFFER_LEN / 4] = { 0, 0, 1000, 3, 0, 0, 0, 0xffff };
+	int port = open("/dev/infiniband/umad0", O_RDWR);
+	uint8_t *mad = (uint8_t *)buffer + 56;
+
+	CHECK(!ioctl(port, _IOWR(0x1b, 1, wanted), wanted) && ioctl(port, _IO(0x1b, 3)) && errno == EINVAL);
+	memcpy(mad, (uint8_t[]){ 1, DIRECTED, 1, GET }, 4);
+	mad[17] = NODE_INFO;
+	memset(mad + 32, 0xff, 4);
+	CHECK(write(port, buffer, 56 + MAD_LEN) == 56 + MAD_LEN);
+	CHECK(read(port, buffer, 100) < 0 && errno == EINVAL);
+	CHECK(read(port, buffer, sizeof(buffer)) == 56 + MAD_LEN && buffer[4] == 56 + MAD_LEN);
+	CHECK(mad[3] == GET_RESPONSE && mad[SMP_DATA + LOCAL_PORT] == 1);
 }
 
 static int lid_of(int number)
@@ -255,6 +310,34 @@ static void transfer(int size)
 	CHECK(!memcmp((uint8_t *)umad_get_mad(received) + VENDOR_DATA, mad + VENDOR_DATA, size));
 }
 
+/* An agent that has not asked for RMPP acknowledges the first segment, and gets the others. */
+static void take_segments(void)
+{
+	struct umad_reg_attr wanted = { VENDOR, 1, 0, { 1 << SEND, 0 }, OUI, 0 };
+	struct endpoint sender = open_vendor(1, 0);
+	int port = umad_open_port(NULL, 2), length = MAD_LEN;
+	void *buffer = calloc(1, 1024);
+	uint8_t *mad = start_mad(buffer, VENDOR, 0x99, 1);
+	uint32_t agent;
+
+	CHECK(umad_register2(port, &wanted, &agent) == 0);
+	mad[3] = SEND;
+	memcpy(mad + 24, (uint8_t[]){ 1, 1, 1 }, 3);
+	memcpy(mad + 37, (uint8_t[]){ OUI >> 16, OUI >> 8, OUI & 0xff }, 3);
+	umad_set_addr(buffer, lid_of(2), 1, 0, 0x80010000);
+	CHECK(umad_send(sender.port, sender.agent, buffer, VENDOR_DATA + 3 * 216, 0, 0) == 0);
+	for (int segment = 1; segment <= 3;) {
+		CHECK(umad_recv(port, buffer, &length, TIMEOUT_MS) == (int)agent && length == MAD_LEN);
+		/* The first is repeated if this process is slow. */
+		segment += mad[31] == segment;
+		if (mad[31] != 1)
+			continue;
+		mad[3] |= 0x80;
+		memcpy(mad + 24, (uint8_t[]){ 1, 2, 1, 0, 0, 0, 0, 1, 0, 0, 0, 9 }, 12);
+		CHECK(umad_send(port, agent, buffer, MAD_LEN, 0, 0) == 0);
+	}
+}
+
 /* Waits for the server to end or to drop this client. */
 static void expect_loss(struct endpoint at)
 {
@@ -266,7 +349,7 @@ static void expect_loss(struct endpoint at)
 }
 
 /* Overwrites the word by which the library tells the server how much it has written. */
-static void scribble(uint64_t word)
+static void scribble(uint32_t word)
 {
 	struct endpoint smi = open_smi(1);
 	FILE *maps = fopen("/proc/self/maps", "r");
@@ -274,7 +357,7 @@ static void scribble(uint64_t word)
 
 	while (!strstr(line, "hca-sim rings"))
 		CHECK(fgets(line, sizeof(line), maps));
-	*(volatile uint64_t *)strtoul(line, NULL, 16) = word;
+	*(volatile uint32_t *)strtoul(line, NULL, 16) = word;
 	CHECK(umad_register(smi.port, DIRECTED, 1, 0, NULL) < 0);
 	expect_loss(smi);
 }
@@ -357,11 +440,21 @@ int main(int count, char **arguments)
 		cancel_a_receiver();
 	} else if (!strcmp(what, "poll")) {
 		poll_the_descriptor();
+	} else if (!strcmp(what, "share")) {
+		share(arguments[0]);
+	} else if (!strcmp(what, "inherit")) {
+		/* The real library learns the length of headers when it opens a port. */
+		umad_close_port(umad_open_port(NULL, 1));
+		round_trips((struct endpoint){ 50, 0 }, 4, 100);
+	} else if (!strcmp(what, "old-header")) {
+		use_old_header();
+	} else if (!strcmp(what, "segments")) {
+		take_segments();
 	} else if (!strcmp(what, "babble")) {
-		scribble(1000);
+		scribble(100);
 	} else {
 		CHECK(!strcmp(what, "scribble"));
-		scribble(UINT64_MAX);
+		scribble(UINT32_MAX);
 	}
 	return 0;
 }

@@ -130,6 +130,15 @@ fn wrong_arguments_are_explained() {
         ("ctl drop edge 1 50", 2, "a fraction from 0 to 1"),
         ("ctl send-error edge 1 0.5", 1, "only from port 0"),
         ("ctl counter edge 1 Wait 1", 2, "PortXmitWait"),
+        ("ctl counter edge 1 PortXmitWait -1", 2, "a whole number"),
+        ("ctl degrade edge 1 4xEDR", 1, "no more than 4xSDR"),
+        ("ctl degrade edge 1 8x", 1, "no more than 4xSDR"),
+        ("ctl degrade edge 1 DDR", 1, "no more than 4xSDR"),
+        ("ctl traffic edge 1 40", 2, "such as 40G"),
+        ("ctl flap edge 1 --down soon", 2, "such as 500ms"),
+        ("ctl link edge 0 alpha 1", 1, "takes no cable"),
+        ("ctl replace bravo 100000", 1, "belongs to"),
+        ("ctl reboot 77", 1, "no port has LID 77"),
     ] {
         refuses(&rig, line, code, advice);
     }
@@ -151,6 +160,71 @@ fn ctl_pulls_cables_and_loses_packets() {
     assert_eq!(rig.statistic("packets_dropped"), 4);
     rig.start("ctl drop edge 3 0").succeed();
     rig.client("trips 1 1 1 3").succeed();
+}
+
+#[test]
+fn ctl_lists_faults_clears_them_and_stops_the_server() {
+    let rig = Rig::new();
+    let server = rig.serve("--drop-rate 0.001");
+    let list =
+        |what| -> serde_json::Value { serde_json::from_str(&rig.start(what).succeed()).unwrap() };
+    let lid = list("ctl nodes")[1]["ports"][0]["lid"].clone();
+    for line in [&format!("errors {lid} all 0.5"), "link-down alpha", "power-off bravo"] {
+        rig.start(&format!("ctl {line}")).succeed();
+    }
+    let kinds = || {
+        Vec::from_iter(list("ctl faults").as_array().unwrap().iter().map(|it| it["fault"].clone()))
+    };
+    assert_eq!(kinds(), ["drop", "errors", "power-off", "link-down", "link-down"]);
+    refuses(&rig, "exec --node bravo -- true", 1, "is off");
+    rig.start("ctl clear bravo").succeed();
+    assert_eq!(kinds(), ["drop", "link-down", "link-down"]);
+    // A cable's faults go with it.
+    rig.start("ctl errors edge 3 1").succeed();
+    rig.start("ctl link bravo 1 edge 4").succeed();
+    rig.start("ctl clear").succeed();
+    assert!(kinds().is_empty());
+    wait_for("the manager", || (rig.port_state("bravo", 1) == PortState::ACTIVE).then_some(()));
+    rig.start("ctl stop").succeed();
+    server.succeed();
+}
+
+#[test]
+fn a_scenario_is_checked_and_then_played_in_the_order_of_its_times() {
+    let rig = Rig::new();
+    let text = "\u{feff}# Saved on Windows.\r\n0.3s stop\r\n\r\n200ms\thca-sim ctl \x1b[1mfaults\x1b[0m\r\n0 link-down \u{201c}bravo\u{201d} # out\r\n";
+    fs::write(rig.path("scenario"), text).unwrap();
+    let output = rig.start("serve fabric --scenario scenario").succeed();
+    assert!(output.contains(r#""fault":"link-down""#), "{output}");
+    refuses(&rig, "serve fabric --scenario scenario --stats ./scenario", 1, "would overwrite");
+    for (line, advice) in [
+        ("link-down edge 1", "line 2: expected a time"),
+        ("1s", "expected a command"),
+        ("1s --help", "expected a command"),
+        ("1s errors edge 1 5", "a fraction from 0 to 1"),
+        ("1s reboot brav", "no node is called"),
+        ("1s link-up edge 7", "has no cable"),
+        ("1s reboot \"bravo", "not closed"),
+    ] {
+        fs::write(rig.path("scenario"), format!("1h stop\n{line}\n")).unwrap();
+        refuses(&rig, "run fabric --scenario scenario -- true", 1, advice);
+    }
+}
+
+#[test]
+fn exec_waits_for_a_server_that_is_starting() {
+    let rig = Rig::new();
+    let exec = rig.start("exec -- true");
+    sleep(Duration::from_millis(300));
+    let _server = rig.start("serve fabric");
+    exec.succeed();
+}
+
+#[test]
+fn a_list_may_be_longer_than_a_socket_holds() {
+    let rig = Rig::with(&crate::rig::fat_tree(5000));
+    let _server = rig.serve("--sm none");
+    assert!(rig.start("ctl nodes").succeed().contains("\"host5000\""));
 }
 
 #[test]

@@ -14,7 +14,10 @@ fn links_lids_and_losses_are_applied_in_order() {
         r#"do Unlink "alpha"
            do ReLink "alpha"[1]
            do Baselid "bravo"[1] 0x40 2
-           do Error "edge"[3] 100
+           do Baselid "bravo"[1] 0x40
+           do Error "bravo"[1] 100
+           do PerformanceSet "edge"[1] PortVLXmitWaitCounters.PortVLXmitWaitCounters3=7
+           do PerformanceSet "edge"[1] PortCountersExtended.PortMultiCastRcvPkts = 7
            do PerformanceSet "edge"[1] PortCounters.PortXmitWait=7
            do Start"#,
     );
@@ -24,21 +27,49 @@ fn links_lids_and_losses_are_applied_in_order() {
         [1, 2].map(|port| rig.port_state("alpha", port)),
         [PortState::INITIALIZE, PortState::DOWN]
     );
-    assert_eq!([0, 1].map(|index| rig.port_field("bravo", 1, index)), [64, 2]);
+    let lid = "cd /sys/class/infiniband/hcasim0/ports/1; cat lid lid_mask_count";
+    assert_eq!(rig.on("bravo", lid).succeed(), "0x40\n2\n");
     rig.client("trips 1 1 1").succeed();
     rig.client("trips 1 1 1 3").exit_with(1);
 }
 
 #[test]
-fn what_has_no_counterpart_is_warned_of() {
-    for line in [
-        "Guid \"alpha\" 0x5",
-        "Error \"edge\"[3] 50 17",
-        "PerformanceSet \"edge\"[1] PortRcvErrorDetails.PortLoopingErrors=1",
-    ] {
-        let output = with(&format!("do {line}")).start("run fabric -- true").succeed();
-        assert!(output.contains(&format!("line 10: `do {line}` has no counterpart")), "{output}");
-    }
+fn cables_guids_and_files_of_commands_are_applied() {
+    let rig = with(
+        r#"do Unl "bravo"
+           do Link "bravo"[1] "edge"[6]
+           do Guid "bravo" 0x500
+           do !more"#,
+    );
+    std::fs::write(rig.path("inner"), "Guid \"bravo\"[1] 0x777").unwrap();
+    let more = "!inner\r\n# Comment\r\nPerformanceSet \"edge\" PortRcvErrorDetails.PortMalformedPacketErrors=1\r\n";
+    std::fs::write(rig.path("more"), more).unwrap();
+    let found = rig.start("discover fabric").succeed();
+    assert!(
+        found.contains("[6]\t\"H-0000000000000500\"[1](777)") && !found.contains("warning"),
+        "{found}"
+    );
+}
+
+#[test]
+fn names_are_those_of_the_module_and_an_alias_is_its_port() {
+    let rig = with(
+        r#"module="rack"
+           Switch 4 "top" # "the top"
+           @[3] "uplink"
+           do Link "@uplink" "edge"[6]
+           do Guid "top" 0x500"#,
+    );
+    let found = rig.start("discover fabric").succeed();
+    assert!(found.contains("[6]\t\"S-0000000000000500\"[3]"), "{found}");
+}
+
+#[test]
+fn quit_ends_the_server_and_an_unknown_word_is_warned_of() {
+    let rig = with("do Frobnicate\ndo X 3\ndo Quit\ndo Unlink \"nobody\"");
+    let output = rig.start("serve fabric").succeed();
+    assert!(output.contains("line 10: `do Frobnicate` is no command"), "{output}");
+    assert_eq!(output.matches("warning").count(), 1, "{output}");
 }
 
 #[test]

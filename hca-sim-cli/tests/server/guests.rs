@@ -150,7 +150,7 @@ fn a_node_that_cannot_be_the_card_is_refused_with_the_reason() {
     let (rig, _server) = serve();
     let _guest = Qemu::attach(&rig, "bravo");
     let mut program = std::os::unix::net::UnixStream::connect(rig.socket()).unwrap();
-    program.write_all(b"hca-sim/1\topen\t1\tcharlie\n").unwrap();
+    program.write_all(b"hca-sim/2\topen\tumad0\tcharlie\n").unwrap();
     // Reading the answer would close the descriptors that come with it, and so the port.
     rustix::net::recv(&program, &mut [0], rustix::net::RecvFlags::PEEK).unwrap();
     for (line, reason) in [

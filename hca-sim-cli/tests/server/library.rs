@@ -1,8 +1,6 @@
-//! The calls of libibumad. `client.c` makes the checks.
+//! The calls on an open `umad` file. `client.c` makes the checks.
 
-use std::fs::{self, File};
-
-use mad_core::wire::Capabilities;
+use std::fs;
 
 use crate::rig::Rig;
 
@@ -48,8 +46,8 @@ fn the_descriptor_is_readable_exactly_while_a_message_waits() {
 fn long_messages_arrive_whole_and_wait_for_a_buffer_that_fits() {
     let rig = Rig::new();
     let _server = rig.serve("");
-    // Around one segment, and around the length of a ring.
-    for size in [0, 1, 216, 217, 130_968, 130_969, 3_000_000] {
+    // Around one segment.
+    for size in [0, 1, 216, 217, 130_968, 3_000_000] {
         rig.client(&format!("transfer {size}")).succeed();
     }
 }
@@ -67,45 +65,18 @@ fn a_send_error_spends_a_retry_and_the_last_is_a_timeout() {
 }
 
 #[test]
-fn a_port_has_is_sm_while_its_file_is_open() {
-    let rig = Rig::new();
-    let _server = rig.serve("--sm none");
-    let has_is_sm =
-        |port| rig.port_field("alpha", port, 7) & u64::from(Capabilities::IS_SM.bits()) != 0;
-    let answer = rig.ask("issm\t2\talpha");
-    assert!(!has_is_sm(2));
-    let file = File::open(answer.strip_prefix("0\t").unwrap()).unwrap();
-    assert!(has_is_sm(2) && !has_is_sm(1));
-    drop(file);
-    // Another test's child may hold the file for a moment, between its fork and its exec.
-    crate::rig::wait_for("IsSM to go", || (!has_is_sm(2)).then_some(()));
+fn a_descriptor_works_when_duplicated_and_after_fork_and_exec() {
+    passes("share");
 }
 
 #[test]
-fn a_program_with_an_rpath_gets_the_stand_in() {
-    let rig = Rig::new();
-    let files = [
-        ("other.c", "int umad_open_port(void) { return -1; }"),
-        (
-            "main.c",
-            "int umad_open_port(void *, int); int main(void) { return umad_open_port(0, 1) < 0; }",
-        ),
-    ];
-    files.iter().for_each(|(name, text)| fs::write(rig.path(name), text).unwrap());
-    rig.shell(
-        "cc -shared -fPIC other.c -Wl,-soname,libibumad.so.3 -o libibumad.so.3 && \
-         cc main.c libibumad.so.3 -Wl,--disable-new-dtags,-rpath,$PWD -o main && mkdir 'a b'",
-    )
-    .succeed();
-    let _server = rig.serve("");
-    for line in [
-        "hca-sim run fabric -- ./main",
-        "hca-sim exec -- ./main",
-        "hca-sim exec -- env LD_LIBRARY_PATH=. ./main",
-        "TMPDIR=\"$PWD/a b\" hca-sim run fabric -- ./main",
-    ] {
-        assert_eq!(rig.shell(line).succeed(), "", "{line}");
-    }
+fn a_blocking_descriptor_with_the_old_header_works() {
+    passes("old-header");
+}
+
+#[test]
+fn an_agent_without_the_kernels_rmpp_gets_each_segment() {
+    passes("segments");
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! The server and the stand-in library, with a C client of our own and no outside tool.
+//! The server and the preloaded library, with a C client of our own and no outside tool.
 
 mod commands;
 mod do_lines;
+mod files;
 mod guests;
 mod library;
 mod misbehaviour;
@@ -9,3 +10,4 @@ mod outputs;
 mod qemu;
 mod rig;
 mod signals;
+mod wires;

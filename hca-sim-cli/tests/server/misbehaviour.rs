@@ -53,12 +53,11 @@ fn malformed_requests_are_refused() {
     let _silent = UnixStream::connect(rig.socket()).unwrap();
     for request in [
         "",
-        "flush",
-        "open\t9\talpha",
-        "open\t1\tedge",
-        "port\t-1\t",
-        "issm\t0\talpha",
-        "unregister\t0",
+        "open\tumad2\talpha",
+        "open\tumad-1\talpha",
+        "open\t../umad0\talpha",
+        "try-open\tissm1\tedge",
+        "host\t\tnobody",
         "ctl",
         "ctl\tdrop\talpha\t1\tNaN",
         "ctl\t--help",

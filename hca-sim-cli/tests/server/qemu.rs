@@ -40,7 +40,7 @@ impl Qemu {
     /// Takes a node, shares memory and assigns the BARs.
     pub(crate) fn attach(rig: &Rig, node: &str) -> Self {
         let mut server = UnixStream::connect(rig.socket()).unwrap();
-        writeln!(server, "hca-sim/1\tguest\t1\t/apic\t12\t{node}").unwrap();
+        writeln!(server, "hca-sim/2\tguest\t1\t/apic\t12\t{node}").unwrap();
         let (mut answer, mut space) = ([0; 200], [MaybeUninit::uninit(); 64]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut answer)];

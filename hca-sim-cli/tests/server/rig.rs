@@ -27,7 +27,7 @@ Switch 8 "edge"
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// `client.c`, linked against the stand-in.
+/// `client.c`, which opens the device files itself.
 pub(crate) static CLIENT: LazyLock<String> = LazyLock::new(|| {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/server");
     // Renamed into place, as another run may be using the last one.
@@ -35,8 +35,7 @@ pub(crate) static CLIENT: LazyLock<String> = LazyLock::new(|| {
     let mut cc = Command::new("cc");
     cc.args(["-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude", "client.c"])
         .current_dir(sources);
-    Process::start(cc.arg(concat!(env!("OUT_DIR"), "/libibumad.so.3")).arg("-o").arg(&built))
-        .succeed();
+    Process::start(cc.arg("-o").arg(&built)).succeed();
     let client = concat!(env!("CARGO_TARGET_TMPDIR"), "/umad-client");
     built.persist(client).unwrap();
     client.into()
@@ -204,18 +203,20 @@ impl Rig {
     pub(crate) fn ask(&self, request: &str) -> String {
         let mut server = UnixStream::connect(self.socket()).unwrap();
         server.set_read_timeout(Some(TIMEOUT)).unwrap();
-        server.write_all(format!("hca-sim/1\t{request}\n").as_bytes()).unwrap();
+        server.write_all(format!("hca-sim/2\t{request}\n").as_bytes()).unwrap();
         BufReader::new(server).lines().next().unwrap().unwrap()
     }
 
-    /// One of the numbers with which the server describes a port.
-    pub(crate) fn port_field(&self, node: &str, port: u8, index: usize) -> u64 {
-        let answer = self.ask(&format!("port\t{port}\t{node}"));
-        answer.strip_prefix("0\t").unwrap().split(' ').nth(index).unwrap().parse().unwrap()
+    /// A line of shell on a node.
+    pub(crate) fn on(&self, node: &str, line: &str) -> Process {
+        Process::start(self.command("exec --node").args([node, "--", "sh", "-c", line]))
     }
 
     pub(crate) fn port_state(&self, node: &str, port: u8) -> PortState {
-        PortState::new(self.port_field(node, port, 4).try_into().unwrap())
+        let answer = self.ask(&format!("host\t\t{node}"));
+        let root = answer.strip_prefix("0\t").unwrap();
+        let state = fs::read(format!("{root}/sys/class/infiniband/hcasim0/ports/{port}/state"));
+        PortState::new(state.unwrap()[0] - b'0')
     }
 
     pub(crate) fn statistic(&self, name: &str) -> u64 {

@@ -1,6 +1,6 @@
 //! The cases of RC and UC.
 
-use mad_core::driver::CompletionStatus as Status;
+use mad_core::driver::{CompletionStatus as Status, DriverError};
 use mad_core::qp::{
     Access, AckTimeout, AlternatePath, MigrationState, QpState, QpType, ToReset, rc,
 };
@@ -291,6 +291,8 @@ fn probes_arm_both_ends_unseen(rig: &mut dyn Rig) -> Outcome {
     lab.verbs().claim_connection(a.qp.number());
     lab.modify(b.qp, ToReset::new())?;
     lab.verbs().probe(a.qp)?;
+    // By this the CM knows that the peer has not answered.
+    expect_eq!(matches!(lab.verbs().probe(a.qp), Err(DriverError::Exhausted(_))), true);
     lab.post(a, &[SendWork::send(id(1), &[])])?;
     expect_eq!(lab.statuses(a)?, [(1, Status::FLUSHED)]);
     expect_eq!(lab.connection_events().contains(&AsyncEvent::QpFailed(a.qp)), true);

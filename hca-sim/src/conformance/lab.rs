@@ -17,7 +17,7 @@ use super::mad::Bench;
 
 pub(super) const QKEY: QKey = QKey::new(0x1234_5678);
 pub(super) const ALL_ACCESS: Access = Access::LOCAL_WRITE.union(REMOTE_ACCESS);
-const REMOTE_ACCESS: Access =
+pub(super) const REMOTE_ACCESS: Access =
     Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
 /// So close to the end that every case's PSNs wrap.
 const FIRST_PSN: Psn = Psn::new(0xff_fffe);
@@ -52,7 +52,10 @@ fn verbs_of(rig: &mut dyn Rig) -> &mut dyn Verbs {
 
 impl<'a> Lab<'a> {
     pub(super) fn new(rig: &'a mut dyn Rig) -> Outcome<Self> {
-        let Bench { lid, gid, .. } = Bench::active(rig)?;
+        Self::on(Bench::active(rig)?)
+    }
+
+    pub(super) fn on(Bench { rig, lid, gid, .. }: Bench<'a>) -> Outcome<Self> {
         let (pd, limits) = (verbs_of(rig).alloc_pd()?, verbs_of(rig).limits());
         Ok(Self { port: rig.port(), rig, route: Route::to(lid), gid, pd, limits })
     }

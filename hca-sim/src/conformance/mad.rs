@@ -32,13 +32,13 @@ const RECEIVE_IDS: u64 = 1000;
 /// An open port.
 pub(super) struct Bench<'a> {
     pub(super) rig: &'a mut dyn Rig,
-    depths: QueueDepths,
+    pub(super) depths: QueueDepths,
     interfaces: &'static [Interface],
     pub(super) lid: Lid,
     pub(super) gid: Gid,
 }
 
-fn numbered_mad(interface: Interface, id: u64) -> Mad {
+pub(super) fn numbered_mad(interface: Interface, id: u64) -> Mad {
     let class =
         if interface == Interface::Smi { Class::SUBNET_LID_ROUTED } else { Class::new(0x09) };
     let mut mad = Mad::new(class, 1, Method::SEND, AttributeId::new(0xfff0));
@@ -81,7 +81,7 @@ impl<'a> Bench<'a> {
         MadQp::new(self.rig.port(), interface)
     }
 
-    fn modify(
+    pub(super) fn modify(
         &mut self,
         interface: Interface,
         change: impl Into<QpAttributes>,
@@ -100,7 +100,7 @@ impl<'a> Bench<'a> {
         Address::new(Route::to(self.lid), interface.qpn(), interface.qkey())
     }
 
-    fn post_sends(
+    pub(super) fn post_sends(
         &mut self,
         interface: Interface,
         to: Address,
@@ -121,14 +121,18 @@ impl<'a> Bench<'a> {
         Ok(())
     }
 
-    fn post_receives(&mut self, interface: Interface, count: usize) -> Result<usize, DriverError> {
+    pub(super) fn post_receives(
+        &mut self,
+        interface: Interface,
+        count: usize,
+    ) -> Result<usize, DriverError> {
         let (qp, ids): (_, Vec<_>) =
             (self.qp(interface), (RECEIVE_IDS..).take(count).map(WorkId::new).collect());
         self.rig.driver().post_recv(qp, &ids)
     }
 
     /// All completions, taken in batches of one and of three in turn.
-    fn drain(&mut self) -> Outcome<Vec<(Completion, Vec<u8>)>> {
+    pub(super) fn drain(&mut self) -> Outcome<Vec<(Completion, Vec<u8>)>> {
         self.rig.settle();
         let (port, mut all) = (self.rig.port(), Vec::new());
         for room in [1, 3].into_iter().cycle().take(10_000) {
@@ -145,7 +149,7 @@ impl<'a> Bench<'a> {
     }
 
     /// The ids and statuses of the sends, and of the receives.
-    fn drain_statuses(&mut self) -> Outcome<[Vec<(u64, CompletionStatus)>; 2]> {
+    pub(super) fn drain_statuses(&mut self) -> Outcome<[Vec<(u64, CompletionStatus)>; 2]> {
         let all = self
             .drain()?
             .into_iter()
@@ -190,6 +194,8 @@ fn a_port_opens_once_and_again_after_closing(rig: &mut dyn Rig) -> Outcome {
         bench.post_receives(Interface::Gsi, 4)?;
         bench.send(Interface::Gsi, 0..2)?;
         rig.driver().close_port(port);
+        // What is on the cable comes back while the port is closed.
+        rig.settle();
     }
     Ok(())
 }
@@ -296,7 +302,10 @@ fn a_send_error_flushes_what_follows_until_sqe_is_left(rig: &mut dyn Rig) -> Out
     let mut bench = Bench::active(rig)?;
     for &interface in bench.interfaces {
         bench.rig.fail_next_send();
-        bench.send(interface, 0..3)?;
+        // One to the port's own LID need not reach the hardware.
+        let other = Route::to(Lid::new(bench.lid.get() ^ 0x100));
+        let to = Address::new(other, interface.qpn(), interface.qkey());
+        expect_eq!(bench.post_sends(interface, to, 0..3), Ok(3));
         bench.send(interface, 3..4)?;
         let [sent, _] = bench.drain_statuses()?;
         expect_match!(sent.first(), Some((0, _)));

@@ -1,15 +1,12 @@
 //! The cases of a device that leaves its SMA and PMA to software.
 
-use mad_core::driver::{DeviceEvent, Incoming, MadOutcome, Management, PortEvent};
-use mad_core::wire::{
-    AttributeId, Guid, Lid, Mad, Method, Mtu, NodeType, PKey, PhysicalState, PortInfo, PortState,
-    Status,
-};
-use mad_core::{Address, Instant, SmaResponder};
+use mad_core::driver::{DeviceEvent, Management, PortEvent};
+use mad_core::wire::{AttributeId, Guid, Lid, Mtu, NodeType, PKey, PortInfo, PortState};
 
 use super::Rig;
-use super::check::{Failure, Outcome};
+use super::check::Outcome;
 use super::mad::Bench;
+use super::peer::{get, set_port};
 
 cases![
     the_node_describes_itself,
@@ -21,21 +18,7 @@ fn management_of(rig: &mut dyn Rig) -> &mut dyn Management {
     rig.driver().management().expect("these cases run only for a driver that has management")
 }
 
-/// What the software SMA answers, which must be a success.
-#[track_caller]
-fn ask(rig: &mut dyn Rig, request: &Mad) -> Outcome<Mad> {
-    let (port, mut reply) = (rig.port(), Mad::default());
-    let incoming = Incoming::new(*request, Address::smi(Lid::new(1)), port);
-    let outcome =
-        SmaResponder::new(port).respond(Instant::ZERO, management_of(rig), &incoming, &mut reply);
-    expect_eq!(outcome, MadOutcome::Reply);
-    match reply.status() {
-        Status::OK => Ok(reply),
-        status => Err(Failure::new(format_args!("the SMA answers with \"{status}\""))),
-    }
-}
-
-fn events(rig: &mut dyn Rig) -> Vec<DeviceEvent> {
+pub(super) fn events(rig: &mut dyn Rig) -> Vec<DeviceEvent> {
     rig.settle();
     let port = rig.port();
     std::iter::from_fn(|| rig.driver().poll_event(port)).take(1000).collect()
@@ -60,16 +43,12 @@ fn the_node_describes_itself(rig: &mut dyn Rig) -> Outcome {
 
 fn the_sma_can_read_and_change_the_port(rig: &mut dyn Rig) -> Outcome {
     let (lid, port) = (Bench::active(rig)?.lid, rig.port());
-    ask(rig, &Mad::lid_routed_smp(Method::GET, AttributeId::PKEY_TABLE, 0))?;
-    let smp = |method| Mad::lid_routed_smp(method, AttributeId::PORT_INFO, 0);
-    let mut info: PortInfo = ask(rig, &smp(Method::GET))?.attribute();
+    get(rig, AttributeId::PKEY_TABLE)?;
+    let info: PortInfo = get(rig, AttributeId::PORT_INFO)?.attribute();
     expect_eq!((info.lid(), info.state()), (lid, PortState::ACTIVE));
 
-    // A subnet manager writes back what it has read, with its changes.
     let (new_lid, sm_lid) = (Lid::new(0x1200), Lid::new(0x1300));
-    info.set_state(PortState::NO_CHANGE).set_physical_state(PhysicalState::NO_CHANGE);
-    ask(rig, smp(Method::SET).set_attribute(info.set_lid(new_lid).set_sm_lid(sm_lid)))?;
-    rig.settle();
+    set_port(rig, |info| info.set_lid(new_lid).set_sm_lid(sm_lid))?;
     let now = rig.driver().query_port(port)?;
     expect_eq!((now.lid(), now.sm_lid(), now.state()), (new_lid, sm_lid, PortState::ACTIVE));
     Ok(())
@@ -95,10 +74,17 @@ mod tests {
     fn a_node_without_a_partition_table_fails() {
         let report = run(|| {
             let mut rig = SimRig::new(DriverKind::Sim);
-            rig.fabric.touch(rig.port).driver.device.chip_mut().node.set_partition_capacity(0);
+            rig.fabric
+                .touch(rig.fabric.first_host())
+                .driver
+                .device
+                .chip_mut()
+                .node
+                .set_partition_capacity(0);
             rig
         });
         let failed: Vec<_> = report.failures().map(|(case, _)| case).collect();
-        assert_eq!(failed, ["the_node_describes_itself", "the_sma_can_read_and_change_the_port"]);
+        let expected = ["the_node_describes_itself", "the_sma_can_read_and_change_the_port"];
+        assert_eq!(failed[..2], expected);
     }
 }

@@ -1,11 +1,15 @@
 //! A Tavor card in the slot of a machine that is outside the simulation.
 
+use std::cell::RefCell;
 use std::fmt;
+use std::rc::Rc;
 
 use mad_core::Instant;
 
-use crate::device::chip::{Arrival, Chip};
+use crate::device::Device;
+use crate::device::chip::Chip;
 use crate::device::tavor_model::{Breach, Bus, Card, CardCounts, CardFault, Ddr};
+use crate::packet::Packet;
 
 /// Which variant of the card a [`PciCard`] is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,20 +31,8 @@ impl CardConfig {
     }
 }
 
-/// Why a node cannot become a [`PciCard`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum PlugError {
-    /// It is a switch or a router.
-    #[error("the node is not a host")]
-    NotAHost,
-    /// It has more than two ports.
-    #[error("the node has more than a Tavor's two ports")]
-    TooManyPorts,
-    /// The built-in subnet manager lives there.
-    #[error("the built-in subnet manager runs on the node")]
-    HasManager,
-}
+/// A machine's bus, which outlasts the card in its slot.
+pub(crate) type SharedBus = Rc<RefCell<dyn Bus>>;
 
 /// A node's Tavor card model with no driver of ours on it, for a virtual machine or a test to drive.
 /// [`Fabric::plug_card`](crate::Fabric::plug_card) makes one.
@@ -72,13 +64,13 @@ pub enum PlugError {
 /// ```
 pub struct PciCard {
     card: Card,
-    bus: Box<dyn Bus>,
+    bus: SharedBus,
     /// The level of the pin as the bus last heard it.
     intx: bool,
 }
 
 impl PciCard {
-    pub(crate) fn new(mut chip: Chip, config: CardConfig, bus: Box<dyn Bus>) -> Self {
+    pub(crate) fn new(mut chip: Chip, config: CardConfig, bus: SharedBus) -> Self {
         Card::set_tavor_ids(&mut chip);
         Self { card: Card::new(chip, config.ddr), bus, intx: false }
     }
@@ -105,7 +97,7 @@ impl PciCard {
     /// Writes at a bus address. One that is in no BAR is a breach.
     pub fn mmio_write(&mut self, address: u64, from: &[u8]) {
         if let Some((bar, offset)) = self.card.decode(address) {
-            self.card.mmio_write(&mut *self.bus, bar, offset, from);
+            self.card.mmio_write(&mut *self.bus.borrow_mut(), bar, offset, from);
             self.signal();
         }
     }
@@ -134,31 +126,36 @@ impl PciCard {
     fn signal(&mut self) {
         if self.intx != self.card.intx() {
             self.intx = !self.intx;
-            self.bus.set_intx(self.intx);
+            self.bus.borrow_mut().set_intx(self.intx);
         }
-        self.card.send_messages(&mut *self.bus);
+        self.card.send_messages(&mut *self.bus.borrow_mut());
     }
+}
 
-    pub(crate) fn chip(&self) -> &Chip {
+impl Device for PciCard {
+    fn chip(&self) -> &Chip {
         self.card.chip()
     }
 
-    pub(crate) fn chip_mut(&mut self) -> &mut Chip {
+    fn chip_mut(&mut self) -> &mut Chip {
         self.card.chip_mut()
     }
 
-    pub(crate) fn set_time(&mut self, now: Instant) {
+    fn set_time(&mut self, now: Instant) {
         self.card.set_time(now);
     }
 
-    pub(crate) fn receive(&mut self, arrival: Arrival) {
-        self.card.receive(&mut *self.bus, arrival);
+    fn receive(&mut self, port: u8, packet: Packet) {
+        self.card.receive(&mut *self.bus.borrow_mut(), &self.card.chip().arrival(port, packet));
     }
 
-    /// Does the work that is due, and says when to come back.
-    pub(crate) fn settle(&mut self) -> Option<Instant> {
-        while self.card.run(&mut *self.bus) {}
+    fn run(&mut self) -> bool {
+        while self.card.run(&mut *self.bus.borrow_mut()) {}
         self.signal();
+        false
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
         self.card.next_deadline()
     }
 }

@@ -1,12 +1,10 @@
-//! A queue of directed-route SMPs with a few open at a time, for the sweeps.
+//! A queue of requests with a few open at a time, for the sweeps.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use mad_core::wire::{Attribute, DirectedPath, Mad, Method, Status};
-use mad_core::{
-    Address, AgentId, Error, Event, MadService, Registration, SendFailure, SendId, SendOptions,
-};
+use mad_core::wire::{Attribute, DirectedPath, Lid, Mad, Method, Status};
+use mad_core::{Address, AgentId, Error, Event, MadService, SendFailure, SendId, SendOptions};
 
 /// Enough to keep the first link busy (policy).
 const WINDOW: usize = 32;
@@ -23,22 +21,42 @@ pub(crate) struct Failure {
     pub(crate) is_unsupported: bool,
 }
 
+pub(crate) struct Settings {
+    pub(crate) m_key: u64,
+    pub(crate) window: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) retries: u16,
+}
+
 /// `T` is the caller's note of what each SMP is for.
 pub(crate) struct Requests<T> {
     pub(crate) agent: AgentId,
-    waiting: VecDeque<(Mad, T)>,
-    open: BTreeMap<SendId, (Mad, T)>,
+    pub(crate) settings: Settings,
+    waiting: VecDeque<(Mad, Lid, T)>,
+    open: BTreeMap<SendId, (Mad, Lid, T)>,
     is_closed: bool,
 }
 
 impl<T> Requests<T> {
-    pub(crate) fn new(port: &mut dyn MadService) -> Result<Self, Error> {
-        let agent = port.register(Registration::smi())?;
-        Ok(Self { agent, waiting: VecDeque::new(), open: BTreeMap::new(), is_closed: false })
+    /// It has `agent` to itself.
+    pub(crate) fn new(agent: AgentId) -> Self {
+        Self {
+            agent,
+            settings: Settings { m_key: 0, window: WINDOW, timeout: TIMEOUT, retries: RETRIES },
+            waiting: VecDeque::new(),
+            open: BTreeMap::new(),
+            is_closed: false,
+        }
+    }
+
+    /// Drops the SMPs that have not ended.
+    pub(crate) fn cancel(&mut self, port: &mut dyn MadService) {
+        self.waiting.clear();
+        std::mem::take(&mut self.open).into_keys().for_each(|id| _ = port.cancel(id));
     }
 
     pub(crate) fn get<A: Attribute>(&mut self, path: &DirectedPath, modifier: u32, purpose: T) {
-        self.waiting.push_back((Mad::directed_smp(Method::GET, A::ID, modifier, path), purpose));
+        self.push(&Mad::directed_smp(Method::GET, A::ID, modifier, path), Lid::PERMISSIVE, purpose);
     }
 
     pub(crate) fn set<A: Attribute>(
@@ -49,7 +67,12 @@ impl<T> Requests<T> {
         purpose: T,
     ) {
         let mut smp = Mad::directed_smp(Method::SET, A::ID, modifier, path);
-        self.waiting.push_back((*smp.set_attribute(value), purpose));
+        self.push(smp.set_attribute(value), Lid::PERMISSIVE, purpose);
+    }
+
+    /// `to` is the permissive LID for a directed-route SMP, or else that of a GMP.
+    pub(crate) fn push(&mut self, request: &Mad, to: Lid, purpose: T) {
+        self.waiting.push_back((*request, to, purpose));
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -78,51 +101,58 @@ impl<T> Requests<T> {
                 _ => continue,
             };
             // An answered request has left `open` by the time that its send ends.
-            let Some((request, purpose)) = id.and_then(|id| self.open.remove(&id)) else {
+            let Some((request, to, purpose)) = id.and_then(|id| self.open.remove(&id)) else {
                 continue;
             };
-            return Some((purpose, judge(&request, result)));
+            return Some((purpose, judge(&request, to, result)));
         }
+        let Settings { m_key, window, timeout, retries } = self.settings;
         // Topping up half a window at a time lets one doorbell serve many SMPs.
-        if self.open.len() > WINDOW / 2 {
+        if self.open.len() > window / 2 {
             return None;
         }
-        let options = SendOptions::to(Address::DIRECTED)
-            .timeout(TIMEOUT)
-            .retries(RETRIES)
-            .retry_on_send_error();
-        while self.open.len() < WINDOW
-            && let Some((request, purpose)) = self.waiting.pop_front()
+        while self.open.len() < window
+            && let Some((mut request, to, purpose)) = self.waiting.pop_front()
         {
+            let address = match request.smp_mut() {
+                Some(mut smp) => {
+                    smp.set_m_key(m_key);
+                    Address::DIRECTED
+                }
+                None => Address::gsi(to),
+            };
+            let options =
+                SendOptions::to(address).timeout(timeout).retries(retries).retry_on_send_error();
             match port.send(self.agent, &request, options) {
-                Ok(id) => drop(self.open.insert(id, (request, purpose))),
+                Ok(id) => drop(self.open.insert(id, (request, to, purpose))),
                 Err(Error::TooManySends) if !self.open.is_empty() => {
-                    self.waiting.push_front((request, purpose));
+                    self.waiting.push_front((request, to, purpose));
                     break;
                 }
-                Err(error) => return Some((purpose, Err(failure(&request, &error)))),
+                Err(error) => return Some((purpose, Err(failure(&request, to, &error)))),
             }
         }
         None
     }
 }
 
-fn judge(request: &Mad, result: Result<Mad, Option<SendFailure>>) -> Answer {
+fn judge(request: &Mad, to: Lid, result: Result<Mad, Option<SendFailure>>) -> Answer {
     match result {
         Ok(response) if response.status() == Status::OK => Ok(response),
         Ok(response) => Err(Failure {
             is_unsupported: response.status() == Status::UNSUPPORTED_ATTRIBUTE,
-            ..failure(request, &response.status())
+            ..failure(request, to, &response.status())
         }),
-        Err(reason) => Err(failure(request, &reason.unwrap_or(SendFailure::TimedOut))),
+        Err(reason) => Err(failure(request, to, &reason.unwrap_or(SendFailure::TimedOut))),
     }
 }
 
-fn failure(request: &Mad, reason: &dyn std::fmt::Display) -> Failure {
+fn failure(request: &Mad, to: Lid, reason: &dyn std::fmt::Display) -> Failure {
     let name = request.attribute_id().name(request.class()).unwrap_or_default();
-    let path = request.directed().map(|smp| smp.path()).unwrap_or_default();
+    let place =
+        request.directed().map_or(format!("LID {to}"), |smp| format!("path {}", smp.path()));
     let text = format!(
-        "{}({name}) modifier {} at path {path}: {reason}",
+        "{}({name}) modifier {} at {place}: {reason}",
         request.method(),
         request.modifier()
     );

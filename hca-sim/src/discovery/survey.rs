@@ -8,7 +8,7 @@ use mad_core::wire::{
 };
 
 use super::requests::{Answer, Requests};
-use crate::device::chip::active_rate;
+use crate::device::chip::{active_rate, supported_rate};
 use crate::topology::{LinkRate, LinkSpeed, PortId};
 
 /// What an SMP of a sweep is for.
@@ -22,8 +22,11 @@ pub(crate) enum Purpose {
     Fdr10(PortId),
     /// A Set, whose answer matters only if it is a failure.
     Configure,
+    /// A Set of ClientReregister.
+    Reregister(Guid),
 }
 
+#[derive(Clone)]
 pub(crate) struct FoundNode {
     pub(crate) info: NodeInfo,
     pub(crate) description: NodeDescription,
@@ -41,6 +44,12 @@ pub(crate) struct FoundPort {
     is_fdr10: bool,
 }
 
+impl FoundPort {
+    pub(crate) fn guid(&self) -> Option<Guid> {
+        self.reached.as_deref().map(|&(_, guid)| guid)
+    }
+}
+
 impl FoundNode {
     pub(crate) fn is_switch(&self) -> bool {
         self.info.node_type() == NodeType::SWITCH
@@ -52,7 +61,7 @@ impl FoundNode {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Survey {
     /// In the order found, our own first.
     pub(crate) nodes: Vec<FoundNode>,
@@ -90,11 +99,37 @@ impl Survey {
         self.nodes[id.node()].end_port(id.number()).reached.as_deref().map(|(path, _)| path)
     }
 
+    /// The port of a switch by which packets reach an end port.
+    pub(crate) fn last_hop(&self, id: PortId) -> Option<PortId> {
+        let hop = if id.number() == 0 { id } else { self.port(id).peer? };
+        self.nodes[hop.node()].is_switch().then_some(hop)
+    }
+
+    /// Whether the port that gave this answer is known to have a link.
+    pub(crate) fn is_linked(&self, info: &NodeInfo) -> bool {
+        let node = self.by_guid.get(&info.node_guid()).map(|&index| &self.nodes[index]);
+        node.and_then(|it| it.ports.get(usize::from(info.local_port()))?.peer).is_some()
+    }
+
+    /// Forgets a port's link and the port behind it, and gives that.
+    pub(crate) fn unlink(&mut self, id: PortId) -> Option<PortId> {
+        let peer = self.port_mut(id).peer.take()?;
+        *self.port_mut(peer) = FoundPort::default();
+        Some(peer)
+    }
+
     pub(crate) fn rate(&self, id: PortId) -> Option<LinkRate> {
         let end_port = self.nodes[id.node()].end_port(id.number());
         let rate = active_rate(self.port(id).info.as_ref()?, end_port.info.as_ref()?)?;
         let is_fdr10 = self.port(id).is_fdr10 && rate.speed() == LinkSpeed::Qdr;
         Some(if is_fdr10 { LinkRate::new(rate.width(), LinkSpeed::Fdr10) } else { rate })
+    }
+
+    pub(crate) fn supported_rate(&self, id: PortId) -> Option<LinkRate> {
+        let end_port = self.nodes[id.node()].end_port(id.number());
+        let best = supported_rate(self.port(id).info.as_ref()?, end_port.info.as_ref()?)?;
+        let own = self.rate(id).map(LinkRate::speed).filter(|&own| own == LinkSpeed::Fdr10);
+        Some(LinkRate::new(best.width(), own.map_or(best.speed(), |own| own.max(best.speed()))))
     }
 
     pub(crate) fn take(
@@ -114,7 +149,7 @@ impl Survey {
                 self.port_mut(id).is_fdr10 =
                     mad.attribute::<MlnxExtPortInfo>().speed_active() & 1 != 0;
             }
-            (Purpose::Configure, Ok(_)) => {}
+            (Purpose::Configure | Purpose::Reregister(_), Ok(_)) => {}
         }
     }
 
@@ -131,9 +166,11 @@ impl Survey {
                 switch: None,
                 ports,
             });
-            requests.get::<NodeDescription>(&path, 0, Purpose::Description(index));
         }
         let node = &mut self.nodes[index];
+        if node.ports.iter().all(|port| port.reached.is_none()) {
+            requests.get::<NodeDescription>(&path, 0, Purpose::Description(index));
+        }
         if info.local_port() > node.info.port_count() {
             return self
                 .problems

@@ -1,14 +1,12 @@
-//! Carries packets between nodes, and brings links up and down.
+//! Carries packets between nodes.
 
 use std::time::Duration;
 
 use mad_core::Instant;
-use mad_core::driver::PortCounter;
-use mad_core::wire::Mtu;
 
 use super::Fabric;
-use super::schedule::{Schedule, SimEvent};
-use crate::device::chip::{Arrival, ChipPort, Exit, Forwarding, LinkChange};
+use super::schedule::SimEvent;
+use crate::device::chip::{ChipPort, Exit, Forwarding, Loss};
 use crate::fault::{Fault, Site};
 use crate::packet::Packet;
 use crate::topology::PortId;
@@ -18,33 +16,67 @@ const HOP_LATENCY: Duration = Duration::from_nanos(150);
 /// The bytes that may wait for a cable (policy). No credits hold a fast sender back from a slow link.
 const MOST_QUEUED: u64 = 64 << 20;
 const REORDER_LIMIT: Duration = Duration::from_millis(1);
-/// Time for the reply to the SMP that takes a link down to get across it.
-const RETRAIN_GRACE: Duration = Duration::from_micros(10);
-const TRAINING_TIME: Duration = Duration::from_millis(1);
-/// A driver in another machine runs in real time, and Linux's is not ready for SMPs until a moment
-/// after it has opened the port (policy).
-const CARD_TRAINING_TIME: Duration = Duration::from_secs(1);
 
-impl Schedule {
-    /// Has a packet cross the port's cable, behind those that wait for it.
+/// How far ahead of the clock a packet may cross switches, with no event at each (policy).
+const LOOKAHEAD: Duration = Duration::from_micros(20);
+
+impl ChipPort {
+    /// Queues a packet for the cable, and says where and when it comes off.
     #[inline(always)]
-    fn carry(&mut self, now: Instant, port: &mut ChipPort, packet: Packet, delay: Duration) {
-        let Some(at) = port.peer.filter(|_| port.has_link) else { return };
+    fn transmit(&mut self, now: Instant, packet: &Packet) -> Option<(PortId, Instant)> {
+        let peer = self.peer.filter(|_| self.has_link)?;
         // In plain nanoseconds, as each `Duration` would cost a division on every hop.
-        let (now, rate) = (now.as_nanos(), u64::from(port.rate.megabits_per_second()));
-        let start = port.busy_until.as_nanos().max(now);
+        let (now, rate) = (now.as_nanos(), u64::from(self.rate.megabits_per_second()));
+        let start = self.busy_until.as_nanos().max(now);
         if start > now && (start - now).saturating_mul(rate) / 8000 > MOST_QUEUED {
-            return port.count(PortCounter::TransmitDiscards, 1);
+            self.counters.stall(packet.lrh());
+            return None;
         }
         let bits = packet.as_bytes().len() as u64 * 8;
-        port.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
-        // Both ends go down together, so their epochs agree.
-        let (arrival, link_epoch) = (port.busy_until + HOP_LATENCY + delay, port.link_epoch);
-        self.add(arrival, SimEvent::Arrival { at, link_epoch, packet });
+        self.busy_until = Instant::from_nanos(start.saturating_add((bits * 1000).div_ceil(rate)));
+        Some((peer, self.busy_until + HOP_LATENCY))
     }
 }
 
 impl Fabric {
+    /// Has a packet cross a port's cable, and then as many switches as nothing else can happen at first.
+    fn carry(&mut self, from: PortId, mut packet: Packet, delay: Duration) -> Option<()> {
+        let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
+        let (mut at, mut time) = port.transmit(self.now, &packet)?;
+        // The copies of a multicast leave at the clock's time.
+        let is_plain = self.held.is_empty() && !packet.lrh().destination().is_multicast();
+        let horizon = if is_plain && delay.is_zero() { self.now + LOOKAHEAD } else { self.now };
+        if !delay.is_zero() {
+            time += delay;
+        }
+        loop {
+            let chip = self.nodes[at.node()].chip_mut();
+            let may_pass = time <= horizon && chip.is_switch() && chip.faults.is_empty();
+            let port = chip.port_mut(at.number());
+            // It must not overtake one that waits in the schedule.
+            if !may_pass || port.expects_until >= self.now {
+                port.expects_until = port.expects_until.max(time);
+                let link_epoch = port.link_epoch;
+                self.schedule.add(time, SimEvent::Arrival { at, link_epoch, packet });
+                return Some(());
+            }
+            match chip.accept(at.number(), &mut packet) {
+                Some(Forwarding::Out(exit)) => {
+                    (at, time) = chip.port_mut(exit).transmit(time, &packet)?;
+                }
+                Some(Forwarding::In) => {
+                    chip.port_mut(at.number()).expects_until = time;
+                    self.schedule.add(time, SimEvent::Delivery { at, packet });
+                    return Some(());
+                }
+                other => {
+                    self.lose(at, time, &packet, other.is_some());
+                    return None;
+                }
+            }
+        }
+    }
+
     /// A packet has reached the end of a cable.
     #[inline]
     pub(super) fn arrive(&mut self, at: PortId, link_epoch: u32, mut packet: Packet) {
@@ -54,13 +86,24 @@ impl Fabric {
             return;
         }
         match chip.accept(physical_port, &mut packet) {
-            Some(Forwarding::In(end_port)) => {
-                self.deliver(node, Arrival { end_port, physical_port, packet });
-            }
+            Some(Forwarding::In) => self.deliver(at, packet),
             Some(Forwarding::Out(exit)) => {
                 self.depart(PortId::new(node, exit), Site::Transit, packet);
             }
-            None => self.collect(node),
+            other => {
+                self.lose(at, self.now, &packet, other.is_some());
+                self.collect(node);
+            }
+        }
+    }
+
+    /// A packet goes no further than this port, except as the copies of a multicast.
+    fn lose(&mut self, at: PortId, time: Instant, packet: &Packet, has_looped: bool) {
+        if has_looped {
+            self.report_loop(at, packet.lrh().destination());
+        } else if self.nodes[at.node()].chip().has_pending_events() {
+            // It has a trap to send.
+            self.wake(at.node(), time);
         }
     }
 
@@ -85,22 +128,11 @@ impl Fabric {
                     if exit == Exit::Loopback(port) {
                         self.observe(at, &mut packet);
                     }
-                    self.schedule.add(self.now + HOP_LATENCY, SimEvent::Loopback { at, packet });
+                    self.schedule.add(self.now + HOP_LATENCY, SimEvent::Delivery { at, packet });
                 }
             }
         }
         self.nodes[node].chip_mut().outbox = outbox;
-    }
-
-    #[cold]
-    fn plan_link_changes(&mut self, node: usize) {
-        for (port, change) in std::mem::take(&mut self.nodes[node].chip_mut().link_changes) {
-            let is_card_training = self.nodes[node].card().is_some_and(|card| {
-                card.chip().port(port).can_train() && !card.chip().port(port).has_link
-            });
-            let delay = if is_card_training { CARD_TRAINING_TIME } else { RETRAIN_GRACE };
-            self.schedule.add(self.now + delay, SimEvent::Link(PortId::new(node, port), change));
-        }
     }
 
     fn observe(&mut self, source: PortId, packet: &mut Packet) {
@@ -114,9 +146,8 @@ impl Fabric {
 
     #[inline(always)]
     fn depart(&mut self, from: PortId, site: Site, packet: Packet) {
-        let chip = self.nodes[from.node()].chip_mut();
-        if self.held.is_empty() && chip.faults.is_empty() {
-            self.schedule.carry(self.now, chip.port_mut(from.number()), packet, Duration::ZERO);
+        if self.held.is_empty() && self.nodes[from.node()].chip().faults.is_empty() {
+            self.carry(from, packet, Duration::ZERO);
         } else {
             self.depart_among_faults(from, site, packet);
         }
@@ -128,103 +159,43 @@ impl Fabric {
         let fault = chip.strike(from.number(), site, Some(&mut packet));
         let mut delay = Duration::ZERO;
         match fault {
-            Some(Fault::Drop) => return self.packets_dropped += 1,
+            Some(Fault::Drop) => return self.discard(from, &packet),
             Some(Fault::LinkDown) => return self.link_down(from),
             Some(Fault::Corrupt) => packet.corrupt(chip.port_mut(from.number()).random()),
             Some(Fault::Delay(extra)) => delay = extra,
-            Some(Fault::Duplicate) => self.put_on_cable(from, packet.clone(), delay),
+            Some(Fault::Duplicate) => _ = self.carry(from, packet.duplicate(), delay),
             Some(Fault::Reorder) if !self.held.contains_key(&from) => {
                 self.held.insert(from, packet);
                 return self.schedule.add(self.now + REORDER_LIMIT, SimEvent::Release(from));
             }
             _ => {}
         }
-        self.put_on_cable(from, packet, delay);
+        self.carry(from, packet, delay);
         self.release(from);
+    }
+
+    fn discard(&mut self, from: PortId, packet: &Packet) {
+        self.packets_dropped += 1;
+        let chip = self.nodes[from.node()].chip_mut();
+        match &mut chip.raw {
+            // The device's counters are its own, so the loss shows at the far end.
+            Some(raw) => raw.far_errors.push((from.number(), Loss::Damaged)),
+            None => return chip.port_mut(from.number()).counters.stall(packet.lrh()),
+        }
+        self.count_far_errors(from.node());
     }
 
     pub(super) fn release(&mut self, from: PortId) {
         if let Some(packet) = self.held.remove(&from) {
-            self.put_on_cable(from, packet, Duration::ZERO);
+            self.carry(from, packet, Duration::ZERO);
         }
-    }
-
-    fn put_on_cable(&mut self, from: PortId, packet: Packet, delay: Duration) {
-        let port = self.nodes[from.node()].chip_mut().port_mut(from.number());
-        self.schedule.carry(self.now, port, packet, delay);
-    }
-
-    /// Sets a port's largest MTU, and has both ends of its link use the best that they share.
-    pub(super) fn limit_mtu(&mut self, near: PortId, mtu: Mtu) {
-        let port = self.nodes[near.node()].chip_mut().port_mut(near.number());
-        port.info.set_mtu_capability(mtu);
-        let far = port.peer.unwrap_or(near);
-        let shared = mtu.min(self.port_info(far).mtu_capability());
-        for end in [near, far] {
-            self.nodes[end.node()].chip_mut().port_mut(end.number()).info.set_neighbor_mtu(shared);
-        }
-    }
-
-    /// Makes a link as its two ends and its cable now call for.
-    pub(super) fn change_link(&mut self, near: PortId, change: LinkChange) {
-        let port = |id: PortId| self.nodes[id.node()].chip().port(id.number());
-        let Some(far) = port(near).peer else { return };
-        let (is_up, rate) = (port(near).has_link, port(near).negotiate(port(far)));
-        // A link that is up keeps its rate, whatever has been enabled since.
-        let can_be_up =
-            port(near).can_train() && port(far).can_train() && (is_up || rate.is_some());
-        let is_retraining = change == LinkChange::Retrain && is_up;
-        if is_retraining {
-            self.schedule.add(self.now + TRAINING_TIME, SimEvent::Link(near, LinkChange::Update));
-        }
-        let will_be_up = can_be_up && !is_retraining;
-        if will_be_up != is_up {
-            for end in [near, far] {
-                let chip = self.nodes[end.node()].chip_mut();
-                if let Some(rate) = rate.filter(|_| will_be_up) {
-                    chip.port_mut(end.number()).train_to(rate);
-                }
-                chip.set_link(end.number(), will_be_up);
-                self.wake(end.node(), self.now);
-            }
-        }
-    }
-
-    #[track_caller]
-    fn set_plugged(&mut self, port: PortId, is_plugged: bool) {
-        let Some(peer) = self.chip_with(port).port(port.number()).peer else {
-            panic!("{} has no cable", self.name(port));
-        };
-        for end in [port, peer] {
-            self.nodes[end.node()].chip_mut().port_mut(end.number()).is_plugged = is_plugged;
-        }
-        self.change_link(port, LinkChange::Update);
-    }
-
-    /// Pulls the port's cable. Both ends go Down, and the packets on it are lost.
-    ///
-    /// # Panics
-    ///
-    /// If the topology gives the port no cable.
-    #[track_caller]
-    pub fn link_down(&mut self, port: PortId) {
-        self.set_plugged(port, false);
-    }
-
-    /// Puts the port's cable back. Both ends go to Initialize, for a subnet manager to activate.
-    ///
-    /// # Panics
-    ///
-    /// If the topology gives the port no cable.
-    #[track_caller]
-    pub fn link_up(&mut self, port: PortId) {
-        self.set_plugged(port, true);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use mad_core::Route;
+    use mad_core::driver::PortCounter;
     use mad_core::wire::{Bth, Lid};
 
     use super::*;
@@ -236,9 +207,8 @@ mod tests {
         let (port, lid) = (fabric.first_host(), Lid::new(1));
         let packet = Packet::assemble(lid, &Route::to(lid), Bth::default(), &[&[0; 4096]]);
         let fitting = (64 << 20) / packet.as_bytes().len() as u64;
-        (0..fitting + 1000).for_each(|_| fabric.put_on_cable(port, packet.clone(), Duration::ZERO));
-        let counters = fabric.chip_with(port).port(port.number()).counters;
-        let discards = counters[PortCounter::TransmitDiscards as usize];
+        (0..fitting + 1000).for_each(|_| _ = fabric.carry(port, packet.clone(), Duration::ZERO));
+        let discards = fabric.counter(port, PortCounter::TransmitDiscards);
         // Each packet's time on the wire is rounded up.
         assert!((999..1100).contains(&discards), "{discards}");
     }

@@ -1,12 +1,13 @@
 //! Moves virtual time forward.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use mad_core::{AgentId, Event, Instant};
 
 use super::Fabric;
 use super::schedule::SimEvent;
-use crate::device::chip::Arrival;
+use crate::packet::Packet;
 use crate::topology::PortId;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -17,6 +18,8 @@ const LIFETIME: Duration = CENTURY.saturating_mul(5);
 const SETTLING_TIME: Duration = DAY.saturating_mul(2);
 /// So many events after that are taken for periodic timers, which would never end (policy).
 const MAX_LATE_EVENTS: u32 = 100_000;
+/// How long a node's poll waits for the end of a burst of packets, as under interrupt moderation (policy).
+const MODERATION: Duration = Duration::from_micros(20);
 
 impl Fabric {
     /// The virtual time. It starts at zero, and moves only in calls that say so.
@@ -43,6 +46,35 @@ impl Fabric {
     pub fn activity(&self, port: PortId) -> u64 {
         self.chip_with(port);
         self.nodes[port.node()].running().map_or(0, |running| running.activity)
+    }
+
+    /// The nodes that have had work, a packet or a timer, or have lost their device, since the last call.
+    // Not API, like `activity`.
+    #[doc(hidden)]
+    pub fn take_active_nodes(&mut self) -> smallvec::SmallVec<[usize; 8]> {
+        self.active.iter().for_each(|&node| self.nodes[node].is_active = false);
+        self.active.drain(..).collect()
+    }
+
+    /// A count that changes when a node loses its device, and with it all agents and verbs objects.
+    // Not API, like `activity`.
+    #[doc(hidden)]
+    pub fn generation(&self, node: usize) -> u32 {
+        self.nodes[node].generation
+    }
+
+    pub(super) fn note_activity(&mut self, node: usize) {
+        if !std::mem::replace(&mut self.nodes[node].is_active, true) {
+            self.active.push(node);
+        }
+    }
+
+    /// Has the node run before time next moves.
+    #[inline]
+    pub(super) fn note_touch(&mut self, node: usize) {
+        if !std::mem::replace(&mut self.nodes[node].is_touched, true) {
+            self.touched.push(node);
+        }
     }
 
     /// Lets this much time pass. Idle time costs nothing. A century or more is
@@ -80,8 +112,15 @@ impl Fabric {
             // What the caller did to a node happens now. It is settled here rather than through
             // the schedule, so that a condition that only looks at a port lets time move on.
             if !self.touched.is_empty() {
-                while let Some(node) = self.touched.pop_first() {
+                self.touched.sort_unstable_by_key(|&node| Reverse(node));
+                while let Some(node) = self.touched.pop() {
+                    self.nodes[node].is_touched = false;
+                    let activity = |it: &Self| it.nodes[node].running().map(|it| it.activity);
+                    let before = activity(self);
                     self.settle(node);
+                    if activity(self) != before {
+                        self.note_activity(node);
+                    }
                 }
                 if is_done(self) {
                     return true;
@@ -120,29 +159,44 @@ impl Fabric {
     fn handle(&mut self, event: SimEvent) {
         match event {
             SimEvent::Arrival { at, link_epoch, packet } => self.arrive(at, link_epoch, packet),
-            SimEvent::Loopback { at, packet } => {
-                self.deliver(
-                    at.node(),
-                    Arrival { end_port: at.number(), physical_port: at.number(), packet },
-                );
-            }
+            SimEvent::Delivery { at, packet } => self.deliver(at, packet),
             SimEvent::Release(port) => self.release(port),
             SimEvent::Link(port, change) => self.change_link(port, change),
+            SimEvent::Flap(port) => self.continue_flap(port),
+            SimEvent::Traffic(port) => self.continue_traffic(port),
             SimEvent::Wake(node) => {
                 self.nodes[node].wakes.pop();
+                self.note_activity(node);
                 self.settle(node);
             }
         }
     }
 
-    pub(super) fn deliver(&mut self, node: usize, arrival: Arrival) {
-        self.nodes[node].receive(self.now, self.seed, arrival);
-        self.settle(node);
+    pub(super) fn deliver(&mut self, at: PortId, mut packet: Packet) {
+        let node = &self.nodes[at.node()];
+        if node.is_off || !node.chip().faults.is_empty() && self.is_ignored(at, &mut packet) {
+            return;
+        }
+        if !self.loads.is_empty() {
+            self.count_traffic_for(at.node(), &packet);
+        }
+        self.note_activity(at.node());
+        let (now, node) = (self.now, &mut self.nodes[at.node()]);
+        let burst_end = node.chip().port(at.number()).expects_until;
+        let is_in_burst = burst_end > now || node.wakes.last() == Some(&now);
+        if node.receive(now, self.seed, at.number(), packet, is_in_burst) {
+            return self.settle(at.node());
+        }
+        self.wake(at.node(), burst_end.clamp(now, now + MODERATION));
+        self.collect(at.node());
     }
 
     fn settle(&mut self, node: usize) {
         if let Some(deadline) = self.nodes[node].settle(self.now, self.seed) {
             self.wake(node, deadline);
+        }
+        if self.nodes[node].custom.is_some() {
+            self.count_far_errors(node);
         }
         self.collect(node);
     }

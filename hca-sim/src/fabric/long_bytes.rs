@@ -6,7 +6,7 @@ use mad_core::{Limits, Port};
 use super::Fabric;
 use super::node::Running;
 use crate::arena::Arena;
-use crate::device::chip::Arrival;
+use crate::packet::Packet;
 use crate::topology::PortId;
 
 impl Fabric {
@@ -24,13 +24,15 @@ impl Fabric {
 impl Running {
     /// Called before the port sees the packet, since it refuses a transfer that does not fit.
     #[inline]
-    pub(super) fn reserve_long_bytes(&mut self, arrival: &Arrival) {
-        if let Some(&limit) = self.long_bytes_limits.get(&arrival.end_port)
-            && let Some(mad) = arrival.packet.mad()
+    pub(super) fn reserve_long_bytes(&mut self, port: u8, packet: &Packet) {
+        if !self.long_bytes_limits.is_empty()
+            && let Some(mad) = packet.frame().mad()
             && let Some(rmpp) = mad.rmpp()
             && rmpp.is_active()
             && rmpp.packet_type() == RmppType::DATA
-            && let Some(port) = self.stack.port(arrival.end_port)
+            && let end_port = self.driver.device.chip().end_port(port)
+            && let Some(&limit) = self.long_bytes_limits.get(&end_port)
+            && let Some(port) = self.layer.stack().port(end_port)
         {
             let announced = if rmpp.is_first() { rmpp.length_or_window() } else { 0 };
             reserve(port, announced as usize, limit);
@@ -40,7 +42,7 @@ impl Running {
     #[inline]
     pub(super) fn release_long_bytes(&mut self) {
         for &number in self.long_bytes_limits.keys() {
-            if let Some(port) = self.stack.port(number)
+            if let Some(port) = self.layer.stack().port(number)
                 && port.limits().long_bytes() > Limits::DEFAULT.long_bytes()
                 && port.long_bytes_in_use() == 0
             {

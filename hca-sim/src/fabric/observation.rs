@@ -18,7 +18,7 @@ impl Fabric {
     ///
     /// Give it a buffered writer, and call [`finish_capture`](Self::finish_capture).
     pub fn capture(&mut self, output: impl Write + 'static) {
-        self.capture = Some(Capture::start(Box::new(output)));
+        self.capture = Some(Capture::of_infiniband(Box::new(output)));
     }
 
     /// Flushes the capture, if there is one, so that a reader who follows it has every packet. An
@@ -44,17 +44,17 @@ impl Fabric {
 
     /// The sum of one counter over every port's MAD layer.
     pub fn total(&self, counter: Counter) -> u64 {
-        let stacks = self.nodes.iter().filter_map(|node| Some(&node.running()?.stack));
-        stacks.flat_map(|stack| stack.ports()).map(|port| port.counter(counter)).sum()
+        self.nodes.iter().filter_map(|node| Some(node.running()?.layer.total(counter))).sum()
     }
 
     /// Every [`total`](Self::total) by its [name](Counter::name), and `packets_sent`,
-    /// `packets_dropped` (by [`Fault::Drop`](crate::Fault::Drop)) and `faults_struck`. Later
-    /// releases may add keys.
+    /// `packets_dropped` (by [`Fault::Drop`](crate::Fault::Drop)), `packets_looped` and
+    /// `faults_struck`. Later releases may add keys.
     pub fn statistics(&self) -> BTreeMap<&'static str, u64> {
         let own = [
             ("packets_sent", self.packets_sent),
             ("packets_dropped", self.packets_dropped),
+            ("packets_looped", self.loops.packets),
             ("faults_struck", self.nodes.iter().map(|node| node.chip().faults.struck).sum()),
         ];
         Counter::ALL

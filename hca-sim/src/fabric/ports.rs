@@ -1,14 +1,20 @@
 //! Reaches the MAD layer and the data queue pairs of an end port.
 
+use std::any::Any;
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use mad_core::driver::Driver;
-use mad_core::verbs::Verbs;
+use mad_core::driver::{Driver, DriverError};
+use mad_core::qp::Access;
+use mad_core::verbs::{Pd, Region, Verbs};
+use mad_core::wire::NodeType;
 use mad_core::{AgentId, Handler, Instant, Limits, Port};
 
-use super::Fabric;
+use super::{DriverKind, Fabric};
 use crate::arena::Arena;
+use crate::device::Device;
+use crate::device::sim_hca::{ForeignMemory, SimHca};
 use crate::task::Task;
 use crate::topology::PortId;
 
@@ -46,7 +52,7 @@ impl Fabric {
     #[inline]
     #[track_caller]
     pub fn try_port_with(&mut self, port: PortId, limits: Limits) -> Option<&mut Port<Arena>> {
-        let port = self.touch(port).stack.port(port.number()).expect(NOT_AN_END_PORT);
+        let port = self.touch(port).stack().port(port.number()).expect(NOT_AN_END_PORT);
         let limits = limits.max(port.limits());
         if limits != port.limits() {
             port.grow(limits, Arena::try_new(limits)?).expect("the arena is made for these limits");
@@ -62,6 +68,33 @@ impl Fabric {
     #[track_caller]
     pub fn verbs(&mut self, port: PortId) -> &mut dyn Verbs {
         self.touch(port).driver.verbs().expect("a switch has no data queue pairs")
+    }
+
+    /// Whether [`register_foreign`](Self::register_foreign) works on this port's node.
+    // Not API: these two are for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    pub fn takes_foreign_memory(&self, port: PortId) -> bool {
+        let node = &self.nodes[port.node()];
+        let is_host = node.chip().node.node_type() == NodeType::CHANNEL_ADAPTER;
+        let is_sim = |device: &dyn Device| (device as &dyn Any).is::<SimHca>();
+        is_host
+            && self.has_stack(port)
+            && node.device().map_or(node.driver == DriverKind::Sim, is_sim)
+    }
+
+    /// Makes a region of another process's memory, which peers know by these addresses.
+    #[doc(hidden)]
+    pub fn register_foreign(
+        &mut self,
+        port: PortId,
+        pd: Pd,
+        addresses: Range<u64>,
+        access: Access,
+        memory: Rc<dyn ForeignMemory>,
+    ) -> Result<Region, DriverError> {
+        let hca = self.device_mut::<SimHca>(port);
+        hca.ok_or(DriverError::Unsupported("another process's memory"))?
+            .register_foreign(pd, addresses, access, memory)
     }
 
     /// Has the fabric give the agent's events to a handler as they come, so that it can answer
@@ -108,7 +141,7 @@ impl Fabric {
     #[track_caller]
     pub(super) fn open_port(&mut self, port: PortId) -> &mut Port<Arena> {
         let running = self.nodes[port.node()].start(self.now, self.seed);
-        running.stack.port(port.number()).expect(NOT_AN_END_PORT)
+        running.stack().port(port.number()).expect(NOT_AN_END_PORT)
     }
 
     pub(super) fn spawn(&mut self, port: PortId, task: Rc<RefCell<dyn Task>>) {
@@ -123,7 +156,7 @@ struct Attached<H> {
 }
 
 impl<H: Handler<Arena>> Task for Attached<H> {
-    fn poll(&mut self, _: Instant, port: &mut Port<Arena>) -> usize {
+    fn poll(&mut self, _: Instant, port: &mut Port<Arena>, _: &mut dyn Driver) -> usize {
         let events = port.dispatch(self.agent, &mut self.handler, 64);
         // An agent's id is stale once its last event has been taken.
         self.is_closed = events != 0 && port.dropped_requests(self.agent).is_err();

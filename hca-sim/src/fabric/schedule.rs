@@ -21,14 +21,17 @@ pub(super) enum SimEvent {
         link_epoch: u32,
         packet: Packet,
     },
-    /// A packet comes back into the end port that sent it.
-    Loopback {
+    /// A packet that a port has accepted, or has sent to itself, reaches the node's device.
+    Delivery {
         at: PortId,
         packet: Packet,
     },
     /// A packet that was held back for reordering has waited long enough.
     Release(PortId),
     Link(PortId, LinkChange),
+    Flap(PortId),
+    /// The background traffic that this port sends is to be counted.
+    Traffic(PortId),
     Wake(usize),
 }
 

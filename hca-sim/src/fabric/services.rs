@@ -10,7 +10,7 @@ use mad_core::{Address, Event, Registration, SendFailure, SendOptions};
 
 use super::Fabric;
 use super::node::Running;
-use crate::manager::path_components::{DESTINATION_GID, SOURCE_GID};
+use crate::manager::{DESTINATION_GID, SOURCE_GID};
 use crate::topology::PortId;
 
 const DEFAULT_SLOTS: usize = 256;
@@ -23,11 +23,11 @@ impl Fabric {
     /// If a port has no room for it, or the node has more than four ports.
     #[track_caller]
     pub fn sa(&mut self, port: PortId) -> &mut SaClient<Vec<SaSlot>> {
-        if self.touch(port).stack.sa().capacity() == 0 {
-            *self.touch(port).stack.sa() = SaClient::new(vec![SaSlot::EMPTY; DEFAULT_SLOTS]);
+        if self.touch(port).stack().sa().capacity() == 0 {
+            *self.touch(port).stack().sa() = SaClient::new(vec![SaSlot::EMPTY; DEFAULT_SLOTS]);
             self.attach_services(port);
         }
-        self.touch(port).stack.sa()
+        self.touch(port).stack().sa()
     }
 
     /// The connection manager of the node that has this port, with 256 slots. The fabric polls it.
@@ -40,7 +40,7 @@ impl Fabric {
     /// As [`sa`](Self::sa).
     #[track_caller]
     pub fn cm(&mut self, port: PortId) -> &mut Cm<Vec<CmSlot>> {
-        let slots = match self.touch(port).stack.cm().capacity() {
+        let slots = match self.touch(port).stack().cm().capacity() {
             0 => DEFAULT_SLOTS,
             has => has,
         };
@@ -56,23 +56,23 @@ impl Fabric {
     #[track_caller]
     pub fn cm_with(&mut self, port: PortId, slots: usize) -> &mut Cm<Vec<CmSlot>> {
         assert_ne!(slots, 0, "a CM needs at least one slot");
-        match self.touch(port).stack.cm().capacity() {
+        match self.touch(port).stack().cm().capacity() {
             0 => {
-                let seed = self.seed ^ self.chip_with(port).node.node_guid().get();
+                let seed = self.nodes[port.node()].seed(self.seed);
                 let mut table = Vec::new();
                 assert!(
                     table.try_reserve_exact(slots).is_ok(),
                     "there is no memory for a CM of {slots} slots"
                 );
                 table.resize(slots, CmSlot::EMPTY);
-                *self.touch(port).stack.cm() = Cm::new(table, seed);
+                *self.touch(port).stack().cm() = Cm::new(table, seed);
                 // It passes the SA's notices on.
                 self.sa(port);
                 self.attach_services(port);
             }
             has => assert_eq!(has, slots, "choose the size of a node's CM before it is used"),
         }
-        self.touch(port).stack.cm()
+        self.touch(port).stack().cm()
     }
 
     /// [`cm`](Self::cm), and the driver that calls such as [`Cm::connect`] take.
@@ -83,20 +83,45 @@ impl Fabric {
     #[track_caller]
     pub fn cm_and_driver(&mut self, port: PortId) -> (&mut Cm<Vec<CmSlot>>, &mut dyn Driver) {
         self.cm(port);
-        let Running { stack, driver, .. } = self.touch(port);
-        (stack.cm(), driver)
+        let Running { layer, driver, .. } = self.touch(port);
+        (layer.stack().cm(), driver)
+    }
+
+    /// Gives a node that has none an SA client and a CM, each with this many slots.
+    ///
+    /// # Errors
+    ///
+    /// They cannot be attached to every port. The next call tries again.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    pub fn start_services(&mut self, port: PortId, slots: usize) -> Result<(), mad_core::Error> {
+        let seed = self.seed ^ self.chip_with(port).node.node_guid().get() ^ self.now.as_nanos();
+        let stack = self.touch(port).stack();
+        if stack.sa().capacity() == 0 {
+            *stack.sa() = SaClient::new(vec![SaSlot::EMPTY; slots]);
+        }
+        if stack.cm().capacity() == 0 {
+            *stack.cm() = Cm::new(vec![CmSlot::EMPTY; slots], seed);
+        }
+        self.try_attach_services(port)
     }
 
     #[track_caller]
     fn attach_services(&mut self, port: PortId) {
-        for number in self.chip_with(port).end_ports() {
+        if let Err(error) = self.try_attach_services(port) {
+            panic!("the service cannot be attached: {error}");
+        }
+    }
+
+    #[track_caller]
+    fn try_attach_services(&mut self, port: PortId) -> Result<(), mad_core::Error> {
+        let numbers: Vec<u8> = self.touch(port).stack().ports().map(|port| port.number()).collect();
+        for number in numbers {
             self.port(PortId::new(port.node(), number));
         }
         let now = self.now;
-        let Running { stack, driver, .. } = self.touch(port);
-        if let Err(error) = stack.open(now, driver) {
-            panic!("the service cannot be attached: {error}");
-        }
+        let Running { layer, driver, .. } = self.touch(port);
+        layer.stack().open(now, driver)
     }
 
     /// Lets time pass until the node's SA client has an event, and takes it; `None` if `limit`
@@ -104,14 +129,14 @@ impl Fabric {
     #[track_caller]
     pub fn next_sa_event(&mut self, port: PortId, limit: Duration) -> Option<SaEvent> {
         self.sa(port);
-        self.wait_on(port, limit, |node| node.stack.sa().next_event())
+        self.wait_on(port, limit, |node| node.stack().sa().next_event())
     }
 
     /// [`next_sa_event`](Self::next_sa_event) for the node's connection manager.
     #[track_caller]
     pub fn next_cm_event(&mut self, port: PortId, limit: Duration) -> Option<CmEvent> {
         self.cm(port);
-        self.wait_on(port, limit, |node| node.stack.cm().next_event())
+        self.wait_on(port, limit, |node| node.stack().cm().next_event())
     }
 
     fn wait_on<T>(

@@ -1,21 +1,23 @@
 //! What the last sweep found, in the form in which the subnet administrator is asked for it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use mad_core::wire::{Gid, Guid, Lid, Mtu, NodeRecord, PKey, PathRecord, Rate, Selector};
 
 use super::lids::LidRange;
+use super::multicast::FIRST_MLID;
 use super::routes::Routes;
 use crate::discovery::survey::Survey;
 use crate::topology::{LinkRate, PortId};
 
 /// About 17 ms, so that a QP notices a dead path in a quarter of a second (policy).
-const PACKET_LIFE: u8 = 12;
+pub(super) const PACKET_LIFE: u8 = 12;
 
 #[derive(Clone, Copy)]
 pub(super) struct EndPort {
-    id: PortId,
-    guid: Guid,
+    pub(super) id: PortId,
+    pub(super) guid: Guid,
     pub(super) lids: LidRange,
 }
 
@@ -26,21 +28,41 @@ impl EndPort {
 }
 
 pub(super) struct Directory {
-    survey: Survey,
-    routes: Routes,
+    pub(super) survey: Survey,
+    pub(super) routes: Rc<Routes>,
+    own: EndPort,
     by_lid: BTreeMap<Lid, EndPort>,
     by_guid: BTreeMap<Guid, Lid>,
+    untold: BTreeSet<Guid>,
 }
 
 impl Directory {
-    pub(super) fn new(survey: Survey, routes: Routes) -> Self {
+    pub(super) fn new(survey: Survey, routes: Rc<Routes>, untold: BTreeSet<Guid>) -> Option<Self> {
         let end_ports = survey.ports().filter_map(|(id, port)| {
             let lids = port.info.map(|info| LidRange { base: info.lid(), lmc: info.lmc() })?;
-            Some((lids.base, EndPort { id, guid: port.reached.as_ref()?.1, lids }))
+            Some((lids.base, EndPort { id, guid: port.guid()?, lids }))
         });
         let by_lid: BTreeMap<Lid, EndPort> = end_ports.collect();
         let by_guid = by_lid.iter().map(|(&lid, port)| (port.guid, lid)).collect();
-        Self { survey, routes, by_lid, by_guid }
+        let own = *by_lid.values().find(|port| Some(port.id) == survey.origin)?;
+        Some(Self { survey, routes, own, by_lid, by_guid, untold })
+    }
+
+    /// Whether a port is in the subnet, and knows since when the SA has kept its records.
+    pub(super) fn has_told(&self, guid: Guid) -> bool {
+        self.by_guid.contains_key(&guid) && !self.untold.contains(&guid)
+    }
+
+    /// The manager's port.
+    pub(super) fn own(&self) -> EndPort {
+        self.own
+    }
+
+    /// The MLIDs for which every switch has room.
+    pub(super) fn multicast_capacity(&self) -> usize {
+        let switches = self.survey.nodes.iter().filter_map(|node| node.switch);
+        let all = Lid::PERMISSIVE.get() - FIRST_MLID;
+        switches.map(|switch| switch.multicast_capacity()).fold(all, u16::min).into()
     }
 
     pub(super) fn ports(&self) -> impl Iterator<Item = EndPort> {
@@ -52,8 +74,17 @@ impl Directory {
         port.lids.numbers().contains(&lid.get().into()).then_some(port)
     }
 
+    pub(super) fn with_guid(&self, guid: Guid) -> Option<EndPort> {
+        self.with_lid(*self.by_guid.get(&guid)?)
+    }
+
     pub(super) fn with_gid(&self, gid: Gid) -> Option<EndPort> {
-        self.with_lid(*self.by_guid.get(&gid.guid())?).filter(|port| port.gid() == gid)
+        self.with_guid(gid.guid()).filter(|port| port.gid() == gid)
+    }
+
+    /// The MTU and the rate of a port's own link.
+    pub(super) fn link(&self, port: &EndPort) -> (Mtu, Rate) {
+        self.path(port, port).map_or((Mtu::BYTES_256, Rate::GBPS_2_5), |it| (it.mtu(), it.rate()))
     }
 
     pub(super) fn node_record(&self, port: &EndPort) -> NodeRecord {
@@ -76,7 +107,7 @@ impl Directory {
         if peer_of(from) == Some(to) {
             return Some([from].into());
         }
-        let switch_of = |id: PortId| if id.number() == 0 { Some(id) } else { peer_of(id) };
+        let switch_of = |id: PortId| self.survey.last_hop(id);
         let mut exits =
             self.routes.trunks_between(switch_of(from)?.node(), switch_of(to)?.node())?;
         exits.extend([from, to].into_iter().filter(|id| id.number() != 0));

@@ -52,10 +52,8 @@ impl LidBook {
     ///
     /// A port that is new to the book keeps the LIDs that it has, if they are valid and free.
     pub(super) fn assign(&mut self, survey: &Survey) -> Result<Vec<(PortId, LidRange)>, String> {
-        let end_ports: Vec<_> = survey
-            .ports()
-            .filter_map(|(id, port)| Some((id, port.reached.as_ref()?.1, port.info?)))
-            .collect();
+        let end_ports: Vec<_> =
+            survey.ports().filter_map(|(id, port)| Some((id, port.guid()?, port.info?))).collect();
         let mut is_taken = vec![false; UNICAST_END];
         is_taken[0] = true;
         self.by_guid.values().for_each(|range| is_taken[range.numbers()].fill(true));

@@ -40,9 +40,8 @@ impl Routes {
         }
         let mut endings = vec![Vec::new(); switches.len()];
         for &(id, range) in lids {
-            let last_hop = if id.number() == 0 { Some(id) } else { survey.port(id).peer };
-            if let Some((switch, hop)) =
-                last_hop.and_then(|hop| Some((number_of(hop.node())?, hop)))
+            if let Some(hop) = survey.last_hop(id)
+                && let Some(switch) = number_of(hop.node())
             {
                 endings[switch].push((range, hop.number()));
             }
@@ -52,11 +51,39 @@ impl Routes {
         Self { switches, trunks, endings, distances, top }
     }
 
+    fn number_of(&self, node: usize) -> Option<usize> {
+        self.switches.binary_search(&node).ok()
+    }
+
+    /// The blocks of the tables that have one of these LIDs and no route to it.
+    pub(super) fn missing_blocks(
+        &self,
+        survey: &Survey,
+        lids: &[(PortId, LidRange)],
+    ) -> BTreeSet<usize> {
+        let is_routed = |&(id, range): &(PortId, LidRange)| {
+            let hop = survey.last_hop(id)?;
+            Some(self.endings[self.number_of(hop.node())?].contains(&(range, hop.number())))
+        };
+        let missing = lids.iter().filter(|lid| is_routed(lid) == Some(false));
+        missing
+            .flat_map(|(_, range)| range.numbers())
+            .map(|lid| lid / LinearForwardingTable::ENTRIES)
+            .collect()
+    }
+
+    /// The first port by which a switch comes nearer to another. Both are given by their index in
+    /// the survey.
+    pub(super) fn trunk_towards(&self, from: usize, to: usize) -> Option<PortId> {
+        let (switch, hops) = (self.number_of(from)?, &self.distances[self.number_of(to)?]);
+        let &(port, _) = self.trunks[switch].iter().find(|(_, next)| hops[*next] < hops[switch])?;
+        Some(PortId::new(from, port))
+    }
+
     /// The ports by which switches send towards the last, on every route from the first that ties.
     /// Both are given by their index in the survey. `None` if there is no route.
     pub(super) fn trunks_between(&self, first: usize, last: usize) -> Option<BTreeSet<PortId>> {
-        let number_of = |node: usize| self.switches.binary_search(&node).ok();
-        let (first, to_last) = (number_of(first)?, &self.distances[number_of(last)?]);
+        let (first, to_last) = (self.number_of(first)?, &self.distances[self.number_of(last)?]);
         let (mut exits, mut frontier) = (BTreeSet::new(), BTreeSet::from([first]));
         for hops_left in (0..Some(to_last[first]).filter(|&hops| hops != UNREACHABLE)?).rev() {
             for switch in std::mem::take(&mut frontier) {

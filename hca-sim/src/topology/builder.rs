@@ -1,6 +1,6 @@
 //! Assembles a topology, and refuses whatever contradicts what it already holds.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
 use mad_core::wire::{Guid, Lid, NodeType};
@@ -9,6 +9,8 @@ use super::error::{Location, Result, Warnings};
 use super::limits::{MAX_LMC, MAX_NODES, MAX_PORT_NUMBER, MAX_PORTS};
 use super::node::Cable;
 use super::port_table::PortTable;
+use super::state::NodeState;
+use super::text::excerpt;
 use super::{LinkRate, Node, NodePort, PortId, Topology, TopologyError};
 
 /// Where derived port GUIDs come from when the usual one is taken: locally administered EUI-64s.
@@ -31,6 +33,9 @@ const SPARE_GUIDS: u64 = 0x0200_0000_0000_0000;
 pub struct Builder {
     pub(super) nodes: Vec<Node>,
     pub(super) warnings: Warnings,
+    pub(crate) origin: Option<PortId>,
+    pub(crate) is_measured: bool,
+    state: BTreeMap<usize, NodeState>,
     port_total: usize,
     /// The node that each node GUID and each stated port GUID belongs to.
     owners: HashMap<Guid, usize>,
@@ -130,6 +135,23 @@ impl Builder {
         Ok(())
     }
 
+    /// States a port's [`vl_capability`](NodePort::vl_capability).
+    ///
+    /// # Errors
+    ///
+    /// If there is no such port, or the code is not from 1 to 5.
+    pub fn set_vl_capability(&mut self, port: PortId, code: u8) -> Result<()> {
+        self.port(port)?;
+        if !(1..=5).contains(&code) {
+            let cause = "1 is one data lane, 2 two, 3 four, 4 eight and 5 fifteen";
+            return Err(TopologyError::new(format!("{code} is not a VLCap: {cause}")));
+        }
+        if let Some(port) = self.nodes[port.node()].port_mut(port.number()) {
+            port.vl_capability = code;
+        }
+        Ok(())
+    }
+
     /// Finishes the topology, and derives the port GUIDs that were not stated.
     ///
     /// # Errors
@@ -142,12 +164,43 @@ impl Builder {
         self.derive_port_guids();
         Ok(Topology {
             nodes: self.nodes,
+            origin: self.origin,
+            is_measured: self.is_measured,
+            state: self.state,
             names: Vec::new(),
             commands: Vec::new(),
             files: Vec::new(),
             warnings: self.warnings.finish(),
             index: OnceLock::new(),
         })
+    }
+
+    /// A port supports at least what its link runs at.
+    pub(super) fn set_supported(&mut self, port: PortId, rate: LinkRate) -> Result<()> {
+        let own = self.port(port)?.rate().unwrap_or(rate);
+        if let Some(port) = self.nodes[port.node()].port_mut(port.number()) {
+            let (width, speed) = (rate.width().max(own.width()), rate.speed().max(own.speed()));
+            port.supported = Some(LinkRate::new(width, speed));
+        }
+        Ok(())
+    }
+
+    /// Call it once the node's links are there.
+    pub(crate) fn set_state(&mut self, node: usize, state: NodeState) -> Result<()> {
+        state.check(&self.nodes[node]).map_err(|cause| {
+            TopologyError::new(format!(
+                "the state of {}: {}",
+                self.nodes[node].label(),
+                excerpt(cause.as_bytes())
+            ))
+        })?;
+        for port in &state.ports {
+            if let Some(rate) = port.supported.as_ref().filter(|_| port.number != 0) {
+                self.set_supported(PortId::new(node, port.number), rate.parse()?)?;
+            }
+        }
+        self.state.insert(node, state);
+        Ok(())
     }
 
     pub(super) fn set_port_guid(&mut self, port: PortId, guid: Guid) -> Result<()> {

@@ -26,7 +26,17 @@ impl fmt::Debug for FindError {
     }
 }
 
+impl FindError {
+    pub(crate) fn new(message: String) -> Self {
+        Self { message }
+    }
+}
+
 impl Topology {
+    pub(super) fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::new(&self.nodes, &self.names))
+    }
+
     /// The index of the node with this id (`H-0002c9...`), ibsim name, description, or node or
     /// port GUID. They are tried in that order, and a GUID may lack its `0x` and leading zeros.
     ///
@@ -35,7 +45,7 @@ impl Topology {
     /// If no node fits, or several have that description.
     pub fn find(&self, name: &str) -> Result<usize, FindError> {
         let bytes = name.as_bytes();
-        let index = self.index.get_or_init(|| Index::new(&self.nodes, &self.names));
+        let index = self.index();
         let owner_of = |guid| index.by_guid.get(&guid).copied();
         let with_id = parse_id(bytes).and_then(|(kind, guid)| {
             let is_it = |node: &Node| (node.kind(), node.guid()) == (kind, guid);

@@ -1,11 +1,13 @@
 //! The topology itself.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use super::error::{Location, Warning};
 use super::index::Index;
 use super::node::{Link, Node, PortId};
+use super::state::NodeState;
 
 /// An ibsim console command from a `do` line.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +17,7 @@ pub struct Command {
 }
 
 impl Command {
-    /// What follows the `do`, as it was written. It may hold terminal codes.
+    /// What follows the `do`, with a module's names and aliases spelt out. It may hold terminal codes.
     pub fn text(&self) -> &str {
         &self.text
     }
@@ -29,7 +31,7 @@ impl Command {
 /// Nodes and the links between them. No two nodes share a GUID, and every link has two ends.
 ///
 /// Two topologies are equal when they have the same nodes in the same order, LIDs and links
-/// included. Warnings, ibsim's names and `do` lines do not count.
+/// included. Warnings, the origin, the state, ibsim's names and `do` lines do not count.
 /// See also [`Topology::differences`].
 ///
 /// ```
@@ -44,6 +46,11 @@ impl Command {
 #[derive(Clone, Debug)]
 pub struct Topology {
     pub(super) nodes: Vec<Node>,
+    pub(crate) origin: Option<PortId>,
+    /// Whether the rates are those that a running fabric's links had, and not a design's.
+    pub(crate) is_measured: bool,
+    /// By node.
+    pub(crate) state: BTreeMap<usize, NodeState>,
     /// The names that an ibsim file gave, each with the index of its node.
     pub(super) names: Vec<(Vec<u8>, usize)>,
     pub(super) commands: Vec<Command>,
@@ -57,6 +64,17 @@ impl Topology {
     /// The nodes, in the order in which they were read or added.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    /// The end port from which it was discovered, if that is known.
+    pub fn origin(&self) -> Option<PortId> {
+        self.origin
+    }
+
+    /// Whether it has the tables and counters of a running fabric, with which a
+    /// [`Fabric`](crate::Fabric) then starts. Only JSON keeps them.
+    pub fn has_state(&self) -> bool {
+        !self.state.is_empty()
     }
 
     /// Every link once, ordered by its lower end.

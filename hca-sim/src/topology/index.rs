@@ -20,8 +20,7 @@ impl Index {
         let mut new = Self { by_name: names.iter().cloned().collect(), ..Self::default() };
         for (index, node) in nodes.iter().enumerate() {
             new.by_description.entry(node.description().text().into()).or_default().push(index);
-            new.by_guid.insert(node.guid(), index);
-            new.by_guid.extend(node.end_ports().map(|(_, port)| (port.guid(), index)));
+            new.by_guid.extend(node.guids().map(|guid| (guid, index)));
         }
         new
     }

@@ -1,6 +1,6 @@
 //! What a fabric is made of: its nodes, their ports and the cables between them.
 //!
-//! A [`Topology`] is read from ibnetdiscover's output or an ibsim file, generated, or assembled
+//! A [`Topology`] is read from a tool's output, an ibsim file or JSON, generated, or assembled
 //! with a [`Builder`]. `docs/topologies.md` describes the formats and the limits.
 //!
 //! ```
@@ -21,9 +21,10 @@
 
 mod builder;
 mod compare;
+mod edit;
 mod error;
-mod fat_tree;
 mod find;
+mod generate;
 mod graph;
 mod index;
 mod limits;
@@ -31,12 +32,15 @@ mod node;
 mod port_table;
 mod rate;
 mod read;
+pub(crate) mod state;
+mod support;
 pub(crate) mod text;
 mod write;
 
 pub use builder::Builder;
 pub use error::{TopologyError, Warning};
 pub use find::FindError;
+pub use generate::{Dragonfly, FatTree, Torus};
 pub use graph::{Command, Topology};
 pub use node::{Link, Node, NodePort, PortId};
 pub use rate::{LinkRate, LinkSpeed, LinkWidth};

@@ -5,6 +5,9 @@ use mad_core::wire::{Guid, Lid, NodeDescription, NodeType};
 use super::LinkRate;
 use super::text::{hexadecimal, printable};
 
+/// PortInfo's code for eight data lanes.
+pub(super) const DEFAULT_VLS: u8 = 4;
+
 /// A switch, a channel adapter or a router.
 ///
 /// ```
@@ -19,7 +22,7 @@ use super::text::{hexadecimal, printable};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
     kind: NodeType,
-    guid: Guid,
+    pub(super) guid: Guid,
     port_count: u8,
     pub(super) description: NodeDescription,
     system_guid: Guid,
@@ -137,6 +140,12 @@ impl Node {
         self.kind == NodeType::SWITCH
     }
 
+    /// A switch's engine for collective operations shows as an adapter, but runs no programs.
+    pub(crate) fn is_host(&self) -> bool {
+        self.kind == NodeType::CHANNEL_ADAPTER
+            && !self.description.text().ends_with(b"Aggregation Node")
+    }
+
     pub(super) fn first_port(&self) -> u8 {
         u8::from(!self.is_switch())
     }
@@ -148,6 +157,11 @@ impl Node {
     /// The ports that have an address of their own.
     pub(super) fn end_ports(&self) -> impl Iterator<Item = (u8, &NodePort)> {
         self.numbered_ports().take(if self.is_switch() { 1 } else { self.ports.len() })
+    }
+
+    /// Its own, and those of its end ports.
+    pub(super) fn guids(&self) -> impl Iterator<Item = Guid> {
+        self.end_ports().map(|(_, port)| port.guid).chain([self.guid])
     }
 
     pub(super) fn cables(&self) -> impl Iterator<Item = (u8, Cable)> {
@@ -165,6 +179,8 @@ impl Node {
             guid: self.usual_port_guid(number),
             lid: Lid::UNASSIGNED,
             lmc: 0,
+            vl_capability: DEFAULT_VLS,
+            supported: None,
             cable: None,
         };
         self.ports = (self.first_port()..=self.port_count).map(unlinked).collect();
@@ -213,6 +229,9 @@ pub struct NodePort {
     pub(super) guid: Guid,
     pub(super) lid: Lid,
     pub(super) lmc: u8,
+    pub(super) vl_capability: u8,
+    /// If it was stated.
+    pub(super) supported: Option<LinkRate>,
     pub(super) cable: Option<Cable>,
 }
 
@@ -232,6 +251,12 @@ impl NodePort {
         self.lmc
     }
 
+    /// Its data lanes, as PortInfo codes them: 1 is one, 2 two, 3 four, 4 eight and 5 fifteen. The
+    /// default is 4.
+    pub fn vl_capability(&self) -> u8 {
+        self.vl_capability
+    }
+
     /// The port at the other end of its cable.
     pub fn peer(&self) -> Option<PortId> {
         self.cable.map(|cable| cable.peer)
@@ -246,19 +271,20 @@ impl NodePort {
 /// Names a port by its node's index and its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PortId {
-    node: usize,
+    node: u32,
     number: u8,
 }
 
 impl PortId {
     /// Port `number` of the node at index `node`.
     pub const fn new(node: usize, number: u8) -> Self {
-        Self { node, number }
+        // No topology has the last index either.
+        Self { node: if node > u32::MAX as usize { u32::MAX } else { node as u32 }, number }
     }
 
     /// The index of the node in [`Topology::nodes`](super::Topology::nodes).
     pub const fn node(self) -> usize {
-        self.node
+        self.node as usize
     }
 
     /// The port's number on its node.

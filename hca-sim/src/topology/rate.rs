@@ -178,6 +178,11 @@ impl LinkRate {
         }
     }
 
+    /// Whether it is neither wider nor faster than the other.
+    pub fn is_within(self, other: Self) -> bool {
+        self.width <= other.width && self.speed <= other.speed
+    }
+
     /// The one that carries less. Lane speed breaks a tie, so that their order does not matter.
     pub(super) fn slower(self, other: Self) -> Self {
         std::cmp::min_by_key(self, other, |rate| (rate.megabits_per_second(), rate.speed))

@@ -5,10 +5,14 @@ mod dumps;
 mod fat_tree;
 mod hand_written;
 mod includes;
+mod json;
+mod link_lists;
 mod output;
 mod pasted;
 mod properties;
 mod refusals;
+mod shapes;
+mod support;
 
 use hca_sim::topology::{Format, Node, NodePort, Topology};
 

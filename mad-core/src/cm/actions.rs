@@ -18,6 +18,15 @@ bitflags::bitflags! {
     }
 }
 
+impl Moves {
+    pub(super) const OF_FAILOVER: Self = Self::MIGRATE.union(Self::LOAD).union(Self::PROBE);
+
+    pub(super) fn first(self) -> Option<Self> {
+        let lowest = self.bits() & self.bits().wrapping_neg();
+        (lowest != 0).then_some(Self::from_bits_retain(lowest))
+    }
+}
+
 /// What the failover policy is told of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Change {
@@ -29,7 +38,7 @@ pub(super) enum Change {
 }
 
 /// The QP is moved first. The messages go, and the user is told, only once that has succeeded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 #[must_use]
 pub(super) struct Actions {
     pub moves: Moves,

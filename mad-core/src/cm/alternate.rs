@@ -241,7 +241,13 @@ pub(super) fn migrated(c: &mut Connection) -> Result<Actions, CmError> {
     let is_loaded = mem::take(&mut paths.is_loaded);
     let other = paths.alternate.as_mut().filter(|_| is_loaded).ok_or(CmError::NoAlternatePath)?;
     mem::swap(&mut paths.current, other);
-    let event = (!other.is_same(&paths.current)).then_some(CmEventKind::Migrated);
     paths.needs_resync = paths.is_in_doubt || matches!(paths.lap, LapState::Sent(_));
+    // A QP's path has no SLID. So if only ours is new, it is now on the path that was proposed.
+    if let Some(proposal) = paths.proposal.as_ref().filter(|_| paths.needs_resync)
+        && (proposal.port, proposal.route()) == (paths.current.port, paths.current.route())
+    {
+        paths.current = *proposal;
+    }
+    let event = (!other.is_same(&paths.current)).then_some(CmEventKind::Migrated);
     Ok(Actions::NONE.telling(event).noting(Change::Migrated))
 }

@@ -3,15 +3,14 @@
 use super::actions::{Actions, Moves};
 use super::alternate::{self, Paths, Purpose};
 use super::error::check_len;
-use super::failover::Failover;
+use super::failover::Policy;
 use super::manager::Manager;
 use super::path::Path;
-use super::queue_pair::{self, can_migrate};
 use super::table::{Backlog, Key, owned};
 use super::terms::Terms;
 use super::{
     Cm, CmError, CmId, CmSlot, CmSlots, ConnectionState as State, Listen, Parameters, Request,
-    handshake, ip, sidr, teardown,
+    handshake, ip, queue_pair, sidr, teardown,
 };
 use crate::driver::{Driver, DriverError};
 use crate::hash::scramble;
@@ -23,7 +22,7 @@ use crate::wire::{PathRecord, PortState, QKey, Qpn};
 const NO_MIGRATION: CmError = CmError::Driver(DriverError::Unsupported("path migration"));
 
 /// Both levels.
-impl<S: CmSlots> Cm<S> {
+impl<S: CmSlots + ?Sized> Cm<S> {
     /// Takes the REQs for a service id or a [`Listen`], on every port, until it is
     /// [destroyed](Self::destroy). Each comes as an event with a new id.
     ///
@@ -91,10 +90,16 @@ impl<S: CmSlots> Cm<S> {
     pub fn destroy(&mut self, id: CmId) -> Result<(), CmError> {
         self.manager().call(id, teardown::destroy)
     }
+
+    /// Ends a request as if it had not come, so that its sender tries again.
+    #[cfg(feature = "async")]
+    pub(crate) fn ignore(&mut self, id: CmId) {
+        let _ = self.manager().call(id, |c| Ok(teardown::ignore(c)));
+    }
 }
 
 /// Managed connections, whose QPs the CM moves.
-impl<S: CmSlots> Cm<S> {
+impl<S: CmSlots + ?Sized> Cm<S> {
     /// Connects an RC or UC queue pair that is in RESET, INIT or ERR. It is in INIT on return, so
     /// receives can be posted; sends can from [`Established`](super::CmEventKind::Established) on.
     ///
@@ -153,7 +158,7 @@ impl<S: CmSlots> Cm<S> {
             if is_busy || !is_armed {
                 return Err(CmError::NotArmed);
             }
-            Ok(queue_pair::make(Moves::MIGRATE, c, driver)?)
+            Ok(queue_pair::change_path(Moves::MIGRATE, c, driver)?)
         })
     }
 
@@ -180,7 +185,7 @@ impl<S: CmSlots> Cm<S> {
 }
 
 /// Single messages, for a user who moves the QP.
-impl<S: CmSlots> Cm<S> {
+impl<S: CmSlots + ?Sized> Cm<S> {
     /// Asks for a connection for this RC or UC queue pair. The answer is
     /// [`Reply`](super::CmEventKind::Reply), a rejection or a timeout.
     ///
@@ -303,12 +308,12 @@ impl<S: CmSlots> Cm<S> {
 
 fn listen(cm: &mut Manager<'_>, listen: &Listen, is_sidr: bool) -> Result<CmId, CmError> {
     let service = listen.target.service(is_sidr);
-    if cm.find(if is_sidr { Key::SidrListener(service) } else { Key::Listener(service) }).is_some()
-    {
+    if cm.find(&Key::listener(service, is_sidr)).is_some() {
         return Err(CmError::ServiceTaken);
     }
     cm.create(|CmSlot { connection: c, backlog, .. }| {
-        (c.state, c.service, *backlog) = (State::Listening, service, Backlog::Of(*listen, 0));
+        (c.state, c.service, c.context) = (State::Listening, service, listen.context);
+        *backlog = Backlog::Of(listen.target.ip(), listen.backlog);
         c.terms.qp_type = if is_sidr { QpType::Ud } else { QpType::Rc };
         Ok(Actions::NONE)
     })
@@ -319,7 +324,7 @@ type LocalQp = (Qpn, Option<Qp>);
 
 /// Gives a connection this side's QP and parameters, and takes a managed QP to INIT.
 fn adopt(
-    CmSlot { connection: c, failover, .. }: &mut CmSlot,
+    CmSlot { connection: c, policy, .. }: &mut CmSlot,
     driver: &mut dyn Driver,
     (qpn, qp): LocalQp,
     parameters: &Parameters<'_>,
@@ -334,7 +339,7 @@ fn adopt(
         verbs.claim_connection(qpn);
     }
     (c.terms, c.qp, c.context) = (terms, qp, parameters.context.unwrap_or(c.context));
-    *failover = Failover::new(interval, parameters);
+    *policy = Policy::new(interval, parameters.reports_armed);
     Ok(())
 }
 
@@ -353,10 +358,10 @@ fn send_req(
     if request.check_interval != 0 && managed.is_none() {
         return Err(CmError::NotManaged);
     }
-    if (request.alternate.is_some() || request.check_interval != 0) && !can_migrate(driver) {
+    if (request.alternate.is_some() || request.check_interval != 0) && !cm.can_migrate(driver) {
         return Err(NO_MIGRATION);
     }
-    if cm.find(Key::LocalQp(qpn)).is_some() {
+    if cm.find(&Key::local_qp(qpn)).is_some() {
         return Err(CmError::QpInUse);
     }
     let (ports, seed) = (&cm.state.ports, cm.state.table.seed);
@@ -388,7 +393,7 @@ fn send_rep(
     qp @ (qpn, managed): LocalQp,
     parameters: &Parameters<'_>,
 ) -> Result<(), CmError> {
-    let (is_in_use, seed) = (cm.find(Key::LocalQp(qpn)).is_some(), cm.state.table.seed);
+    let (is_in_use, seed) = (cm.find(&Key::local_qp(qpn)).is_some(), cm.state.table.seed);
     let slot = owned(cm.slots, id)?;
     let c = &slot.connection;
     c.require(c.state == State::ReqReceived, "only a REQ can be accepted")?;
@@ -400,7 +405,8 @@ fn send_rep(
         return Err(CmError::QpInUse);
     }
     adopt(slot, driver, qp, parameters, (seed, 0))?;
-    cm.call(id, |c| Ok(handshake::send_rep(c, parameters, can_migrate(driver))))
+    let can_migrate = cm.can_migrate(driver);
+    cm.call(id, |c| Ok(handshake::send_rep(c, parameters, can_migrate)))
 }
 
 #[inline(never)]
@@ -411,17 +417,18 @@ fn send_lap(
     record: &PathRecord,
     data: &[u8],
 ) -> Result<(), CmError> {
-    let CmSlot { connection: c, failover, work, .. } = owned(cm.slots, id)?;
+    let can_migrate = cm.can_migrate(driver);
+    let CmSlot { connection: c, policy, work, .. } = owned(cm.slots, id)?;
     alternate::check_lap(c, data)?;
     if work.actions.moves.contains(Moves::LOAD) {
         return Err(CmError::LapOpen);
     }
-    if !can_migrate(driver) {
+    if !can_migrate {
         return Err(NO_MIGRATION);
     }
     let path = c.paths.current.resolve_alternate(record, &cm.state.ports, driver);
     let path = path.map_err(CmError::AlternatePath)?;
-    failover.yield_to_user();
+    policy.yield_to_user();
     cm.call(id, |c| Ok(alternate::send_lap(c, &path, (Purpose::User, None), data)))
 }
 

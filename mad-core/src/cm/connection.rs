@@ -1,7 +1,5 @@
 //! One connection's record, and what a user can read of it.
 
-use core::fmt;
-
 use super::CmError;
 use super::alternate::{LapState, Paths, Purpose};
 use super::exchange::{Exchange, Stage};
@@ -11,52 +9,33 @@ use crate::qp::{MigrationState, QpAttributes, QpType};
 use crate::verbs::Qp;
 use crate::wire::{PathRecord, Qpn, ServiceId};
 
-/// Where a connection stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ConnectionState {
-    /// It has ended, and its last event waits to be taken.
-    Idle,
-    /// It is a listener.
-    Listening,
-    /// Its REQ awaits an answer.
-    ReqSent,
-    /// The peer's REQ awaits an answer.
-    ReqReceived,
-    /// Its REP awaits the RTU.
-    RepSent,
-    /// The peer's REP awaits the RTU.
-    RepReceived,
-    /// It carries data.
-    Established,
-    /// Its DREQ awaits an answer.
-    DreqSent,
-    /// The peer's DREQ awaits an answer.
-    DreqReceived,
-    /// It is over, but its packets may still be on their way.
-    Timewait,
-    /// Its SIDR_REQ awaits an answer.
-    SidrReqSent,
-    /// The peer's SIDR_REQ awaits an answer.
-    SidrReqReceived,
-}
-
-impl fmt::Display for ConnectionState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Idle => "IDLE",
-            Self::Listening => "LISTEN",
-            Self::ReqSent => "REQ_SENT",
-            Self::ReqReceived => "REQ_RCVD",
-            Self::RepSent => "REP_SENT",
-            Self::RepReceived => "REP_RCVD",
-            Self::Established => "ESTABLISHED",
-            Self::DreqSent => "DREQ_SENT",
-            Self::DreqReceived => "DREQ_RCVD",
-            Self::Timewait => "TIMEWAIT",
-            Self::SidrReqSent => "SIDR_REQ_SENT",
-            Self::SidrReqReceived => "SIDR_REQ_RCVD",
-        })
+named! {
+    /// Where a connection stands.
+    pub enum ConnectionState {
+        /// It has ended, and its last event waits to be taken.
+        Idle = "IDLE",
+        /// It is a listener.
+        Listening = "LISTEN",
+        /// Its REQ awaits an answer.
+        ReqSent = "REQ_SENT",
+        /// The peer's REQ awaits an answer.
+        ReqReceived = "REQ_RCVD",
+        /// Its REP awaits the RTU.
+        RepSent = "REP_SENT",
+        /// The peer's REP awaits the RTU.
+        RepReceived = "REP_RCVD",
+        /// It carries data.
+        Established = "ESTABLISHED",
+        /// Its DREQ awaits an answer.
+        DreqSent = "DREQ_SENT",
+        /// The peer's DREQ awaits an answer.
+        DreqReceived = "DREQ_RCVD",
+        /// It is over, but its packets may still be on their way.
+        Timewait = "TIMEWAIT",
+        /// Its SIDR_REQ awaits an answer.
+        SidrReqSent = "SIDR_REQ_SENT",
+        /// The peer's SIDR_REQ awaits an answer.
+        SidrReqReceived = "SIDR_REQ_RCVD",
     }
 }
 
@@ -79,18 +58,22 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) const IDLE: Self = Self {
-        state: ConnectionState::Idle,
-        is_active: false,
-        is_orphan: false,
-        service: ServiceId::new(0),
-        has_ip_header: false,
-        context: 0,
-        qp: None,
-        terms: Terms::new(QpType::Rc),
-        paths: Paths::new(Path::NONE, None),
-        exchange: Exchange::IDLE,
-    };
+    /// Not a constant, which would be kept in flash with its two empty MADs.
+    #[inline(always)]
+    pub(super) const fn idle() -> Self {
+        Self {
+            state: ConnectionState::Idle,
+            is_active: false,
+            is_orphan: false,
+            service: ServiceId::new(0),
+            has_ip_header: false,
+            context: 0,
+            qp: None,
+            terms: Terms::new(QpType::Rc),
+            paths: Paths::new(Path::NONE, None),
+            exchange: Exchange::idle(),
+        }
+    }
 
     /// Where it stands.
     pub const fn state(&self) -> ConnectionState {
@@ -225,12 +208,4 @@ impl Connection {
 
 const NEEDS_REP: &str = "the QP's attributes are known once the REP has been sent or received";
 
-impl fmt::Debug for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Connection")
-            .field("state", &self.state)
-            .field("is_active", &self.is_active)
-            .field("service", &self.service)
-            .finish_non_exhaustive()
-    }
-}
+debug_with!(Connection, |it| state: it.state, is_active: it.is_active, service: it.service);

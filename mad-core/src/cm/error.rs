@@ -7,56 +7,46 @@ use crate::Errno;
 use crate::driver::DriverError;
 use crate::qp::QpType;
 
-/// A refused call. Nothing has changed, and no event follows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum CmError {
-    /// The id has ended, or is another CM's.
-    Stale,
-    /// Every slot is in use.
-    Full,
-    /// The service has a listener.
-    ServiceTaken,
-    /// The message has room for only this many bytes of private data.
-    PrivateDataTooLong(usize),
-    /// The call does not fit the state.
-    #[non_exhaustive]
-    WrongState {
-        /// The state.
-        state: ConnectionState,
-        /// What the call needs, as a whole statement.
-        need: &'static str,
-    },
-    /// The call is for a managed connection.
-    NotManaged,
-    /// The call is for a connection whose QP the user moves.
-    Managed,
-    /// Only the active side may send a LAP.
-    PassiveSide,
-    /// The last LAP has not been answered.
-    LapOpen,
-    /// No alternate path is loaded.
-    NoAlternatePath,
-    /// The QP has an alternate path, but has not heard that its peer has too.
-    NotArmed,
-    /// The QP is in ERR.
-    QpError,
-    /// The two IP addresses are not of one version.
-    MixedIpVersions,
-    /// The connection was already established.
-    AlreadyEstablished,
-    /// The path is unsuitable.
-    Path(PathError),
-    /// The alternate path is unsuitable.
-    AlternatePath(PathError),
-    /// The QP is part of another connection, or has been taken beyond INIT.
-    QpInUse,
-    /// The QP is of this type, which is not connected or is not the one that the peer asked for.
-    WrongQpType(QpType),
-    /// The device serves or issues at most this many reads and atomics.
-    TooDeep(u8),
-    /// The driver refused.
-    Driver(DriverError),
+errors! {
+    /// A refused call. Nothing has changed, and no event follows.
+    pub enum CmError {
+        Stale => "the id has ended, or is another CM's";
+        Full => "every CmSlot is in use; take each last event, or give more with Stack::with_cm";
+        ServiceTaken => "that service already has a listener";
+        PrivateDataTooLong(room: usize) => "this message has room for {room} bytes of private data";
+        /// The call does not fit the state.
+        #[non_exhaustive]
+        WrongState {
+            /// The state.
+            state: ConnectionState,
+            /// What the call needs, as a whole statement.
+            need: &'static str,
+        } => "{need}, and this is {state}";
+        NotManaged => "this call is for a connection made with connect or accept";
+        Managed => "the CM moves this connection's QP, and needs no telling";
+        PassiveSide =>
+            "only the active side, which sent the REQ, may send a LAP; this is the passive side";
+        LapOpen => "a LAP is still open; wait for its answer or its timeout";
+        NoAlternatePath =>
+            "no alternate path is loaded; the active side gives one in its REQ or with send_lap";
+        NotArmed => "the QP is not armed yet; it has not heard that its peer has the path too";
+        QpError => "the QP is in ERR";
+        MixedIpVersions => "both addresses must be IPv4, or both IPv6";
+        AlreadyEstablished => "the connection is already established";
+        /// The path is unsuitable.
+        Path(error: PathError) => "{error}";
+        /// The alternate path is unsuitable.
+        AlternatePath(error: PathError) => "the alternate path {}", error.flaw();
+        /// The QP is part of another connection, or has been taken beyond INIT.
+        QpInUse =>
+            "the QP is in use; wait for its connection's last event or destroy that, or take it to \
+             RESET";
+        WrongQpType(qp_type: QpType) => "the QP is {qp_type}; both ends must be RC, or both UC";
+        TooDeep(limit: u8) => "the device allows at most {limit} open reads and atomics";
+        /// The driver refused.
+        Driver(error: DriverError) => "{error}";
+    }
+    from Driver(DriverError)
 }
 
 /// What is wrong with a path record.
@@ -93,43 +83,6 @@ impl CmError {
     }
 }
 
-impl fmt::Display for CmError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Stale => "the id has ended, or is another CM's",
-            Self::Full => "every CmSlot is in use; take each last event, or give more with Stack::with_cm",
-            Self::ServiceTaken => "that service already has a listener",
-            Self::PrivateDataTooLong(room) => {
-                return write!(f, "this message has room for {room} bytes of private data");
-            }
-            Self::WrongState { state, need } => return write!(f, "{need}, and this is {state}"),
-            Self::NotManaged => "this call is for a connection made with connect or accept",
-            Self::Managed => "the CM moves this connection's QP, and needs no telling",
-            Self::PassiveSide => {
-                "only the active side, which sent the REQ, may send a LAP; this is the passive side"
-            }
-            Self::LapOpen => "a LAP is still open; wait for its answer or its timeout",
-            Self::NoAlternatePath => {
-                "no alternate path is loaded; the active side gives one in its REQ or with send_lap"
-            }
-            Self::NotArmed => "the QP is not armed yet; it has not heard that its peer has the path too",
-            Self::QpError => "the QP is in ERR",
-            Self::MixedIpVersions => "both addresses must be IPv4, or both IPv6",
-            Self::AlreadyEstablished => "the connection is already established",
-            Self::Path(error) => return error.fmt(f),
-            Self::AlternatePath(error) => return write!(f, "the alternate path {}", error.flaw()),
-            Self::QpInUse => "the QP is in use; wait for its connection's last event or destroy that, or take it to RESET",
-            Self::WrongQpType(qp_type) => {
-                return write!(f, "the QP is {qp_type}; both ends must be RC, or both UC");
-            }
-            Self::TooDeep(limit) => {
-                return write!(f, "the device allows at most {limit} open reads and atomics");
-            }
-            Self::Driver(error) => return error.fmt(f),
-        })
-    }
-}
-
 impl PathError {
     /// The nearest error number.
     pub const fn errno(&self) -> Errno {
@@ -156,14 +109,6 @@ impl fmt::Display for PathError {
 }
 
 impl core::error::Error for PathError {}
-
-impl core::error::Error for CmError {}
-
-impl From<DriverError> for CmError {
-    fn from(error: DriverError) -> Self {
-        Self::Driver(error)
-    }
-}
 
 pub(super) fn check_len(data: &[u8], room: usize) -> Result<(), CmError> {
     if data.len() > room { Err(CmError::PrivateDataTooLong(room)) } else { Ok(()) }

@@ -51,6 +51,8 @@ pub(super) struct Exchange {
     serial: u32,
     pub stage: Stage,
     pub request: Mad,
+    /// The origin of a message that waits for the QP. It lies in `request`, while none is open.
+    pub held: Option<(u8, Lid, Address)>,
 
     /// The TID and the source of the message that is being answered.
     pub remote_tid: u64,
@@ -63,24 +65,28 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub(super) const IDLE: Self = Self {
-        local_id: 0,
-        remote_id: 0,
-        agreed: Retries { wait: 0, count: 0 },
-        response_timeout: 0,
-        left: Retries { wait: 0, count: 0 },
-        has_had_mra: false,
-        deadline: None,
-        serial: 0,
-        stage: Stage::Idle,
-        request: Mad::ZERO,
-        remote_tid: 0,
-        reply_port: 0,
-        reply_to: Address::DIRECTED,
-        is_reply_queued: false,
-        is_reply_sent: false,
-        reply: Mad::ZERO,
-    };
+    #[inline(always)]
+    pub(super) const fn idle() -> Self {
+        Self {
+            local_id: 0,
+            remote_id: 0,
+            agreed: Retries { wait: 0, count: 0 },
+            response_timeout: 0,
+            left: Retries { wait: 0, count: 0 },
+            has_had_mra: false,
+            deadline: None,
+            serial: 0,
+            stage: Stage::Idle,
+            request: Mad::ZERO,
+            held: None,
+            remote_tid: 0,
+            reply_port: 0,
+            reply_to: Address::DIRECTED,
+            is_reply_queued: false,
+            is_reply_sent: false,
+            reply: Mad::ZERO,
+        }
+    }
 
     /// The active side waits for the way there and back, too.
     pub(super) fn set_timeouts(&mut self, packet_life: u8, response_timeout: u8, count: u8) {
@@ -95,6 +101,7 @@ impl Exchange {
     /// Starts a request in place of the open one. `write` is a message's `write`.
     pub(super) fn new_request<'a, M>(&'a mut self, write: fn(&'a mut Mad, u64) -> M) -> M {
         self.expect_answer();
+        self.held = None;
         (self.serial, self.stage) = (self.serial.wrapping_add(1), Stage::Written);
         let tid = self.tid();
         write(&mut self.request, tid)
@@ -123,6 +130,16 @@ impl Exchange {
         self.is_reply_queued |= actions.sends_reply;
         if actions.sends_request && self.stage == Stage::Written {
             self.stage = Stage::Queued;
+        }
+    }
+
+    /// Keeps the latest message, unless an earlier one ends the connection. A DREQ of our own makes
+    /// any needless.
+    pub(super) fn hold(&mut self, input: &Input<'_>) {
+        let ends =
+            [AttributeId::CM_REJ, AttributeId::CM_DREQ].contains(&self.request.attribute_id());
+        if self.stage == Stage::Idle && !(ends && self.held.is_some()) {
+            (self.request, self.held) = (*input.mad, Some((input.port, input.lid, input.source)));
         }
     }
 

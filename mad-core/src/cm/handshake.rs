@@ -86,8 +86,12 @@ pub(super) fn take_req(c: &mut Connection, input: &Input<'_>) -> Actions {
 
 /// The answer goes where the first copy came from, as the REP must.
 pub(super) fn take_repeated_req(c: &Connection) -> Actions {
-    let has_mra = c.exchange.reply.attribute_id() == AttributeId::CM_MRA;
-    if c.state == State::ReqReceived && has_mra { Actions::REPLY } else { Actions::NONE }
+    match (c.state, c.exchange.reply.attribute_id()) {
+        (State::ReqReceived, AttributeId::CM_MRA) | (State::DreqSent, AttributeId::CM_REJ) => {
+            Actions::REPLY
+        }
+        _ => Actions::NONE,
+    }
 }
 
 /// The connection has its terms.

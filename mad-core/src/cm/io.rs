@@ -5,23 +5,20 @@ use super::exchange::{Input, Stage};
 use super::manager::{Manager, State};
 use super::path::lid_with;
 use super::receive::{Refusal, receive};
-use super::subscription::Subscription;
 use super::table::{Key, at};
-use super::{ConnectionState, path_cache, teardown};
-use crate::driver::{Driver, DriverError, PortAttributes, PortEvent};
+use super::{ConnectionState, teardown};
+use crate::driver::{Driver, DriverError, PortAttributes};
 use crate::retry::RetryTimer;
 use crate::time::earliest;
 use crate::verbs::AsyncEvent;
 use crate::wire::{Capabilities, Class, Mad, Method, connection};
 use crate::{
     Address, AgentId, Error, Event, Instant, MadService, Registration, SendId, SendOptions,
-    TidPolicy, sa,
+    TidPolicy,
 };
 
 /// How often a message is posted again at once when the hardware fails its send (policy).
 const SEND_ERROR_RETRIES: u16 = 3;
-/// The wait for the SA's answer (policy).
-const SA_TIMEOUT_NANOS: u64 = 500_000_000;
 const ADVERTISED: Capabilities = Capabilities::CONNECTION_MANAGEMENT;
 
 #[derive(Clone, Copy)]
@@ -31,7 +28,6 @@ pub(super) struct Attachment {
     blocked: RetryTimer,
     /// Its last poll may have left messages or device events unread.
     is_behind: bool,
-    pub subscription: Subscription,
 }
 
 pub(super) fn attachment(state: &mut State, port: u8) -> Option<&mut Attachment> {
@@ -61,7 +57,6 @@ pub(super) fn attach(
         agent: port.register(registration)?,
         blocked: RetryTimer::IDLE,
         is_behind: false,
-        subscription: Subscription::NEW,
     });
     set_attributes(cm.state, number, Some(port.attributes()));
     cm.state.outbox.attach(number, capacity);
@@ -91,18 +86,12 @@ pub(super) fn detach(cm: &mut Manager<'_>, port: u8, driver: &mut dyn Driver) ->
     Some(())
 }
 
-/// Notices matter only while a protected connection watches a path.
-fn subscription_due(state: &State, attachment: &Attachment) -> Option<Instant> {
-    attachment.subscription.due().filter(|_| state.hears_notices && state.paths.len != 0)
-}
-
 pub(super) fn next_deadline(state: &State) -> Option<Instant> {
     let mut deadline = None;
     for (port, attachment) in (0..u8::MAX).zip(&state.attachments) {
         let Some(attachment) = attachment else { continue };
         let has_send = state.outbox.next(port).is_some() || state.paths.next(port).is_some();
-        let sending = if has_send { Some(state.now) } else { subscription_due(state, attachment) };
-        let sending = sending.map(|due| due.max(attachment.blocked.due()).max(state.now));
+        let sending = has_send.then(|| attachment.blocked.due().max(state.now));
         let working = match attachment.is_behind || !state.ready.is_empty() {
             _ if state.events.is_full() => None,
             true => Some(state.now),
@@ -128,10 +117,10 @@ pub(super) fn poll(
     // Each turn raises at most one event.
     let mut work = 0usize;
     let is_behind = loop {
-        if cm.state.events.is_full() {
-            break true;
-        } else if let Some(index) = cm.state.ready.first() {
+        if let Some(index) = cm.next_ready() {
             cm.advance(index, driver);
+        } else if cm.state.events.is_full() {
+            break true;
         } else if budget != 0 && take_device_event(cm, driver).is_some() {
             budget = budget.wrapping_sub(1);
         } else if take_port_event(cm, port, agent, driver).is_none() {
@@ -143,7 +132,10 @@ pub(super) fn poll(
         }
         work = work.wrapping_add(1);
     };
-    while send_message(cm, port, agent).or_else(|| ask_sa(cm, port, agent, driver)).is_some() {
+    while send_message(cm, port, agent)
+        .or_else(|| cm.state.failover?.ask_sa(cm, port, agent, driver))
+        .is_some()
+    {
         work = work.wrapping_add(1);
     }
     attachment(cm.state, number)?.is_behind = is_behind;
@@ -155,7 +147,7 @@ fn take_device_event(cm: &mut Manager<'_>, driver: &mut dyn Driver) -> Option<()
     let event = driver.verbs()?.poll_connection_event()?;
     if let AsyncEvent::Established(qp) | AsyncEvent::PathMigrated(qp) | AsyncEvent::QpFailed(qp) =
         event
-        && let Some(index) = cm.find(Key::LocalQp(qp.number()))
+        && let Some(index) = cm.find(&Key::local_qp(qp.number()))
         && let Some(slot) = at(cm.slots, index)
     {
         match event {
@@ -175,16 +167,12 @@ fn take_port_event(
     agent: AgentId,
     driver: &mut dyn Driver,
 ) -> Option<()> {
-    let (number, now) = (port.number(), cm.state.now);
+    let number = port.number();
     match port.next_event(agent).as_ref()? {
         Event::Received(received) => match received.context() {
-            Some(Subscription::CONTEXT) => {
-                // A port may have come or gone before it was in force.
-                if attachment(cm.state, number)?.subscription.answer(received.mad().status()) {
-                    cm.check_paths(None);
-                }
+            Some(context) => {
+                cm.state.failover?.take_answer(cm, context, Some(received.mad()), port);
             }
-            Some(context) => take_sa_answer(cm, (context, Some(received.mad())), port),
             None => {
                 // A CM listens on QP1, whichever QP it sends from.
                 let from = received.source();
@@ -199,34 +187,12 @@ fn take_port_event(
         },
         Event::SendDone(done) => match done.context() {
             0 => cm.state.outbox.add_credit(number, 1),
-            Subscription::CONTEXT => attachment(cm.state, number)?.subscription.send_ended(now),
-            context => {
-                cm.state.paths.add_credit(number, 1);
-                take_sa_answer(cm, (context, None), port);
-            }
+            context => cm.state.failover?.take_answer(cm, context, None, port),
         },
-        Event::Port(change) => {
-            if *change != PortEvent::PKeyChanged {
-                attachment(cm.state, number)?.subscription.renew();
-            }
-            cm.check_paths(None);
-        }
+        Event::Port(_) => _ = cm.check_paths(None),
         _ => {}
     }
     Some(())
-}
-
-fn take_sa_answer(cm: &mut Manager<'_>, answer: (u64, Option<&Mad>), port: &dyn MadService) {
-    let now = cm.state.now;
-    let mut next = cm.state.paths.answer(cm.slots, answer, &port.attributes(), now);
-    while let Some(watcher) = next {
-        let index;
-        (index, next) = path_cache::follow(cm.slots, watcher);
-        if let Some(slot) = at(cm.slots, index) {
-            slot.failover.due = Some(now);
-        }
-        cm.act(index, Actions::NONE, None);
-    }
 }
 
 #[inline(never)]
@@ -238,7 +204,7 @@ fn refuse(port: &mut dyn MadService, agent: AgentId, input: &Input<'_>, refusal:
 
 /// Whether the port took a send; `None` if it is to be tried again. Any other refusal is as a loss
 /// on the wire.
-fn is_taken(state: &mut State, port: u8, result: Result<SendId, Error>) -> Option<bool> {
+pub(super) fn is_taken(state: &mut State, port: u8, result: Result<SendId, Error>) -> Option<bool> {
     let now = state.now;
     if matches!(result, Err(Error::TooManySends)) {
         attachment(state, port)?.blocked.again(now);
@@ -271,45 +237,4 @@ fn send_message(cm: &mut Manager<'_>, port: &mut dyn MadService, agent: AgentId)
         exchange.wait(now, exchange.left.wait);
     }
     cm.act(index, Actions::NONE, None)
-}
-
-/// The same for the port's next request to the SA.
-#[inline(never)]
-fn ask_sa(
-    cm: &mut Manager<'_>,
-    port: &mut dyn MadService,
-    agent: AgentId,
-    mut driver: &mut dyn Driver,
-) -> Option<()> {
-    let (number, now, mut mad) = (port.number(), cm.state.now, Mad::ZERO);
-    let own = *attachment(cm.state, number)?;
-    let context = if subscription_due(cm.state, &own).is_some_and(|due| due <= now) {
-        own.subscription.write_request(&mut mad);
-        Subscription::CONTEXT
-    } else {
-        let cell = cm.state.paths.next(number)?;
-        cm.state.paths.write_query(cm.slots, cell, &mut mad)?
-    };
-    let is_sent = match sa::locate(&mut driver, number, &port.attributes()) {
-        Ok(Some(sa)) => {
-            let options = SendOptions::to(sa).timeout_nanos(SA_TIMEOUT_NANOS).context(context);
-            is_taken(cm.state, number, port.send(agent, &mad, options))?
-        }
-        _ => false,
-    };
-    if context == Subscription::CONTEXT {
-        let subscription = &mut attachment(cm.state, number)?.subscription;
-        if is_sent {
-            subscription.sent();
-        } else {
-            subscription.suspend();
-        }
-        return Some(());
-    }
-    cm.state.paths.sent(cm.slots, context, now)?;
-    match is_sent {
-        true => cm.state.paths.add_credit(number, -1),
-        false => take_sa_answer(cm, (context, None), port),
-    }
-    Some(())
 }

@@ -53,9 +53,10 @@ pub(super) fn private_data<const N: usize>(request: &Request<'_>) -> Result<[u8;
         };
         let ([high, low], version) =
             (source.port().to_be_bytes(), if source.is_ipv4() { 0x40 } else { 0x60 });
-        let header = [0, version, high, low].into_iter();
-        let header = header.chain(octets(source)).chain(octets(destination));
-        data.iter_mut().zip(header).for_each(|(place, byte)| *place = byte);
+        copy_prefix(&mut data, &[0, version, high, low]);
+        for (at, address) in [(4, source), (20, destination)] {
+            copy_prefix(data.get_mut(at..).unwrap_or_default(), &octets(address));
+        }
         start = HEADER_LEN;
     }
     let rest = data.get_mut(start..).unwrap_or_default();

@@ -2,15 +2,15 @@
 
 use core::mem;
 
-use super::actions::{Actions, Change, Moves};
-use super::alternate::{self, LapState};
-use super::event::EventQueue;
-use super::failover::Decision;
+use super::actions::{Actions, Moves};
+use super::event_queue::EventQueue;
+use super::exchange::Input;
+use super::failover::{Failover, PathCache};
 use super::io::Attachment;
 use super::outbox::Outbox;
 use super::path::{Ports, millis};
-use super::path_cache::{PathCache, PathStatus};
 use super::queue_pair::{self, Failure};
+use super::receive::receive;
 use super::table::{Backlog, Key, Table, at, owned};
 use super::{
     CmError, CmEvent, CmEventKind, CmId, CmSlot, Connection, ConnectionState, handshake, teardown,
@@ -18,7 +18,6 @@ use super::{
 use crate::Instant;
 use crate::driver::{Driver, DriverError};
 use crate::hash::scramble;
-use crate::qp::MigrationState;
 use crate::slots::{List, PORTS, Timers};
 use crate::time::earliest;
 use crate::wire::{Gid, Mad};
@@ -27,10 +26,9 @@ pub(super) struct State {
     pub now: Instant,
     pub ports: Ports,
     pub attachments: [Option<Attachment>; PORTS],
-    /// Whether an SA client passes notices on.
-    pub hears_notices: bool,
     pub table: Table,
     pub outbox: Outbox,
+    pub failover: Option<&'static dyn Failover>,
     pub paths: PathCache,
     pub events: EventQueue,
     pub timers: Timers,
@@ -39,20 +37,29 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) const fn new(seed: u64) -> Self {
+    #[inline(never)]
+    pub(super) fn start<'a>(
+        place: &'a mut Option<Self>,
+        slots: &mut [CmSlot],
+        seed: u64,
+        failover: Option<&'static dyn Failover>,
+    ) -> &'a mut Self {
         let seed = scramble(!seed);
-        Self {
+        let state = place.insert(Self {
             now: Instant::ZERO,
             ports: [None; PORTS],
             attachments: [None; PORTS],
-            hears_notices: false,
             table: Table::new(seed),
             outbox: Outbox::new(seed),
+            failover,
             paths: PathCache::new(seed),
             events: EventQueue::EMPTY,
             timers: Timers::EMPTY,
             ready: List::EMPTY,
-        }
+        });
+        state.table.format(slots);
+        state.events.format(slots);
+        state
     }
 }
 
@@ -63,7 +70,8 @@ pub(super) struct Manager<'a> {
 }
 
 impl Manager<'_> {
-    pub(super) fn find(&mut self, key: Key) -> Option<u32> {
+    #[inline(never)]
+    pub(super) fn find(&mut self, key: &Key) -> Option<u32> {
         self.state.table.find(self.slots, key)
     }
 
@@ -94,20 +102,14 @@ impl Manager<'_> {
     /// Adds a handler's actions to a slot's work, and files the slot wherever it then belongs.
     #[inline(never)]
     pub(super) fn act(&mut self, index: u32, actions: Actions, cause: Option<&Mad>) -> Option<()> {
+        at(self.slots, index).filter(|slot| !slot.is_free)?;
+        self.state.failover.and_then(|it| it.observe(self, index, actions.change));
         let (now, state) = (self.state.now, &mut *self.state);
-        let slot = at(self.slots, index).filter(|slot| !slot.is_free)?;
-        let CmSlot { connection: c, failover, work, .. } = slot;
-        if let Some(change) = actions.change.filter(|_| c.qp.is_some()) {
-            failover.observe(change, &c.paths, now);
-            // Its APR would rearm a QP that the peer's may not have followed.
-            if change == Change::Migrated && failover.interval != 0 && c.paths.lap != LapState::Idle
-            {
-                c.exchange.abandon();
-            }
-        }
         if actions.event.is_some() {
-            work.cause = cause.copied();
+            state.events.set_message(self.slots, index, cause);
         }
+        let slot = at(self.slots, index)?;
+        let CmSlot { connection: c, policy, work, .. } = slot;
         work.actions = work.actions.and(actions);
         if c.qp.is_none() {
             work.actions.moves = Moves::empty();
@@ -122,12 +124,13 @@ impl Manager<'_> {
         }
 
         // These timers start once the last reply has left, as only a poll knows the time.
-        let is_quiet = !work.is_pending() && !c.exchange.is_reply_queued;
+        let is_quiet =
+            !work.is_pending() && c.exchange.held.is_none() && !c.exchange.is_reply_queued;
         if is_quiet && c.state == ConnectionState::Timewait && c.exchange.deadline.is_none() {
             c.exchange.wait(now, millis(c.paths.current.timeout));
         }
-        let policy = failover.due.filter(|_| is_quiet && c.is_established());
-        let (is_ready, deadline) = match work.is_pending() {
+        let policy = policy.due.filter(|_| is_quiet && c.is_established());
+        let (is_ready, deadline) = match work.is_pending() || c.exchange.held.is_some() {
             false => (false, earliest(c.exchange.deadline, policy)),
             true if work.retry.has_failed() && work.retry.due() > now => {
                 (false, Some(work.retry.due()))
@@ -141,9 +144,8 @@ impl Manager<'_> {
 
         if let (Backlog::In(listener), false) = (slot.backlog, is_unanswered) {
             slot.backlog = Backlog::None;
-            if let Ok(CmSlot { backlog: Backlog::Of(_, waiting), .. }) = owned(self.slots, listener)
-            {
-                *waiting = waiting.wrapping_sub(1);
+            if let Ok(CmSlot { backlog: Backlog::Of(_, room), .. }) = owned(self.slots, listener) {
+                *room = room.wrapping_add(1);
             }
         }
         match (was_ready, is_ready) {
@@ -154,7 +156,7 @@ impl Manager<'_> {
         state.timers.set(self.slots, index, deadline);
         state.table.update(self.slots, index);
         state.outbox.update(self.slots, index);
-        state.paths.update(self.slots, index, now);
+        state.events.drop_unused_message(self.slots, index);
         if is_done { state.table.release(self.slots, index) } else { Some(()) }
     }
 
@@ -162,9 +164,13 @@ impl Manager<'_> {
     #[inline(never)]
     pub(super) fn advance(&mut self, index: u32, driver: &mut dyn Driver) -> Option<()> {
         let CmSlot { connection: c, work, .. } = at(self.slots, index)?;
-        let actions = if let Some(step) = work.actions.moves.iter().next() {
-            let result = queue_pair::make(step, c, driver);
-            if result == Err(Failure::Driver(DriverError::Again))
+        let failover = self.state.failover;
+        let actions = if let Some(step) = work.actions.moves.first() {
+            let result = match failover.filter(|_| Moves::OF_FAILOVER.contains(step)) {
+                Some(failover) => failover.make(step, c, driver),
+                None => queue_pair::make(step, c, driver),
+            };
+            if matches!(result, Err(Failure::Driver(DriverError::Again)))
                 && work.retry.again(self.state.now)
             {
                 return self.act(index, Actions::NONE, None);
@@ -172,7 +178,8 @@ impl Manager<'_> {
             work.retry.reset();
             work.actions.moves.remove(step);
             result.unwrap_or_else(|failure| {
-                work.changed = work.changed.or(c.qp.filter(|_| failure == Failure::Migrated));
+                work.changed =
+                    work.changed.or(c.qp.filter(|_| matches!(failure, Failure::Migrated)));
                 let Some(instead) = queue_pair::recover(step, failure, c) else {
                     return Actions::NONE;
                 };
@@ -184,10 +191,21 @@ impl Manager<'_> {
             Actions::NONE
         } else if mem::take(&mut work.has_data) {
             handshake::take_rtu(c)
+        } else if let Some(qp) = work.changed.take() {
+            queue_pair::inspect(c, qp, driver)
         } else {
-            work.changed.take().map_or(Actions::NONE, |qp| queue_pair::inspect(c, qp, driver))
+            self.take_held(index, driver);
+            Actions::NONE
         };
         self.act(index, actions, None)
+    }
+
+    #[inline(never)]
+    fn take_held(&mut self, index: u32, driver: &mut dyn Driver) -> Option<()> {
+        let exchange = &mut at(self.slots, index)?.connection.exchange;
+        let ((port, lid, source), mad) = (exchange.held.take()?, exchange.request);
+        // A refusal is sent when the message is repeated.
+        receive(self, &Input { port, lid, source, mad: &mad }, driver).ok()
     }
 
     #[inline(never)]
@@ -195,31 +213,32 @@ impl Manager<'_> {
         let slot = at(self.slots, index)?;
         let is_request = matches!(kind, CmEventKind::Request | CmEventKind::SidrRequest);
         let (id, c) = (slot.id(index), &slot.connection);
-        let event = CmEvent {
-            id,
-            kind,
-            service: c.service,
-            context: c.context,
-            qp: c.qp,
-            is_last: c.state == ConnectionState::Idle,
-            has_ip_header: c.has_ip_header && is_request,
-            message: slot.work.cause.take(),
-        };
-        *self.state.events.push(self.slots)? = Some(event);
+        let (is_last, has_ip_header) = (c.state == ConnectionState::Idle, c.has_ip_header);
+        let &Connection { service, context, qp, .. } = c;
+        let event = self.state.events.push(self.slots, index)?;
+        (event.id, event.kind, event.service, event.context) = (id, kind, service, context);
+        (event.qp, event.is_last, event.has_ip_header) = (qp, is_last, has_ip_header && is_request);
         Some(())
     }
 
     pub(super) fn next_event(&mut self) -> Option<CmEvent> {
         loop {
-            let position = self.state.events.pop()?;
-            let &CmEvent { id, is_last, .. } = at(self.slots, position)?.event.as_ref()?;
+            let entry = self.state.events.pop(self.slots)?;
+            let CmEvent { id, is_last, .. } = at(self.slots, entry)?.entry.event;
             let Ok(slot) = owned(self.slots, id) else { continue };
             if is_last {
                 teardown::orphan(&mut slot.connection);
                 self.act(id.index, Actions::NONE, None);
             }
-            return at(self.slots, position)?.event.take();
+            return Some(at(self.slots, entry)?.entry.event.clone());
         }
+    }
+
+    /// A slot whose work can go on, and has room for the event that it may raise.
+    pub(super) fn next_ready(&mut self) -> Option<u32> {
+        let index = self.state.ready.first()?;
+        (!self.state.events.is_full() || at(self.slots, index)?.work.entry.is_some())
+            .then_some(index)
     }
 
     /// A slot's timer has run out.
@@ -228,59 +247,23 @@ impl Manager<'_> {
         let actions = match slot.connection.exchange.deadline {
             _ if slot.work.is_pending() => Actions::NONE,
             Some(deadline) if deadline <= self.state.now => teardown::expire(&mut slot.connection),
-            _ => self.run_policy(index, driver).unwrap_or(Actions::NONE),
+            _ => self
+                .state
+                .failover
+                .and_then(|it| it.decide(self, index, driver))
+                .unwrap_or(Actions::NONE),
         };
         self.act(index, actions, None)
     }
 
-    #[inline(never)]
-    fn run_policy(&mut self, index: u32, driver: &mut dyn Driver) -> Option<Actions> {
-        let State { paths, ports, now, .. } = self.state;
-        let [(first, one), (second, other)] = [0, 1].map(|which| {
-            let found = paths.look_up(self.slots, (index, which), ports, *now);
-            found.unwrap_or((PathStatus::Unknown, None))
-        });
-        let CmSlot { connection: c, failover, .. } = at(self.slots, index)?;
-        failover.due = None;
-        let migration = match queue_pair::migration_state(driver, c.qp?) {
-            Err(Failure::Driver(error)) => {
-                return Some(teardown::abort(c, CmEventKind::Failed(error)));
-            }
-            Err(_) => return Some(teardown::abort(c, CmEventKind::QpError)),
-            Ok(MigrationState::Migrated) if c.paths.loaded().is_some() => {
-                return alternate::migrated(c).ok();
-            }
-            Ok(migration) => migration,
-        };
-        Some(match failover.decide(c, migration, ([first, second], earliest(one, other)), *now) {
-            Decision::Wait => Actions::NONE,
-            Decision::Probe => Actions::NONE.moving(Moves::PROBE),
-            Decision::Armed => Actions::NONE.telling(CmEventKind::Armed),
-            Decision::Migrate => Actions::NONE.moving(Moves::MIGRATE),
-            Decision::Lap(path, purpose, timeout) => {
-                alternate::send_lap(c, &path, (purpose, Some(timeout)), &[])
-            }
-            Decision::AbandonLap => {
-                c.exchange.abandon();
-                Actions::NONE
-            }
-            Decision::Disconnect(path) => {
-                c.paths.current = path;
-                teardown::abort(c, CmEventKind::PathLost)
-            }
-        })
-    }
-
     /// Has the SA asked again about the paths to and from a port, or about all.
     pub(super) fn check_paths(&mut self, gid: Option<Gid>) -> Option<()> {
-        (self.state.paths.invalidate(self.slots, gid) || gid.is_none()).then_some(())?;
-        for index in 0..self.slots.len() as u32 {
-            let slot = at(self.slots, index)?;
-            if slot.failover.interval != 0 && slot.connection.is_established() {
-                slot.failover.restart(self.state.now);
-                self.act(index, Actions::NONE, None);
-            }
-        }
-        Some(())
+        self.state.failover?.check_paths(self, gid)
+    }
+
+    /// A driver without verbs keeps its QPs to itself, so its user must know.
+    pub(super) fn can_migrate(&self, driver: &mut dyn Driver) -> bool {
+        self.state.failover.is_some()
+            && driver.verbs().is_none_or(|verbs| verbs.limits().has_path_migration())
     }
 }

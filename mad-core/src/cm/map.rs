@@ -19,6 +19,10 @@ pub(super) struct Cell<V: Value> {
 
 impl<V: Value> Cell<V> {
     pub(super) const EMPTY: Self = Self { entry: None, next: Link::NONE, bucket: Link::NONE };
+
+    pub(super) fn clear(&mut self) {
+        (self.entry, self.bucket) = (None, Link::NONE);
+    }
 }
 
 pub(super) trait Value: Copy {
@@ -136,7 +140,7 @@ mod tests {
     #[test]
     fn every_bit_of_a_key_counts_whatever_the_seed() {
         for map in [0, u64::MAX].map(Map::<Owner>::new) {
-            let hash = |node, id| map.hash(&Key::RemoteId(Guid::new(node), id));
+            let hash = |node, id| map.hash(&Key::remote_id(Guid::new(node), id));
             let others = (0..64).map(|bit| hash(1 << bit, 0));
             let mut others = others.chain((0..32).map(|bit| hash(0, 1 << bit)));
             assert!(others.all(|other| other != hash(0, 0)));

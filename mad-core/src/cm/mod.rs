@@ -37,6 +37,7 @@ mod calls;
 mod connection;
 mod error;
 mod event;
+mod event_queue;
 mod exchange;
 mod failover;
 mod handshake;
@@ -47,16 +48,12 @@ mod map;
 mod options;
 mod outbox;
 mod path;
-mod path_cache;
 mod queue_pair;
 mod receive;
 mod sidr;
-mod subscription;
 mod table;
 mod teardown;
 mod terms;
-
-use core::fmt;
 
 pub use connection::{Connection, ConnectionState};
 pub use error::{CmError, PathError};
@@ -65,10 +62,11 @@ pub use ip::PortSpace;
 pub use options::{Listen, Parameters, Request};
 pub use table::CmSlot;
 
+use self::failover::Failover;
 use self::manager::{Manager, State};
 use crate::driver::Driver;
-use crate::sa::PortNews;
 use crate::slots::MAX_SLOTS;
+use crate::wire::Gid;
 use crate::{AgentId, Instant, MadService};
 
 /// Whatever holds the [`CmSlot`]s: an array, a `&mut [CmSlot]` or any vector.
@@ -98,8 +96,11 @@ impl<S: AsRef<[CmSlot]> + AsMut<[CmSlot]>> CmSlots for S {}
 ///     cm.connect(driver, qp, &Request::new(ServiceId::new(0x1234), primary).alternate(spare).protected())
 /// }
 /// ```
-pub struct Cm<S> {
-    state: State,
+pub struct Cm<S: ?Sized> {
+    /// It is made at the first use, as a `const fn` cannot reach the slots.
+    state: Option<State>,
+    seed: u64,
+    failover: Option<&'static dyn Failover>,
     slots: S,
 }
 
@@ -111,20 +112,27 @@ impl<S> Cm<S> {
     /// The seed varies its communication ids and PSNs. Give a random number, or the time: a peer
     /// that outlives a reboot takes a request with an old id for a repeat, and ignores it.
     pub const fn new(slots: S, seed: u64) -> Self {
-        Self { state: State::new(seed), slots }
+        Self { state: None, seed, failover: Some(&failover::Enabled), slots }
+    }
+
+    /// [`new`](Self::new) for firmware that is short of flash, as it links none of the code for
+    /// failover. It acts as on a device that cannot migrate: it declines a peer's alternate paths,
+    /// and refuses to send any.
+    #[inline(always)]
+    pub const fn without_failover(slots: S, seed: u64) -> Self {
+        Self { state: None, seed, failover: None, slots }
     }
 }
 
-impl<S: CmSlots> Cm<S> {
+impl<S: CmSlots + ?Sized> Cm<S> {
     fn manager(&mut self) -> Manager<'_> {
-        let (state, slots) = (&mut self.state, self.slots.as_mut());
+        let slots = self.slots.as_mut();
         let len = slots.len().min(MAX_SLOTS);
         let slots = slots.get_mut(..len).unwrap_or_default();
-        // A `const fn` cannot reach the slots, so they are formatted at their first use.
-        if state.events.capacity == 0 {
-            state.events.capacity = len as u32;
-            state.table.format(slots);
-        }
+        let state = match &mut self.state {
+            Some(state) => state,
+            none => State::start(none, slots, self.seed, self.failover),
+        };
         Manager { state, slots }
     }
 
@@ -136,7 +144,7 @@ impl<S: CmSlots> Cm<S> {
     /// How many of them are in use. One that has been destroyed stays so until its peer has been
     /// told and TIMEWAIT is over.
     pub fn slots_in_use(&self) -> usize {
-        self.state.table.in_use as usize
+        self.state.as_ref().map_or(0, |state| state.table.in_use as usize)
     }
 
     /// Registers the CM's agent on a port, with a quarter of its
@@ -154,21 +162,17 @@ impl<S: CmSlots> Cm<S> {
     }
 
     pub(crate) fn agent(&self, port: u8) -> Option<AgentId> {
-        Some(self.state.attachments.get(usize::from(port))?.as_ref()?.agent)
+        Some(self.state.as_ref()?.attachments.get(usize::from(port))?.as_ref()?.agent)
     }
 
-    /// Takes what an SA client has heard on a port. From the first call on, the CM subscribes to
-    /// the notices that its protected connections need.
-    pub(crate) fn hear(&mut self, port: u8, news: PortNews) {
-        self.state.hears_notices = true;
-        if let Some(attachment) = io::attachment(&mut self.state, port)
-            && news.has_unsubscribed
-        {
-            attachment.subscription.renew();
-        }
-        if let Some(gid) = news.changed {
-            self.manager().check_paths(gid);
-        }
+    /// Whether it has a use for the SA's notices of ports that come and go.
+    pub(crate) fn watches_paths(&self) -> bool {
+        self.state.as_ref().is_some_and(|state| state.paths.len != 0)
+    }
+
+    /// The port with this GID has come or gone, or any may have.
+    pub(crate) fn hear(&mut self, gid: Option<Gid>) {
+        self.manager().check_paths(gid);
     }
 
     /// Forgets a port that is being closed, and every connection that has a path through it. Their
@@ -195,7 +199,7 @@ impl<S: CmSlots> Cm<S> {
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the
     /// CM, [`next_event`](Self::next_event) included.
     pub fn next_deadline(&self) -> Option<Instant> {
-        io::next_deadline(&self.state)
+        io::next_deadline(self.state.as_ref()?)
     }
 
     /// The oldest event.
@@ -210,13 +214,9 @@ impl<S: CmSlots> Cm<S> {
     /// [`CmError::Stale`].
     pub fn connection(&self, id: CmId) -> Result<&Connection, CmError> {
         let slot = self.slots.as_ref().get(id.index as usize).filter(|slot| slot.is(id));
-        let slot = slot.filter(|_| self.state.table.in_use != 0);
+        let slot = slot.filter(|_| self.state.is_some());
         slot.map(|slot| &slot.connection).ok_or(CmError::Stale)
     }
 }
 
-impl<S> fmt::Debug for Cm<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cm").field("slots_in_use", &self.state.table.in_use).finish_non_exhaustive()
-    }
-}
+debug_with!([S] Cm<S>, |it| slots_in_use: it.state.as_ref().map_or(0, |state| state.table.in_use));

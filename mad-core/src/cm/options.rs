@@ -1,6 +1,6 @@
 //! What each side brings to a connection.
 
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 use core::time::Duration;
 
 use super::PortSpace;
@@ -38,64 +38,32 @@ impl<'a> Parameters<'a> {
         }
     }
 
-    /// Bytes for the peer's user: at most 92 in a REQ, and 196 in a REP.
-    pub const fn private_data(mut self, data: &'a [u8]) -> Self {
-        self.private_data = data;
-        self
-    }
-
-    /// A number of the caller's, given back with each event. By default it is 0 on the active side,
-    /// and the listener's on the passive.
-    pub const fn context(mut self, context: u64) -> Self {
-        self.context = Some(context);
-        self
-    }
-
-    /// The first PSN that this side expects, and so that the peer sends. By default it is drawn
-    /// from the CM's seed.
-    pub const fn receive_psn(mut self, psn: Psn) -> Self {
-        self.receive_psn = Some(psn);
-        self
-    }
-
-    /// The most reads and atomics that the peer may have open; by default the device's limit. With
-    /// 0 the QP allows neither. The passive side lowers it to what the peer wants.
-    pub const fn responder_resources(mut self, count: u8) -> Self {
-        self.responder_resources = Some(count);
-        self
-    }
-
-    /// The most reads and atomics that this side may have open; by default the device's limit. The
-    /// passive side lowers it to what the peer can serve.
-    pub const fn initiator_depth(mut self, count: u8) -> Self {
-        self.initiator_depth = Some(count);
-        self
-    }
-
-    /// How often the *peer* is to send again when this side has no receive posted; by default
-    /// without limit.
-    pub const fn rnr_retry_count(mut self, count: RnrRetryCount) -> Self {
-        self.rnr_retry_count = count;
-        self
-    }
-
-    /// How long the peer is then to wait; by default 0.64 ms.
-    pub const fn min_rnr_timer(mut self, timer: RnrTimer) -> Self {
-        self.min_rnr_timer = timer;
-        self
-    }
-
-    /// Has a managed connection raise [`Armed`](super::CmEventKind::Armed) each time that it is
-    /// armed with a new alternate path. [`Cm::is_armed`](super::Cm::is_armed) needs no such wish.
-    pub const fn report_armed(mut self) -> Self {
-        self.reports_armed = true;
-        self
-    }
-
-    /// On the passive side, accepts the connection without the REQ's alternate path.
-    pub const fn refuse_alternate(mut self) -> Self {
-        self.refuses_alternate = true;
-        self
+    setters! {
+        /// Bytes for the peer's user: at most 92 in a REQ, and 196 in a REP.
+        private_data(data: &'a [u8]) => private_data = data;
+        /// A number of the caller's, given back with each event. By default it is 0 on the active
+        /// side, and the listener's on the passive.
+        context(context: u64) => context = Some(context);
+        /// The first PSN that this side expects, and so that the peer sends. By default it is drawn
+        /// from the CM's seed.
+        receive_psn(psn: Psn) => receive_psn = Some(psn);
+        /// The most reads and atomics that the peer may have open; by default the device's limit.
+        /// With 0 the QP allows neither. The passive side lowers it to what the peer wants.
+        responder_resources(count: u8) => responder_resources = Some(count);
+        /// The most reads and atomics that this side may have open; by default the device's limit.
+        /// The passive side lowers it to what the peer can serve.
+        initiator_depth(count: u8) => initiator_depth = Some(count);
+        /// How often the *peer* is to send again when this side has no receive posted; by default
+        /// without limit.
+        rnr_retry_count(count: RnrRetryCount) => rnr_retry_count = count;
+        /// How long the peer is then to wait; by default 0.64 ms.
+        min_rnr_timer(timer: RnrTimer) => min_rnr_timer = timer;
+        /// Has a managed connection raise [`Armed`](super::CmEventKind::Armed) each time that it is
+        /// armed with a new alternate path. [`Cm::is_armed`](super::Cm::is_armed) needs no such
+        /// wish.
+        report_armed() => reports_armed = true;
+        /// On the passive side, accepts the connection without the REQ's alternate path.
+        refuse_alternate() => refuses_alternate = true;
     }
 }
 
@@ -162,23 +130,27 @@ impl<'a> Request<'a> {
         self
     }
 
-    /// On Ethernet, the VLAN of the connection's frames.
-    pub const fn vlan(mut self, id: u16) -> Self {
-        self.vlan = Some(id);
-        self
-    }
-
-    /// The path to fail over to, which has the same P_Key and MTU. If the first path does not
-    /// answer a managed connection's REQ, the two change places.
-    pub const fn alternate(mut self, path: &'a PathRecord) -> Self {
-        self.alternate = Some(path);
-        self
+    setters! {
+        /// On Ethernet, the VLAN of the connection's frames.
+        vlan(id: u16) => vlan = Some(id);
+        /// The path to fail over to, which has the same P_Key and MTU. If the first path does not
+        /// answer a managed connection's REQ, the two change places.
+        alternate(path: &'a PathRecord) => alternate = Some(path);
+        /// This side's terms.
+        parameters(parameters: Parameters<'a>) => parameters = parameters;
+        /// How often both QPs send again before they migrate or fail; 7 at first.
+        retry_count(count: RetryCount) => retry_count = count;
+        /// Each side is to answer a message in 4.096 µs times two to this power, of at most 31; at
+        /// first 20, about 4 s.
+        response_timeout(exponent: u8) => response_timeout = if exponent > 31 { 31 } else { exponent };
+        /// How often each side sends a message again, at most and at first 15 times.
+        max_retries(count: u8) => max_retries = if count > 15 { 15 } else { count };
     }
 
     /// Has a managed connection keep a working path and a working alternate, between the pairs of
-    /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes, on
-    /// a notice about either end, and every 10 s. A peer that declines the alternate path turns this
-    /// off.
+    /// GIDs that its two paths have. It asks the SA after a migration, when a local port changes,
+    /// on a notice about either end, and every 10 s. A peer that declines the alternate path turns
+    /// this off.
     pub const fn protected(self) -> Self {
         self.protected_every(Duration::from_secs(10))
     }
@@ -188,31 +160,6 @@ impl<'a> Request<'a> {
     pub const fn protected_every(mut self, interval: Duration) -> Self {
         let nanos = crate::time::nanos(interval);
         self.check_interval = if nanos < 1_000_000 { 1_000_000 } else { nanos };
-        self
-    }
-
-    /// This side's terms.
-    pub const fn parameters(mut self, parameters: Parameters<'a>) -> Self {
-        self.parameters = parameters;
-        self
-    }
-
-    /// How often both QPs send again before they migrate or fail; 7 at first.
-    pub const fn retry_count(mut self, count: RetryCount) -> Self {
-        self.retry_count = count;
-        self
-    }
-
-    /// Each side is to answer a message in 4.096 µs times two to this power, of at most 31; at
-    /// first 20, about 4 s.
-    pub const fn response_timeout(mut self, exponent: u8) -> Self {
-        self.response_timeout = if exponent > 31 { 31 } else { exponent };
-        self
-    }
-
-    /// How often each side sends a message again, at most and at first 15 times.
-    pub const fn max_retries(mut self, count: u8) -> Self {
-        self.max_retries = if count > 15 { 15 } else { count };
         self
     }
 }
@@ -230,6 +177,10 @@ impl Target {
             Self::Ip(address, _) => Self::Ip(address, Some(space)),
             service => service,
         }
+    }
+
+    pub(super) fn ip(self) -> Option<IpAddr> {
+        if let Self::Ip(address, _) = self { Some(address.ip()) } else { None }
     }
 
     pub(super) fn service(self, is_sidr: bool) -> ServiceId {
@@ -268,17 +219,12 @@ impl Listen {
         self
     }
 
-    /// A number of the caller's, given back with each request's events.
-    pub const fn context(mut self, context: u64) -> Self {
-        self.context = context;
-        self
-    }
-
-    /// The most requests that may await the user's answer, at least 1; by default 1,024. Further
-    /// ones draw no answer, and their senders try again.
-    pub const fn backlog(mut self, count: u32) -> Self {
-        self.backlog = if count == 0 { 1 } else { count };
-        self
+    setters! {
+        /// A number of the caller's, given back with each request's events.
+        context(context: u64) => context = context;
+        /// The most requests that may await the user's answer, at least 1; by default 1,024.
+        /// Further ones draw no answer, and their senders try again.
+        backlog(count: u32) => backlog = if count == 0 { 1 } else { count };
     }
 }
 

@@ -7,10 +7,9 @@
 use super::CmSlot;
 use super::exchange::Stage;
 use super::map::{Cell, Map, Value, entry};
-use super::table::{at, port_at};
+use super::table::{Key, at};
 use crate::Capacity;
 use crate::slots::{List, PORTS};
-use crate::wire::{Gid, Lid};
 
 #[derive(Clone, Copy)]
 pub(super) struct Peer {
@@ -21,8 +20,7 @@ pub(super) struct Peer {
 }
 
 impl Value for Peer {
-    /// The local port, and the peer's.
-    type Key = (u8, (Lid, Gid));
+    type Key = Key;
     const PER_SLOT: u32 = 1;
 
     fn cells(slot: &mut CmSlot) -> &mut [Cell<Self>] {
@@ -104,7 +102,8 @@ impl Outbox {
         let exchange = &connection.exchange;
         let reply = exchange.is_reply_queued.then_some(Queue::Replies(exchange.reply_port));
         let is_queued = exchange.stage == Stage::Queued;
-        let key = connection.request_path().map(|path| (path.port, port_at(&path.address())));
+        let key =
+            connection.request_path().map(|path| Key::at_port(&path.address(), path.port.into()));
         // A retry waits behind the requests that have not had their turn.
         let is_retry = is_queued && ticket.is_sent;
         ticket.is_sent = exchange.stage == Stage::Sent;
@@ -117,8 +116,9 @@ impl Outbox {
         self.enqueue(slots, index, reply.or(request))
     }
 
-    fn join(&mut self, slots: &mut [CmSlot], index: u32, key: (u8, (Lid, Gid))) -> Option<Queue> {
-        let (mut ticket, window) = (at(slots, index)?.ticket, self.port(key.0)?.window);
+    fn join(&mut self, slots: &mut [CmSlot], index: u32, key: Key) -> Option<Queue> {
+        let port = key.number() as u8;
+        let (mut ticket, window) = (at(slots, index)?.ticket, self.port(port)?.window);
         let cell = ticket.peer.or_else(|| self.peers.find(slots, &key)).or_else(|| {
             self.peers.insert(slots, key, Peer { users: 0, open: 0, waiting: List::EMPTY })
         })?;
@@ -128,7 +128,7 @@ impl Outbox {
             (peer.open, ticket.is_in_window) = (peer.open.wrapping_add(1), true);
         }
         at(slots, index)?.ticket = ticket;
-        Some(if ticket.is_in_window { Queue::Requests(key.0) } else { Queue::Waiting(cell) })
+        Some(if ticket.is_in_window { Queue::Requests(port) } else { Queue::Waiting(cell) })
     }
 
     fn leave(&mut self, slots: &mut [CmSlot], index: u32, cell: u32) -> Option<()> {

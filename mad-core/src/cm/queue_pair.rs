@@ -2,12 +2,13 @@
 
 use super::actions::{Actions, Change, Moves};
 use super::{CmError, CmEventKind, Connection, ConnectionState as State, alternate, teardown};
+use crate::Route;
 use crate::driver::{Driver, DriverError};
 use crate::qp::{MigrationState, QpAttributes, QpState};
 use crate::verbs::{Qp, Verbs};
 
 /// Why a move was not made.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) enum Failure {
     Driver(DriverError),
     /// The QP is in ERR.
@@ -36,11 +37,6 @@ fn verbs_of(driver: &mut dyn Driver) -> Result<&mut dyn Verbs, DriverError> {
     driver.verbs().ok_or(DriverError::Unsupported("data queue pairs"))
 }
 
-/// A driver without verbs keeps its QPs to itself, so its user must know.
-pub(super) fn can_migrate(driver: &mut dyn Driver) -> bool {
-    driver.verbs().is_none_or(|verbs| verbs.limits().has_path_migration())
-}
-
 #[inline(never)]
 pub(super) fn migration_state(driver: &mut dyn Driver, qp: Qp) -> Result<MigrationState, Failure> {
     let status = verbs_of(driver)?.query_qp(qp)?;
@@ -63,7 +59,7 @@ pub(super) fn initialize(
     Ok(verbs.modify_qp(qp, init)?)
 }
 
-/// Makes one move, and gives what follows from it.
+/// Moves a QP to another state.
 #[inline(never)]
 pub(super) fn make(
     step: Moves,
@@ -76,25 +72,36 @@ pub(super) fn make(
         Moves::INIT => c.terms.init(current),
         Moves::RTR => c.terms.rtr(current, loaded),
         Moves::RTS => c.terms.rts(current, loaded),
-        Moves::ERR => QpAttributes::new().state(QpState::Error),
-        _ if !c.is_established() => return Ok(Actions::NONE),
-        Moves::LOAD => return load(c, qp, driver),
+        _ => QpAttributes::new().state(QpState::Error),
+    };
+    verbs_of(driver)?.modify_qp(qp, &attributes)?;
+    Ok(Actions::NONE)
+}
+
+/// Makes one of the moves of failover, and gives what follows from it.
+#[inline(never)]
+pub(super) fn change_path(
+    step: Moves,
+    c: &mut Connection,
+    driver: &mut dyn Driver,
+) -> Result<Actions, Failure> {
+    let Some(qp) = c.qp.filter(|_| c.is_established()) else { return Ok(Actions::NONE) };
+    match step {
+        Moves::LOAD => load(c, qp, driver),
         Moves::MIGRATE => {
             if migration_state(driver, qp)? != MigrationState::Migrated {
                 let migrated = QpAttributes::new().migration_state(MigrationState::Migrated);
                 verbs_of(driver)?.modify_qp(qp, &migrated)?;
             }
             // An idle peer follows only a packet.
-            return Ok(alternate::migrated(c).unwrap_or(Actions::NONE).moving(Moves::PROBE));
+            Ok(alternate::migrated(c).unwrap_or(Actions::NONE).moving(Moves::PROBE))
         }
         _ => {
             // It may be refused while other work is under way, whose packets do as well.
             let _ = verbs_of(driver)?.probe(qp);
-            return Ok(Actions::NONE);
+            Ok(Actions::NONE)
         }
-    };
-    verbs_of(driver)?.modify_qp(qp, &attributes)?;
-    Ok(Actions::NONE)
+    }
 }
 
 /// The device can go from REARM to ARMED at any time, so REARM is named only in MIGRATED.
@@ -112,7 +119,8 @@ fn load(c: &mut Connection, qp: Qp, driver: &mut dyn Driver) -> Result<Actions, 
     verbs.modify_qp(qp, &attributes)?;
     // An armed QP may have moved to its old alternate just before it was given the new one.
     let status = verbs.query_qp(qp)?;
-    let is_on_new = (status.port(), status.route().lid()) == (path.port, path.route().lid());
+    let name = |port, route: Route| (port, route.lid(), route.path_bits(), route.service_level());
+    let is_on_new = name(status.port(), status.route()) == name(path.port, path.route());
     if status.migration_state() == MigrationState::Migrated && !is_on_new {
         return Err(Failure::Migrated);
     }

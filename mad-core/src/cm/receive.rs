@@ -4,18 +4,14 @@ use super::actions::Actions;
 use super::alternate::Paths;
 use super::exchange::Input;
 use super::manager::Manager;
-use super::options::Target;
-use super::path::{Path, Ports, path_of_lap, reverse};
-use super::queue_pair::{can_migrate, migration_state};
-use super::table::{Backlog, Key, at, port_at};
-use super::{
-    Connection, ConnectionState as State, PathError, alternate, handshake, ip, sidr, teardown,
-};
+use super::path::{Path, Ports, reverse};
+use super::table::{Backlog, Key, at};
+use super::{Connection, ConnectionState as State, PathError, handshake, ip, sidr, teardown};
 use crate::LinkLayer;
 use crate::driver::Driver;
-use crate::qp::{MigrationState, QpType};
+use crate::qp::QpType;
 use crate::wire::connection::{
-    self, Apr, AprStatus, Drep, Lap, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
+    self, Apr, AprStatus, Drep, Mra, Rej, RejectReason, Rep, Req, Rtu, SidrRep, SidrReq,
     SidrStatus, Subject, Transport,
 };
 use crate::wire::{AttributeId, Guid, Lid, Mad, PathRecord, Qpn};
@@ -65,7 +61,7 @@ pub(super) fn receive(
     input: &Input<'_>,
     driver: &mut dyn Driver,
 ) -> Result<(), Refusal> {
-    let (mad, now, ports) = (input.mad, cm.state.now, cm.state.ports);
+    let (mad, now, failover) = (input.mad, cm.state.now, cm.state.failover);
     let index = match mad.attribute_id() {
         AttributeId::CM_REQ => return take_req(cm, input, driver),
         AttributeId::CM_SIDR_REQ => return take_sidr_req(cm, input),
@@ -84,28 +80,32 @@ pub(super) fn receive(
     let rep = Rep(mad);
     let is_stale_rep = mad.attribute_id() == AttributeId::CM_REP
         && at(cm.slots, index).is_some_and(|slot| slot.connection.state == State::ReqSent)
-        && (cm.find(Key::RemoteId(rep.node_guid(), rep.local_id())).is_some()
+        && (cm.find(&Key::remote_id(rep.node_guid(), rep.local_id())).is_some()
             || end_stale(cm, rep.node_guid(), rep.qpn()));
-    // While its QP is being moved a connection takes no message. The sender tries again.
-    let Some(slot) = at(cm.slots, index).filter(|slot| !slot.work.is_pending()) else {
-        return Ok(());
-    };
+    let Some(slot) = at(cm.slots, index) else { return Ok(()) };
     let c = &mut slot.connection;
     let actions = match mad.attribute_id() {
+        _ if slot.work.is_pending() => {
+            c.exchange.hold(input);
+            Actions::NONE
+        }
         AttributeId::CM_MRA => handshake::take_mra(c, &Mra(mad), now),
         AttributeId::CM_REJ => teardown::take_rej(c, &Rej(mad)),
         AttributeId::CM_REP if is_stale_rep => teardown::reject_stale_rep(c, input, rep.local_id()),
         AttributeId::CM_REP => handshake::take_rep(c, input),
         // The peer has not had our REJ, and would think itself connected.
-        AttributeId::CM_RTU if c.state == State::Timewait => {
+        AttributeId::CM_RTU if matches!(c.state, State::DreqSent | State::Timewait) => {
             c.exchange.repeat(AttributeId::CM_REJ, input)
         }
         AttributeId::CM_RTU => handshake::take_rtu(c),
         AttributeId::CM_DREQ => teardown::take_dreq(c, input)?,
         AttributeId::CM_DREP => teardown::take_drep(c),
         // One that has overtaken the RTU is dropped, and its retry will succeed.
-        AttributeId::CM_LAP if c.is_established() => take_lap(c, input, &ports, driver)?,
-        AttributeId::CM_APR => alternate::take_apr(c, &Apr(mad)),
+        AttributeId::CM_LAP if c.is_established() => {
+            let failover = failover.ok_or(Refusal::Apr(AprStatus::UNSUPPORTED))?;
+            failover.take_lap(cm, index, input, driver).map_err(Refusal::Apr)?
+        }
+        AttributeId::CM_APR => failover.map_or(Actions::NONE, |it| it.take_apr(c, mad)),
         AttributeId::CM_SIDR_REP => sidr::take_rep(c, &SidrRep(mad)),
         _ => Actions::NONE,
     };
@@ -125,12 +125,12 @@ fn addressee(cm: &mut Manager<'_>, mad: &Mad) -> Option<u32> {
 /// A peer that gives up on its REQ may not know our id, and names its node instead.
 fn rejected(cm: &mut Manager<'_>, rej: &Rej<&Mad>) -> Option<u32> {
     (rej.reason() == RejectReason::TIMEOUT && rej.information_len() >= 8).then_some(())?;
-    cm.find(Key::RemoteId(rej.node_guid(), rej.local_id()))
+    cm.find(&Key::remote_id(rej.node_guid(), rej.local_id()))
 }
 
 /// Whether we have a connection to this QP. Its peer has forgotten that, so it is ended.
 fn end_stale(cm: &mut Manager<'_>, node: Guid, qpn: Qpn) -> bool {
-    let Some(old) = cm.find(Key::RemoteQp(node, qpn)) else { return false };
+    let Some(old) = cm.find(&Key::remote_qp(node, qpn)) else { return false };
     if let Some(Ok(ending)) =
         at(cm.slots, old).map(|it| teardown::send_dreq(&mut it.connection, &[]))
     {
@@ -146,7 +146,7 @@ fn take_req(
     driver: &mut dyn Driver,
 ) -> Result<(), Refusal> {
     let (req, stale) = (Req(input.mad), Refusal::Rej(RejectReason::STALE_CONNECTION));
-    if let Some(index) = cm.find(Key::RemoteId(req.node_guid(), req.local_id()))
+    if let Some(index) = cm.find(&Key::remote_id(req.node_guid(), req.local_id()))
         && let Some(known) = at(cm.slots, index).map(|slot| &slot.connection)
     {
         let actions = handshake::take_repeated_req(known);
@@ -157,20 +157,19 @@ fn take_req(
     if end_stale(cm, req.node_guid(), req.qpn()) {
         return Err(stale);
     }
-    let listener = cm.find(Key::Listener(req.service()));
+    let listener = cm.find(&Key::listener(req.service(), false));
     let listener = listener.ok_or(Refusal::Rej(RejectReason::INVALID_SERVICE))?;
     let qp_type = match (req.transport(), req.extended_transport()) {
         (Transport::RC, 0) => QpType::Rc,
         (Transport::UC, 0) => QpType::Uc,
         _ => return Err(Refusal::Rej(RejectReason::INVALID_TRANSPORT)),
     };
-    let path = path_back(input, false, &cm.state.ports, driver)?;
-    let alternate = match req.alternate().local_lid() {
-        Lid::UNASSIGNED => None,
-        _ => Some(path_back(input, true, &cm.state.ports, driver)?),
-    };
+    let mut paths = Paths::new(path_back(input, false, &cm.state.ports, driver)?, None);
+    if req.alternate().local_lid() != Lid::UNASSIGNED {
+        paths.proposal = Some(path_back(input, true, &cm.state.ports, driver)?);
+    }
     let admitted = admit(cm, listener, input, &|c| {
-        (c.paths, c.terms.qp_type) = (Paths::new(path, alternate), qp_type);
+        (c.paths, c.terms.qp_type) = (paths, qp_type);
         handshake::take_req(c, input)
     });
     admitted.ok_or(Refusal::Rej(RejectReason::CONSUMER))
@@ -178,10 +177,10 @@ fn take_req(
 
 fn take_sidr_req(cm: &mut Manager<'_>, input: &Input<'_>) -> Result<(), Refusal> {
     let req = SidrReq(input.mad);
-    if cm.find(Key::Sidr(port_at(&input.source), req.request_id())).is_some() {
+    if cm.find(&Key::at_port(&input.source, req.request_id())).is_some() {
         return Ok(());
     }
-    let listener = cm.find(Key::SidrListener(req.service()));
+    let listener = cm.find(&Key::listener(req.service(), true));
     let listener = listener.ok_or(Refusal::SidrRep(SidrStatus::UNSUPPORTED))?;
     let admitted = admit(cm, listener, input, &|c| sidr::take_req(c, input));
     admitted.ok_or(Refusal::SidrRep(SidrStatus::REJECTED))
@@ -196,20 +195,20 @@ fn admit(
     take: &dyn Fn(&mut Connection) -> Actions,
 ) -> Option<()> {
     let slot = at(cm.slots, listener)?;
-    let Backlog::Of(listen, waiting) = slot.backlog else { return None };
-    let (id, service) = (slot.id(listener), slot.connection.service);
-    if let Target::Ip(own, _) = listen.target {
+    let Backlog::Of(address, room) = slot.backlog else { return None };
+    let (id, &Connection { service, context, .. }) = (slot.id(listener), &slot.connection);
+    if let Some(own) = address {
         let (_, wanted) = ip::read_header(connection::private_data(input.mad), service)?;
-        (own.ip().is_unspecified() || own.ip() == wanted.ip()).then_some(())?;
+        (own.is_unspecified() || own == wanted.ip()).then_some(())?;
     }
-    if waiting < listen.backlog
+    if let Some(room) = room.checked_sub(1)
         && let Some(index) = cm.state.table.allocate(cm.slots)
     {
-        at(cm.slots, listener)?.backlog = Backlog::Of(listen, waiting.wrapping_add(1));
+        at(cm.slots, listener)?.backlog = Backlog::Of(address, room);
         let slot = at(cm.slots, index)?;
         let c = &mut slot.connection;
-        (c.service, c.context, slot.backlog) = (service, listen.context, Backlog::In(id));
-        c.has_ip_header = matches!(listen.target, Target::Ip(..));
+        (c.service, c.context, slot.backlog) = (service, context, Backlog::In(id));
+        c.has_ip_header = address.is_some();
         let actions = take(c);
         cm.act(index, actions, Some(input.mad));
     }
@@ -246,27 +245,4 @@ fn path_back(
             (_, true) => RejectReason::INVALID_ALTERNATE_GID,
         })
     })
-}
-
-#[inline(never)]
-fn take_lap(
-    c: &mut Connection,
-    input: &Input<'_>,
-    ports: &Ports,
-    driver: &mut dyn Driver,
-) -> Result<Actions, Refusal> {
-    let (lap, mut record) = (Lap(input.mad), c.paths.current.record);
-    reverse(&path_of_lap(&lap), &mut record);
-    let status = match c.paths.current.resolve_alternate(&record, ports, driver) {
-        _ if c.is_active => AprStatus::REJECTED,
-        _ if c.terms.local_qpn != Some(lap.remote_qpn()) => AprStatus::INVALID_QPN,
-        _ if !can_migrate(driver) => AprStatus::UNSUPPORTED,
-        Err(PathError::WrongLid) => AprStatus::INVALID_LID,
-        Err(_) => AprStatus::INVALID_GID,
-        Ok(path) => {
-            let state = c.qp.and_then(|qp| migration_state(driver, qp).ok());
-            return Ok(alternate::take_lap(c, input, &path, state == Some(MigrationState::Armed)));
-        }
-    };
-    Err(Refusal::Apr(status))
 }

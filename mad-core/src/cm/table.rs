@@ -1,26 +1,26 @@
 //! The CM's slots: which are free, their ids, and the keys by which they are found.
 
-use core::fmt;
+use core::net::IpAddr;
 
 use super::actions::Actions;
-use super::failover::Failover;
+use super::event_queue::Entry;
+use super::failover::{CachedPath, Policy, Watcher};
 use super::map::{Cell, Map, Value, entry};
 use super::outbox::{Peer, Ticket};
-use super::path_cache::{CachedPath, Watcher};
-use super::{CmError, CmEvent, CmId, Connection, ConnectionState as State, Listen, Parameters};
+use super::{CmError, CmId, Connection, ConnectionState as State};
 use crate::Address;
 use crate::qp::QpType;
 use crate::retry::RetryTimer;
 use crate::slots::{Hooked, Hooks, List};
 use crate::verbs::Qp;
-use crate::wire::{Gid, Guid, Lid, Mad, Qpn, ServiceId};
+use crate::wire::{Guid, Lid, Qpn, ServiceId};
 
 /// What is still to be done for a connection.
 #[derive(Clone)]
 pub(super) struct Work {
     pub actions: Actions,
-    /// The message that goes with its event.
-    pub cause: Option<Mad>,
+    /// The entry that is set aside for its event, with the message that caused it.
+    pub entry: Option<u32>,
     /// For a move to which the driver answers "again".
     pub retry: RetryTimer,
     /// The device has seen the QP's first packet.
@@ -32,7 +32,7 @@ pub(super) struct Work {
 impl Work {
     const NONE: Self = Self {
         actions: Actions::NONE,
-        cause: None,
+        entry: None,
         retry: RetryTimer::IDLE,
         has_data: false,
         changed: None,
@@ -47,14 +47,15 @@ impl Work {
 #[derive(Clone, Copy)]
 pub(super) enum Backlog {
     None,
-    /// A listener, and how many of its requests await the user's answer.
-    Of(Listen, u32),
+    /// A listener: its IP address if it has one, and how many more requests may await the user's
+    /// answer.
+    Of(Option<IpAddr>, u32),
     /// Such a request.
     In(CmId),
 }
 
 /// The memory for one listener or connection of a [`Cm`](super::Cm), and for one waiting event:
-/// about 2.6 KiB.
+/// about 2.3 KiB.
 #[derive(Clone)]
 pub struct CmSlot {
     hooks: Hooks,
@@ -63,7 +64,7 @@ pub struct CmSlot {
     /// Whether it is in the list of slots whose work can go on.
     pub(super) is_ready: bool,
     pub(super) connection: Connection,
-    pub(super) failover: Failover,
+    pub(super) policy: Policy,
     pub(super) work: Work,
     pub(super) backlog: Backlog,
     pub(super) ticket: Ticket,
@@ -75,7 +76,7 @@ pub struct CmSlot {
     key_cells: [Cell<Owner>; 3],
     pub(super) peer_cells: [Cell<Peer>; 1],
     pub(super) path_cells: [Cell<CachedPath>; 2],
-    pub(super) event: Option<CmEvent>,
+    pub(super) entry: Entry,
 }
 
 impl CmSlot {
@@ -85,8 +86,8 @@ impl CmSlot {
         generation: 0,
         is_free: true,
         is_ready: false,
-        connection: Connection::IDLE,
-        failover: Failover::new(0, &Parameters::new()),
+        connection: Connection::idle(),
+        policy: Policy::new(0, false),
         work: Work::NONE,
         backlog: Backlog::None,
         ticket: Ticket::NONE,
@@ -95,8 +96,18 @@ impl CmSlot {
         key_cells: [Cell::EMPTY; 3],
         peer_cells: [Cell::EMPTY; 1],
         path_cells: [Cell::EMPTY; 2],
-        event: None,
+        entry: Entry::EMPTY,
     };
+
+    /// Clears all that `allocate` does not. A copy of [`Self::EMPTY`] would be kept in flash.
+    fn clear(&mut self) {
+        (self.hooks, self.is_free, self.is_ready) = (Hooks::NONE, true, false);
+        (self.work, self.ticket, self.watchers) = (Work::NONE, Ticket::NONE, [Watcher::NONE; 2]);
+        self.keys = [None; 3];
+        self.key_cells.iter_mut().for_each(Cell::clear);
+        self.peer_cells.iter_mut().for_each(Cell::clear);
+        self.path_cells.iter_mut().for_each(Cell::clear);
+    }
 
     pub(super) fn id(&self, index: u32) -> CmId {
         CmId { index, generation: self.generation }
@@ -107,11 +118,7 @@ impl CmSlot {
     }
 }
 
-impl fmt::Debug for CmSlot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CmSlot").finish_non_exhaustive()
-    }
-}
+debug_with!(CmSlot);
 
 impl Hooked for CmSlot {
     fn hooks(&mut self) -> &mut Hooks {
@@ -127,42 +134,62 @@ pub(super) fn owned(slots: &mut [CmSlot], id: CmId) -> Result<&mut CmSlot, CmErr
     at(slots, id.index).filter(|slot| slot.is(id)).ok_or(CmError::Stale)
 }
 
-/// Another port: its LID, or on Ethernet its IP address.
-pub(super) fn port_at(address: &Address) -> (Lid, Gid) {
-    let ip = address.route().global().filter(|_| address.lid() == Lid::UNASSIGNED);
-    (address.lid(), ip.map(|global| global.remote()).unwrap_or_default())
-}
-
+/// What a slot or a peer is found by. Its first word says which kind it is.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Key {
-    Listener(ServiceId),
-    SidrListener(ServiceId),
+pub(super) struct Key([u32; 6]);
+
+impl Key {
+    #[inline(never)]
+    fn new(kind: u32, number: u32, name: u64) -> Self {
+        Self([kind, number, name as u32, (name >> 32) as u32, 0, 0])
+    }
+
+    pub(super) fn listener(service: ServiceId, is_sidr: bool) -> Self {
+        Self::new(1, is_sidr.into(), service.get())
+    }
+
     /// A peer's node, and its communication id.
-    RemoteId(Guid, u32),
-    RemoteQp(Guid, Qpn),
-    LocalQp(Qpn),
-    /// The sender of a SIDR_REQ, and its request id.
-    Sidr((Lid, Gid), u32),
+    pub(super) fn remote_id(node: Guid, id: u32) -> Self {
+        Self::new(2, id, node.get())
+    }
+
+    pub(super) fn remote_qp(node: Guid, qpn: Qpn) -> Self {
+        Self::new(3, qpn.get(), node.get())
+    }
+
+    pub(super) fn local_qp(qpn: Qpn) -> Self {
+        Self::new(4, qpn.get(), 0)
+    }
+
+    /// Another port, by its LID or on Ethernet its IP address, and a number that goes with it: the
+    /// id of its SIDR_REQ, or the local port that sends to it.
+    #[inline(never)]
+    pub(super) fn at_port(address: &Address, number: u32) -> Self {
+        let ip = address.route().global().filter(|_| address.lid() == Lid::UNASSIGNED);
+        let ip = ip.map(|global| global.remote()).unwrap_or_default();
+        let mut key = Self::new(5 | u32::from(address.lid().get()) << 16, number, ip.guid().get());
+        (key.0[4], key.0[5]) = (ip.prefix() as u32, (ip.prefix() >> 32) as u32);
+        key
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.0[1]
+    }
 }
 
 /// The peer's id is kept through TIMEWAIT, so that a late repeat of its REQ is not taken as new. A
 /// managed QP is too, as its last event is still to give it back.
-fn keys_of(c: &Connection) -> [Option<Key>; 3] {
+fn key_of(c: &Connection, which: usize) -> Option<Key> {
     let (terms, id) = (&c.terms, c.exchange.remote_id);
-    let remote_id = terms.remote_qpn.map(|_| Key::RemoteId(terms.remote_node, id));
-    let only = |key| [Some(key), None, None];
-    match c.state {
-        State::Idle | State::SidrReqSent => [None; 3],
-        State::Listening if terms.qp_type == QpType::Ud => only(Key::SidrListener(c.service)),
-        State::Listening => only(Key::Listener(c.service)),
-        State::SidrReqReceived => only(Key::Sidr(port_at(&c.exchange.reply_to), id)),
-        State::Timewait => [remote_id, None, c.qp.map(|qp| Key::LocalQp(qp.number()))],
-        _ => [
-            remote_id,
-            terms.remote_qpn.map(|qpn| Key::RemoteQp(terms.remote_node, qpn)),
-            terms.local_qpn.filter(|_| !c.is_orphan).map(Key::LocalQp),
-        ],
-    }
+    Some(match (which, c.state) {
+        (0, State::Listening) => Key::listener(c.service, terms.qp_type == QpType::Ud),
+        (0, State::SidrReqReceived) => Key::at_port(&c.exchange.reply_to, id),
+        (_, State::Idle) | (1, State::Timewait) => return None,
+        (0, _) => terms.remote_qpn.map(|_| Key::remote_id(terms.remote_node, id))?,
+        (1, _) => Key::remote_qp(terms.remote_node, terms.remote_qpn?),
+        (_, State::Timewait) => Key::local_qp(c.qp?.number()),
+        _ => Key::local_qp(terms.local_qpn.filter(|_| !c.is_orphan)?),
+    })
 }
 
 /// The slot that has a key.
@@ -195,9 +222,8 @@ impl Table {
         for index in 0..slots.len() as u32 {
             if let Some(slot) = at(slots, index) {
                 // Seeded, so that the ids of one CM mean nothing to another.
-                let generation = slot.generation.wrapping_add((self.seed >> 32) as u32);
-                *slot = CmSlot::EMPTY;
-                slot.generation = generation;
+                slot.generation = slot.generation.wrapping_add((self.seed >> 32) as u32);
+                slot.clear();
             }
             self.free.push_back(slots, index);
         }
@@ -216,8 +242,8 @@ impl Table {
         self.in_use = self.in_use.wrapping_add(1);
         let slot = at(slots, index)?;
         (slot.is_free, slot.backlog) = (false, Backlog::None);
-        slot.connection = Connection::IDLE;
-        slot.failover = Failover::new(0, &Parameters::new());
+        slot.connection = Connection::idle();
+        slot.policy = Policy::new(0, false);
         // On the wire 0 stands for no id.
         while slot.connection.exchange.local_id == 0 {
             slot.generation = slot.generation.wrapping_add(1);
@@ -241,23 +267,23 @@ impl Table {
         (!slot.is_free && slot.connection.exchange.local_id == local_id).then_some(index)
     }
 
-    pub(super) fn find(&self, slots: &mut [CmSlot], key: Key) -> Option<u32> {
-        let cell = self.keys.find(slots, &key)?;
+    pub(super) fn find(&self, slots: &mut [CmSlot], key: &Key) -> Option<u32> {
+        let cell = self.keys.find(slots, key)?;
         Some(entry::<Owner>(slots, cell)?.1.0)
     }
 
     /// Files a slot under the keys that its connection has.
     #[inline(never)]
     pub(super) fn update(&mut self, slots: &mut [CmSlot], index: u32) -> Option<()> {
-        let slot = at(slots, index)?;
-        let (wanted, mut cells) = (keys_of(&slot.connection), slot.keys);
-        for (cell, wanted) in cells.iter_mut().zip(wanted) {
-            if cell.and_then(|cell| Some(entry::<Owner>(slots, cell)?.0)) != wanted {
+        for which in 0..3 {
+            let slot = at(slots, index)?;
+            let (wanted, cell) = (key_of(&slot.connection, which), *slot.keys.get(which)?);
+            if cell.and_then(|cell| Some(&entry::<Owner>(slots, cell)?.0)) != wanted.as_ref() {
                 cell.and_then(|cell| self.keys.remove(slots, cell));
-                *cell = wanted.and_then(|key| self.keys.insert(slots, key, Owner(index)));
+                let cell = wanted.and_then(|key| self.keys.insert(slots, key, Owner(index)));
+                *at(slots, index)?.keys.get_mut(which)? = cell;
             }
         }
-        at(slots, index)?.keys = cells;
         Some(())
     }
 }

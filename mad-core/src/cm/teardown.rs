@@ -40,6 +40,13 @@ pub(super) fn destroy(c: &mut Connection) -> Result<Actions, CmError> {
     Ok(actions)
 }
 
+#[cfg(feature = "async")]
+pub(super) fn ignore(c: &mut Connection) -> Actions {
+    let actions = close(c, State::Idle);
+    orphan(c);
+    actions
+}
+
 pub(super) fn reject(
     c: &mut Connection,
     reason: RejectReason,
@@ -49,13 +56,16 @@ pub(super) fn reject(
     c.require(is_open, "only a peer's unconfirmed REQ or REP can be rejected")?;
     check_len(data, Rej::PRIVATE_DATA_LEN)?;
     let (subject, state) = match c.state {
-        // The peer may have sent data already.
         State::RepSent if c.exchange.is_reply_sent => (Subject::OTHER, State::Timewait),
         State::RepReceived => (Subject::REP, State::Idle),
         _ => (Subject::REQ, State::Idle),
     };
-    let actions = end_with_rej(c, subject, reason, state);
+    let mut actions = end_with_rej(c, subject, reason, state);
     Rej(&mut c.exchange.reply).set_private_data(data);
+    // The peer may think itself connected, and nothing acknowledges a REJ.
+    if state == State::Timewait {
+        actions = actions.and(write_dreq(c, &[]));
+    }
     orphan(c);
     Ok(actions)
 }

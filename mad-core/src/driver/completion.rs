@@ -26,42 +26,24 @@ code! {
     }
 }
 
-/// What the headers of a received datagram said.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ReceiveInfo {
-    source_qp: Qpn,
-    length: u32,
-    source_lid: Lid,
-    pkey_index: u16,
-    service_level: u8,
-    path_bits: u8,
-    has_grh: bool,
-    arrival_port: u8,
-    vlan: Option<u16>,
-}
-
-impl ReceiveInfo {
-    /// A datagram of `length` bytes from that LID and QP. As in verbs, the length includes the 40
-    /// bytes kept for a GRH, whether or not one came.
-    pub fn new(length: u32, source_lid: Lid, source_qp: Qpn) -> Self {
-        Self { length, source_lid, source_qp, ..Self::default() }
-    }
-
-    properties! {
+properties! {
+    /// What the headers of a received datagram said.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct ReceiveInfo {
+        /// The sending queue pair.
+        source_qp, with_source_qp: Qpn;
         /// The length, with the 40 bytes kept for a GRH.
         length, with_length: u32;
         /// The SLID.
         source_lid, with_source_lid: Lid;
-        /// The sending queue pair.
-        source_qp, with_source_qp: Qpn;
         /// The entry of this port's table that matched the packet's P_Key.
         pkey_index, with_pkey_index: u16;
         /// The service level.
         service_level, with_service_level: u8;
         /// The low bits of the DLID.
         path_bits, with_path_bits: u8;
-        /// Whether the first 40 bytes of the buffer hold a GRH. On Ethernet they always do, with the
-        /// IP addresses as its GIDs.
+        /// Whether the first 40 bytes of the buffer hold a GRH. On Ethernet they always do, with
+        /// the IP addresses as its GIDs.
         has_grh, with_grh: bool;
         /// On a switch, the port at which it arrived. An adapter need not say.
         arrival_port, with_arrival_port: u8;
@@ -70,17 +52,32 @@ impl ReceiveInfo {
     }
 }
 
-/// The end of one work request.
-///
-/// A failed one does not say whether it was a send or a receive, because hardware does not: the
-/// id tells.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Completion {
-    id: WorkId,
-    status: CompletionStatus,
-    is_displaced: bool,
-    vendor_code: u32,
-    receive: Option<ReceiveInfo>,
+impl ReceiveInfo {
+    /// A datagram of `length` bytes from that LID and QP. As in verbs, the length includes the 40
+    /// bytes kept for a GRH, whether or not one came.
+    pub fn new(length: u32, source_lid: Lid, source_qp: Qpn) -> Self {
+        Self { length, source_lid, source_qp, ..Self::default() }
+    }
+}
+
+properties! {
+    /// The end of one work request.
+    ///
+    /// A failed one does not say whether it was a send or a receive, because hardware does not: the
+    /// id tells.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Completion {
+        /// The id with which it was posted.
+        id: WorkId;
+        /// How it ended.
+        status: CompletionStatus;
+        /// Whether it is a [displaced](Self::displaced) send.
+        is_displaced: bool;
+        /// The device's own code for a failure.
+        vendor_code: u32;
+        ..
+        receive: Option<ReceiveInfo>;
+    }
 }
 
 impl Completion {
@@ -103,26 +100,6 @@ impl Completion {
     /// The driver has brought the QP out of SQE, and the port posts the send again at no cost.
     pub const fn displaced(id: WorkId) -> Self {
         Self { is_displaced: true, ..Self::failed(id, CompletionStatus::FLUSHED, 0) }
-    }
-
-    /// Whether it is a [displaced](Self::displaced) send.
-    pub const fn is_displaced(&self) -> bool {
-        self.is_displaced
-    }
-
-    /// The id with which it was posted.
-    pub const fn id(&self) -> WorkId {
-        self.id
-    }
-
-    /// How it ended.
-    pub const fn status(&self) -> CompletionStatus {
-        self.status
-    }
-
-    /// The device's own code for a failure.
-    pub const fn vendor_code(&self) -> u32 {
-        self.vendor_code
     }
 
     /// The headers, if it is a successful receive.

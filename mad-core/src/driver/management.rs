@@ -9,6 +9,18 @@ use crate::wire::{
 ///
 /// The device only stores and acts. The agents check keys, port numbers, block numbers and
 /// values first, against the capacities that the device states here.
+///
+/// | The agents do | The device does |
+/// |---|---|
+/// | Check the M_Key, its lease and its protection level | Keeps each port's `PortInfo` |
+/// | Check port numbers and block numbers | Keeps 64-byte blocks of tables |
+/// | Check the values of a Set, and change nothing if one is invalid | Hears which field it was, in `set_refused` |
+/// | Work out what a Set changes, and which events follow | Changes the link, and queues the events for `poll_event` |
+/// | Send traps until they are repressed | Offers a `Notice` when a link or a capability changes |
+/// | Stop each counter at the width of its field | Counts in 64 bits |
+///
+/// An adapter's ports can be in different subnets. An SMP that names another port needs the M_Keys
+/// of both, and a Set that does so is answered as a Get, as in Linux's `qib` driver.
 pub trait Management {
     /// The node, with the port GUID of this end port.
     fn node_info(&self, port: u8) -> NodeInfo;
@@ -186,70 +198,51 @@ pub enum Block {
     },
 }
 
-macro_rules! port_counters {
-    ($($(#[$meta:meta])* $variant:ident = $name:literal,)*) => {
-        /// A counter that the PMA reports.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[non_exhaustive]
-        pub enum PortCounter {
-            $($(#[$meta])* $variant,)*
-        }
-
-        impl PortCounter {
-            /// Every counter. A counter's place here is `counter as usize`.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            /// Its name as perfquery prints it.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
-
-port_counters! {
-    /// Minor errors on the lanes.
-    SymbolErrors = "SymbolErrorCounter",
-    /// Times that the link recovered from errors.
-    LinkErrorRecoveries = "LinkErrorRecoveryCounter",
-    /// Times that the link went down.
-    LinkDowned = "LinkDownedCounter",
-    /// Packets that arrived damaged or malformed.
-    ReceiveErrors = "PortRcvErrors",
-    /// Packets that arrived marked as bad.
-    ReceiveRemotePhysicalErrors = "PortRcvRemotePhysicalErrors",
-    /// Packets that the switch could not forward.
-    ReceiveSwitchRelayErrors = "PortRcvSwitchRelayErrors",
-    /// Packets discarded because the port was down or congested.
-    TransmitDiscards = "PortXmitDiscards",
-    /// Packets not sent because of their partition.
-    TransmitConstraintErrors = "PortXmitConstraintErrors",
-    /// Packets not accepted because of their partition.
-    ReceiveConstraintErrors = "PortRcvConstraintErrors",
-    /// Times that physical errors passed their threshold.
-    LocalLinkIntegrityErrors = "LocalLinkIntegrityErrors",
-    /// Times that overruns passed their threshold.
-    ExcessiveBufferOverruns = "ExcessiveBufferOverrunErrors",
-    /// SMPs dropped for want of a buffer.
-    Vl15Dropped = "VL15Dropped",
-    /// 4-byte words sent.
-    TransmitData = "PortXmitData",
-    /// 4-byte words received.
-    ReceiveData = "PortRcvData",
-    /// Packets sent.
-    TransmitPackets = "PortXmitPkts",
-    /// Packets received.
-    ReceivePackets = "PortRcvPkts",
-    /// Ticks in which the port had data but could not send.
-    TransmitWait = "PortXmitWait",
-    /// Unicast packets sent.
-    UnicastTransmitPackets = "PortUnicastXmitPkts",
-    /// Unicast packets received.
-    UnicastReceivePackets = "PortUnicastRcvPkts",
-    /// Multicast packets sent.
-    MulticastTransmitPackets = "PortMulticastXmitPkts",
-    /// Multicast packets received.
-    MulticastReceivePackets = "PortMulticastRcvPkts",
+named! {
+    /// A counter that the PMA reports, with the name that perfquery prints.
+    #[derive(PartialOrd, Ord)]
+    pub enum PortCounter {
+        /// Minor errors on the lanes.
+        SymbolErrors = "SymbolErrorCounter",
+        /// Times that the link recovered from errors.
+        LinkErrorRecoveries = "LinkErrorRecoveryCounter",
+        /// Times that the link went down.
+        LinkDowned = "LinkDownedCounter",
+        /// Packets that arrived damaged or malformed.
+        ReceiveErrors = "PortRcvErrors",
+        /// Packets that arrived marked as bad.
+        ReceiveRemotePhysicalErrors = "PortRcvRemotePhysicalErrors",
+        /// Packets that the switch could not forward.
+        ReceiveSwitchRelayErrors = "PortRcvSwitchRelayErrors",
+        /// Packets discarded because the port was down or congested.
+        TransmitDiscards = "PortXmitDiscards",
+        /// Packets not sent because of their partition.
+        TransmitConstraintErrors = "PortXmitConstraintErrors",
+        /// Packets not accepted because of their partition.
+        ReceiveConstraintErrors = "PortRcvConstraintErrors",
+        /// Times that physical errors passed their threshold.
+        LocalLinkIntegrityErrors = "LocalLinkIntegrityErrors",
+        /// Times that overruns passed their threshold.
+        ExcessiveBufferOverruns = "ExcessiveBufferOverrunErrors",
+        /// SMPs dropped for want of a buffer.
+        Vl15Dropped = "VL15Dropped",
+        /// 4-byte words sent.
+        TransmitData = "PortXmitData",
+        /// 4-byte words received.
+        ReceiveData = "PortRcvData",
+        /// Packets sent.
+        TransmitPackets = "PortXmitPkts",
+        /// Packets received.
+        ReceivePackets = "PortRcvPkts",
+        /// Ticks in which the port had data but could not send.
+        TransmitWait = "PortXmitWait",
+        /// Unicast packets sent.
+        UnicastTransmitPackets = "PortUnicastXmitPkts",
+        /// Unicast packets received.
+        UnicastReceivePackets = "PortUnicastRcvPkts",
+        /// Multicast packets sent.
+        MulticastTransmitPackets = "PortMulticastXmitPkts",
+        /// Multicast packets received.
+        MulticastReceivePackets = "PortMulticastRcvPkts",
+    }
 }

@@ -145,6 +145,8 @@ pub trait Driver {
     }
 
     /// The port's oldest unreported event. By default there are none.
+    ///
+    /// A [`PortEvent`] waits through a close and an open, by which the caller recovers a port.
     fn poll_event(&mut self, port: u8) -> Option<DeviceEvent> {
         let _ = port;
         None

@@ -53,27 +53,21 @@ impl fmt::Display for Interface {
     }
 }
 
-/// QP0 or QP1 of one port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MadQp {
-    port: u8,
-    interface: Interface,
+properties! {
+    /// QP0 or QP1 of one port.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct MadQp {
+        /// The port.
+        port: u8;
+        /// Which of the two it is.
+        interface: Interface;
+    }
 }
 
 impl MadQp {
     /// That interface of that port.
     pub const fn new(port: u8, interface: Interface) -> Self {
         Self { port, interface }
-    }
-
-    /// The port.
-    pub const fn port(self) -> u8 {
-        self.port
-    }
-
-    /// Which of the two it is.
-    pub const fn interface(self) -> Interface {
-        self.interface
     }
 }
 
@@ -93,27 +87,28 @@ impl WorkId {
     }
 }
 
-/// One MAD to send.
-///
-/// On QP0 the driver uses VL 15, and a permissive destination LID makes the source LID
-/// permissive too.
-#[derive(Clone, Copy)]
-pub struct SendRequest<'a> {
-    id: WorkId,
-    mad: &'a Mad,
-    address: &'a Address,
-    exit_port: Option<u8>,
+properties! {
+    /// One MAD to send.
+    ///
+    /// On QP0 the driver uses VL 15, and a permissive destination LID makes the source LID
+    /// permissive too.
+    #[derive(Clone, Copy)]
+    pub struct SendRequest<'a> {
+        /// What its completion gives back.
+        id: WorkId;
+        /// The port by which a directed-route SMP leaves. Only a switch needs it; without one, a
+        /// switch goes by its forwarding table.
+        exit_port, with_exit_port: Option<u8>;
+        ..
+        mad: &'a Mad;
+        address: &'a Address;
+    }
 }
 
 impl<'a> SendRequest<'a> {
     /// The request to send a MAD to an address.
     pub const fn new(id: WorkId, mad: &'a Mad, address: &'a Address) -> Self {
         Self { id, mad, address, exit_port: None }
-    }
-
-    /// What its completion gives back.
-    pub const fn id(&self) -> WorkId {
-        self.id
     }
 
     /// The MAD's bytes.
@@ -125,23 +120,9 @@ impl<'a> SendRequest<'a> {
     pub const fn address(&self) -> Address {
         *self.address
     }
-
-    properties! {
-        /// The port by which a directed-route SMP leaves. Only a switch needs it; without one, a
-        /// switch goes by its forwarding table.
-        exit_port, with_exit_port: Option<u8>;
-    }
 }
 
-impl fmt::Debug for SendRequest<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SendRequest")
-            .field("id", &self.id)
-            .field("address", &self.address())
-            .field("exit_port", &self.exit_port)
-            .finish_non_exhaustive()
-    }
-}
+debug_with!(SendRequest<'_>, |it| id: it.id, address: it.address, exit_port: it.exit_port);
 
 record! {
     /// A valid MAD that has reached its destination.

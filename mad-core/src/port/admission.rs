@@ -1,77 +1,65 @@
 //! Takes an agent's send in: checks it, routes it, and gives it a slot and a TID.
 
-use super::agent::Agent;
+use super::device::Device;
 use super::dispatcher::{Dispatcher, State};
 use super::slot::{SendFlags, Slot};
 use super::tids::Tids;
 use super::transactions::Transactions;
-use super::{Counter, SHRUNK_STORAGE};
+use super::{Counter, SHORTCUTS, shrunk_storage};
 use crate::directed::Hop;
 use crate::driver::Interface;
-use crate::wire::field::copy_prefix;
 use crate::wire::{Class, Lid, Mad, Method, Qpn};
-use crate::{Address, AgentId, Error, RmppMode, SendId, SendOptions, TidPolicy};
+use crate::{AgentId, Error, RmppMode, SendId, SendOptions, TidPolicy};
 
-/// [`admit`] for an RMPP segment, which may be a whole message, or a directed SMP, which changes on
-/// its way out.
 #[inline(never)]
-pub(super) fn admit_special(
+pub(super) fn send(
     state: &mut State,
     storage: &mut [u8],
     agent: AgentId,
     mad: &Mad,
     options: &SendOptions,
 ) -> Result<SendId, Error> {
-    let owner = state.layout.cut_agents(storage).and_then(|(agents, _)| agents.get(agent.index));
-    if mad.is_rmpp() && owner.is_some_and(|it| it.rmpp == RmppMode::ByService) {
-        return admit_long(state, storage, agent, mad.as_bytes(), options);
+    if SHORTCUTS && !mad.is_rmpp() && mad.class() != Class::SUBNET_DIRECTED_ROUTE {
+        let Dispatcher { mut sends, device, .. } =
+            Dispatcher::cut(state, storage).ok_or_else(shrunk_storage)?;
+        return admit(&mut sends, device, agent, mad, options, SendFlags::empty(), None);
+    }
+    send_any(state, storage, agent, mad, options)
+}
+
+/// An RMPP segment may be a whole message, and a directed SMP changes on its way out.
+#[cfg_attr(target_pointer_width = "64", inline(never))]
+fn send_any(
+    state: &mut State,
+    storage: &mut [u8],
+    agent: AgentId,
+    mad: &Mad,
+    options: &SendOptions,
+) -> Result<SendId, Error> {
+    let port = &mut Dispatcher::cut(state, storage);
+    let port = port.as_mut().ok_or_else(shrunk_storage)?;
+    if let Some(engine) = port.engine()
+        && port.sends.agents.get(agent.index).is_some_and(|it| it.rmpp == RmppMode::ByService)
+        && mad.is_rmpp()
+    {
+        return (engine.send)(port, agent, mad, &[mad.data()], options);
     }
     let mut mad = *mad;
-    let hop = state.device.depart(&mut mad).map_err(Error::Route)?;
-    let flags = if hop == Some(Hop::Local) { SendFlags::LOCAL } else { SendFlags::empty() };
-    let id = admit(state, storage, agent, &mad, options, flags)?;
-    if let Some(slot) = state.layout.cut(storage).and_then(|tables| tables.slots.get(id.index)) {
-        slot.aim(hop);
-    }
-    Ok(id)
+    let hop = port.device.depart(&mut mad).map_err(Error::Route)?;
+    admit(&mut port.sends, port.device, agent, &mad, options, SendFlags::empty(), hop)
 }
 
-/// [`admit`] for a message that RMPP is to send.
-pub(super) fn admit_long(
-    state: &mut State,
-    storage: &mut [u8],
-    agent: AgentId,
-    message: &[u8],
-    options: &SendOptions,
-) -> Result<SendId, Error> {
-    let mut mad = Mad::ZERO;
-    copy_prefix(mad.as_bytes_mut(), message);
-    let dispatcher = &mut Dispatcher::new(state, storage);
-    let (engine, mut rmpp) =
-        dispatcher.as_mut().and_then(Dispatcher::rmpp).ok_or(Error::AgentHasNoRmpp)?;
-    let data = (engine.check)(&mut rmpp, agent, &mad, message, &options.address)?;
-    let id = admit(state, storage, agent, &mad, options, SendFlags::SEGMENTED)?;
-    let dispatcher = &mut Dispatcher::new(state, storage);
-    dispatcher
-        .as_mut()
-        .and_then(Dispatcher::rmpp)
-        .and_then(|(engine, mut rmpp)| (engine.start)(&mut rmpp, id.index, data));
-    Ok(id)
-}
-
-/// Gives a send its slot, and queues it unless it is segmented. `flags` says whether it is that, or
-/// local.
-#[inline(never)]
+/// Gives a send its slot, and queues it unless `flags` says that it is segmented.
+#[cfg_attr(target_pointer_width = "64", inline(always))]
 pub(super) fn admit(
-    state: &mut State,
-    storage: &mut [u8],
+    sends: &mut Transactions<'_>,
+    device: &Device,
     agent: AgentId,
     mad: &Mad,
     options: &SendOptions,
-    flags: SendFlags,
+    mut flags: SendFlags,
+    hop: Option<Hop>,
 ) -> Result<SendId, Error> {
-    let Dispatcher { mut sends, device, .. } =
-        Dispatcher::cut(state, storage).ok_or(SHRUNK_STORAGE)?;
     let owner = sends.agents.get_open(agent)?;
     if sends.slots.sends >= device.config.limits().sends {
         return Err(Error::TooManySends);
@@ -80,29 +68,21 @@ pub(super) fn admit(
     if to.link_layer() != device.opened.link_layer() {
         return Err(Error::WrongLinkLayer(device.opened.link_layer()));
     }
-    let mut flags = flags;
-    if class.is_subnet_management() {
-        flags.insert(SendFlags::SMI);
-        // A directed route needs no LID.
-        let has_way = class == Class::SUBNET_DIRECTED_ROUTE || has_way(to);
-        let is_lost = sends.state.qp(Interface::Smi).is_lost() && !flags.contains(SendFlags::LOCAL);
-        check(
-            owner,
-            Interface::Smi,
-            class,
-            is_response || has_way && to.qpn() == Qpn::SMI,
-            is_lost,
-        )?;
-    } else {
-        let is_lost = sends.state.qp(Interface::Gsi).is_lost();
-        check(
-            owner,
-            Interface::Gsi,
-            class,
-            has_way(to) && to.qpn() != Qpn::SMI || is_response,
-            is_lost,
-        )?;
+    let interface = Interface::of(class);
+    if interface != owner.interface() {
+        return Err(Error::WrongInterface(class));
     }
+    // A directed route needs no LID. Where a request came from is not its responder's mistake.
+    let has_way =
+        to.lid() != Lid::UNASSIGNED || to.has_grh() || class == Class::SUBNET_DIRECTED_ROUTE;
+    let is_smi = interface == Interface::Smi;
+    if !(has_way && is_smi == (to.qpn() == Qpn::SMI) || is_response) {
+        return Err(Error::BadAddress);
+    }
+    if sends.state.qp(interface).is_lost() && hop != Some(Hop::Local) {
+        return Err(Error::QpLost(interface));
+    }
+    flags.set(SendFlags::SMI, is_smi);
     if options.retry_on_send_error {
         flags.insert(SendFlags::RETRY_ON_ERROR);
     }
@@ -124,6 +104,7 @@ pub(super) fn admit(
     };
     owner.unfinished = owner.unfinished.wrapping_add(1);
     slot.load(mad, to);
+    slot.aim(hop);
     slot.packet.mad.set_tid(tid);
     if owner.oui != 0 && slot.mad().oui() == Some(0) {
         slot.packet.mad.set_oui(owner.oui);
@@ -131,48 +112,19 @@ pub(super) fn admit(
     let (id, flags) = (SendId { index, generation: slot.generation }, slot.flags);
     if flags.intersects(SendFlags::AWAITS_RESPONSE | SendFlags::SEGMENTED)
         && sends.tids().add(index) == Some(true)
-        && Tids::has_twin(sends.slots, index).is_some()
-        && let Some(tid) = settle_collision(&mut sends.reborrow(), index, options.tid)
+        && (!SHORTCUTS || Tids::has_twin(sends.slots, index).is_some())
+        && let Some(tid) = sends.apart(|sends| settle_collision(sends, index, options.tid))
     {
         return Err(Error::DuplicateTid(tid));
     }
     sends.slots.sends = sends.slots.sends.wrapping_add(1);
     sends.counts.bump(Counter::SendsAccepted);
-    if !flags.intersects(SendFlags::SMI | SendFlags::LIMITED | SendFlags::SEGMENTED) {
+    if SHORTCUTS && !flags.intersects(SendFlags::SMI | SendFlags::LIMITED | SendFlags::SEGMENTED) {
         sends.state.qp(Interface::Gsi).sends.push(sends.slots, index);
     } else if !flags.contains(SendFlags::SEGMENTED) {
-        sends.reborrow().schedule(index);
+        sends.apart(|sends| sends.schedule(index));
     }
     Ok(id)
-}
-
-#[cfg_attr(target_pointer_width = "64", inline(always))]
-fn has_way(to: &Address) -> bool {
-    to.lid() != Lid::UNASSIGNED || to.has_grh()
-}
-
-/// A response counts as reachable wherever its request came from, as that is not its sender's mistake.
-#[cfg_attr(target_pointer_width = "64", inline(always))]
-fn check(
-    owner: &Agent,
-    interface: Interface,
-    class: Class,
-    is_reachable: bool,
-    is_qp_lost: bool,
-) -> Result<(), Error> {
-    if owner.interface() == interface && is_reachable && !is_qp_lost {
-        return Ok(());
-    }
-    Err(explain(owner.interface() == interface, interface, class, is_reachable))
-}
-
-#[cold]
-fn explain(is_agents: bool, interface: Interface, class: Class, is_reachable: bool) -> Error {
-    match (is_agents, is_reachable) {
-        (false, _) => Error::WrongInterface(class),
-        (_, false) => Error::BadAddress,
-        _ => Error::QpLost(interface),
-    }
 }
 
 /// What a timeout adds to a send's flags.

@@ -2,13 +2,16 @@
 //!
 //! A slot is its own event, so the queue cannot overflow.
 
+use zerocopy::FromZeros;
+
 use super::blocks::Chain;
 use super::slot::{EVENT, Phase, Progress, QUEUE, Slots};
 use crate::driver::{Incoming, Interface, PortEvent, PortEvents};
 use crate::service::MethodMask;
-use crate::slots::List;
+use crate::slots::{Link, List};
 use crate::stored::Stored;
-use crate::{AgentId, Event, QpEvent, Received, Refusal, RmppMode, SendDone, SendId};
+use crate::wire::Mad;
+use crate::{AgentId, Event, QpEvent, Received, Refusal, Registration, RmppMode, SendDone, SendId};
 
 stored_enum! {
     pub(super) enum Life {
@@ -22,8 +25,15 @@ stored_enum! {
 
 record! {
     pub(super) struct Agent {
+        /// These four lie together, so that one comparison finds a plain agent.
+        pub life: Stored<Life>,
+        pub rmpp: Stored<RmppMode>,
+        port_events: u8,
+        pub qp_events: QpEvents,
+        pub is_on_smi: u8,
+        pub class: u8,
+        pub class_version: u8,
         pub methods: MethodMask,
-        pub dropped: u64,
         pub generation: u32,
         /// The upper half of its TIDs.
         pub id: u32,
@@ -36,23 +46,16 @@ record! {
         /// Its sends that have not ended, settled or not.
         pub unfinished: u32,
         /// In the list of agents that take MADs other than the responses to their requests.
-        pub next_server: u32,
-        /// The blocks of its received messages, whole or not, and the most that it may have.
+        pub next_server: Link,
+        /// The blocks of its received messages, whole or not, and the most bytes that it may have.
         pub blocks_held: u32,
-        pub block_limit: u32,
+        pub reassembly_limit: u32,
         /// The long message of its last event, and that message's number; 0 for none.
         pub message: Chain,
         pub message_number: u32,
         pub backlog: List<QUEUE>,
         pub events: List<EVENT>,
-        /// These four lie together, so that one comparison finds a plain agent.
-        pub life: Stored<Life>,
-        pub rmpp: Stored<RmppMode>,
-        port_events: u8,
-        pub qp_events: QpEvents,
-        pub is_on_smi: u8,
-        pub class: u8,
-        pub class_version: u8,
+        pub dropped: u64,
     }
 
     /// QP events that wait to be reported.
@@ -77,6 +80,29 @@ impl QpEvents {
 }
 
 impl Agent {
+    pub(super) fn open(&mut self, wanted: &Registration, receive_depth: usize) {
+        let (class, class_version) = wanted.class.unwrap_or_default();
+        self.zero();
+        (self.life, self.rmpp) = (Life::Open.into(), wanted.rmpp.into());
+        (self.class, self.class_version) = (class.get(), class_version);
+        (self.methods, self.oui) = (wanted.methods, wanted.get_oui());
+        self.is_on_smi = (wanted.interface == Interface::Smi).into();
+        self.open_limit = wanted.open_limit(receive_depth);
+        self.reassembly_limit = wanted.reassembly_limit.try_into().unwrap_or(u32::MAX);
+        (self.message, self.backlog, self.events) = (Chain::EMPTY, List::EMPTY, List::EMPTY);
+    }
+
+    /// Whether it takes this MAD, which answers no open request.
+    pub(super) fn claims(&self, mad: &Mad) -> bool {
+        if mad.is_response() {
+            let is_own = self.id == (mad.tid() >> 32) as u32;
+            return self.rmpp == RmppMode::ByAgent && is_own && mad.is_rmpp();
+        }
+        (self.class, self.class_version) == (mad.class().get(), mad.class_version())
+            && self.oui == mad.oui().unwrap_or(0)
+            && self.methods.contains(mad.method())
+    }
+
     /// Whether `id` names this agent, registered or closing.
     #[inline]
     pub(super) fn is(&self, id: AgentId) -> bool {

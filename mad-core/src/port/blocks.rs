@@ -92,6 +92,29 @@ impl Blocks<'_> {
         Some(index)
     }
 
+    /// Copies the parts into a chain of at least one block, with `segment_len` bytes in each.
+    pub(super) fn gather(&mut self, parts: &[&[u8]], segment_len: usize) -> Chain {
+        let (mut chain, mut filled) = (Chain::EMPTY, 0);
+        self.insert(&mut chain, NIL, 1, &[]);
+        for &(mut part) in parts {
+            while !part.is_empty() {
+                if filled == segment_len {
+                    let Chain { last, len, .. } = chain;
+                    self.insert(&mut chain, last, len.wrapping_add(1), &[]);
+                    filled = 0;
+                }
+                let block = self.table.get_mut(chain.last as usize);
+                let Some(room) = block.and_then(|it| it.data.get_mut(filled..segment_len)) else {
+                    break;
+                };
+                copy_prefix(room, part);
+                filled = filled.wrapping_add(room.len().min(part.len()));
+                part = part.get(room.len()..).unwrap_or_default();
+            }
+        }
+        chain
+    }
+
     /// Frees a whole chain in one step, and says how many blocks it had.
     pub(super) fn free(&mut self, chain: &mut Chain) -> u32 {
         let chain = core::mem::replace(chain, Chain::EMPTY);

@@ -26,6 +26,13 @@ pub(super) const fn bytes_of(blocks: u32) -> usize {
 /// const LIMITS: Limits = Limits::SMALL.with_sends(32);
 /// let arena = [0u8; LIMITS.arena_len()];
 /// ```
+///
+/// | When these run out | Then |
+/// |---|---|
+/// | [`sends`](Self::sends) | `send` says `TooManySends` |
+/// | An agent's quota of [`receives`](Self::receives) | Its requests are dropped and counted |
+/// | [`replies`](Self::replies) | The reply is dropped and counted |
+/// | [`transfers`](Self::transfers) | A finished one is forgotten, or else the new one is stopped |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub(super) agents: u32,
@@ -106,34 +113,27 @@ impl Limits {
         }
     }
 
-    /// Changes [`transfers`](Self::transfers).
-    #[must_use]
-    pub const fn with_transfers(self, count: usize) -> Self {
-        Self { transfers: Self::bounded(count), ..self }
+    setters! {
+        /// Changes [`transfers`](Self::transfers).
+        with_transfers(count: usize) => transfers = Self::bounded(count);
+        /// Changes [`agents`](Self::agents).
+        with_agents(count: usize) => agents = Self::bounded(count);
+        /// Changes [`sends`](Self::sends).
+        with_sends(count: usize) => sends = Self::bounded(count);
+        /// Changes [`receives`](Self::receives).
+        with_receives(count: usize) => receives = Self::bounded(count);
+        /// Changes [`replies`](Self::replies). There is always at least one.
+        with_replies(count: usize) => replies = if count == 0 { 1 } else { Self::bounded(count) };
     }
 
-    /// Changes [`agents`](Self::agents).
-    #[must_use]
-    pub const fn with_agents(self, count: usize) -> Self {
-        Self { agents: Self::bounded(count), ..self }
-    }
-
-    /// Changes [`sends`](Self::sends).
-    #[must_use]
-    pub const fn with_sends(self, count: usize) -> Self {
-        Self { sends: Self::bounded(count), ..self }
-    }
-
-    /// Changes [`receives`](Self::receives).
-    #[must_use]
-    pub const fn with_receives(self, count: usize) -> Self {
-        Self { receives: Self::bounded(count), ..self }
-    }
-
-    /// Changes [`replies`](Self::replies). There is always at least one.
-    #[must_use]
-    pub const fn with_replies(self, count: usize) -> Self {
-        Self { replies: if count == 0 { 1 } else { Self::bounded(count) }, ..self }
+    /// Whether a port with the `old` limits can move to these.
+    pub(super) fn holds(&self, old: &Self, has_long_message: bool) -> bool {
+        self.agents >= old.agents
+            && self.sends >= old.sends
+            && self.receives >= old.receives
+            && self.replies >= old.replies
+            && self.transfers >= old.transfers
+            && self.blocks >= if has_long_message { old.blocks } else { old.blocks.min(1) }
     }
 
     /// The larger of each limit.
@@ -157,30 +157,14 @@ impl Limits {
     }
 }
 
-/// The settings with which a port is opened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PortConfig {
-    number: u8,
-    limits: Limits,
-    depths: QueueDepths,
-    seed: u64,
-    rebuild_attempts: u8,
-}
-
-impl PortConfig {
-    /// The port with this number: from 1 on an adapter, 0 on a switch.
-    pub const fn new(number: u8, limits: Limits) -> Self {
-        Self { number, limits, depths: QueueDepths::DEFAULT, seed: 0, rebuild_attempts: 8 }
-    }
-
-    /// The port's number.
-    pub const fn number(&self) -> u8 {
-        self.number
-    }
-
-    properties! {
+properties! {
+    /// The settings with which a port is opened.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct PortConfig {
+        /// The port's number.
+        number: u8;
         /// The sizes of the tables.
-        limits, with_limits: Limits;
+        pub(super) limits, with_limits: Limits;
         /// The depths to ask of the driver; [`QueueDepths::DEFAULT`] at first. The driver keeps a
         /// buffer of about 300 bytes for each entry of both QPs. A receive queue is filled again
         /// when it is more than a thirty-second short.
@@ -192,5 +176,12 @@ impl PortConfig {
         /// devices rebuilding QP0 drops the link: 0 leaves the choice to
         /// [`Port::rebuild`](crate::Port::rebuild).
         rebuild_attempts, with_rebuild_attempts: u8;
+    }
+}
+
+impl PortConfig {
+    /// The port with this number: from 1 on an adapter, 0 on a switch.
+    pub const fn new(number: u8, limits: Limits) -> Self {
+        Self { number, limits, depths: QueueDepths::DEFAULT, seed: 0, rebuild_attempts: 8 }
     }
 }

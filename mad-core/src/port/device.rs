@@ -4,7 +4,7 @@ use super::io::Io;
 use super::{Counter, PortConfig};
 use crate::Instant;
 use crate::directed::{self, Hop, RouteError, Station};
-use crate::driver::{DriverError, OpenedPort, PortAttributes, PortEvent, PortEvents};
+use crate::driver::{Driver, DriverError, OpenedPort, PortAttributes, PortEvent, PortEvents};
 use crate::retry::RetryTimer;
 use crate::time::Earliest;
 use crate::wire::Mad;
@@ -18,33 +18,41 @@ pub(super) enum Status {
     Lost,
 }
 
+#[repr(C)] // The small fields first, where the instructions that reach them are shortest.
 pub(super) struct Device {
-    pub config: PortConfig,
-    pub opened: OpenedPort,
-    pub attributes: PortAttributes,
     status: Status,
-    reopens: RetryTimer,
-    /// For `query_port`, while `attributes` is out of date.
-    query: RetryTimer,
     is_stale: bool,
     /// The agents hear of these once `attributes` shows them.
     held_events: PortEvents,
     /// The last poll left completions or events behind.
     pub has_more: bool,
+    pub opened: OpenedPort,
+    pub attributes: PortAttributes,
+    pub config: PortConfig,
+    reopens: RetryTimer,
+    /// For `query_port`, while `attributes` is out of date.
+    query: RetryTimer,
 }
 
 impl Device {
-    pub(super) fn new(config: PortConfig, opened: OpenedPort) -> Self {
+    /// It is closed.
+    pub(super) fn new(config: PortConfig) -> Self {
         Self {
             config,
-            opened: opened.limited_to(config.depths()),
-            attributes: PortAttributes::new(PortState::DOWN).with_link_layer(opened.link_layer()),
-            status: Status::Open,
+            opened: OpenedPort::new(config.depths()),
+            attributes: PortAttributes::new(PortState::DOWN),
+            status: Status::Closed,
             reopens: RetryTimer::IDLE,
             query: RetryTimer::IDLE,
             is_stale: true,
             held_events: PortEvents::new(),
             has_more: false,
+        }
+    }
+
+    pub(super) fn close(&mut self, driver: &mut dyn Driver) {
+        if self.status == Status::Open {
+            driver.close_port(self.number());
         }
     }
 
@@ -64,7 +72,8 @@ impl Device {
 
     /// Moves a directed SMP's hop pointer for its departure, and gives its next hop.
     pub(super) fn depart(&self, mad: &mut Mad) -> Result<Option<Hop>, RouteError> {
-        mad.directed_mut().map_or(Ok(None), |mut smp| directed::depart(&mut smp, self.station()))
+        let smp = mad.directed_mut().filter(|_| !self.opened.has_routing());
+        smp.map_or(Ok(None), |mut smp| directed::depart(&mut smp, self.station()))
     }
 
     /// Notes that it has done useful work.
@@ -86,15 +95,18 @@ impl Device {
         self.status = if may_try { Status::Closed } else { Status::Lost };
     }
 
-    /// Opens it again if that is due, and says whether it tried.
+    /// Opens it if that is due, and says whether it tried.
     pub(super) fn reopen(&mut self, io: &mut Io<'_>) -> bool {
         if self.status != Status::Closed || self.reopens.due() > io.now {
             return false;
         }
-        match &io.driver.open_port(self.number(), self.config.depths()) {
+        let depths = self.config.depths();
+        match &io.driver.open_port(self.number(), depths) {
             Ok(opened) => {
-                self.opened = opened.limited_to(self.config.depths());
-                (self.status, self.is_stale, self.query) = (Status::Open, true, RetryTimer::IDLE);
+                (self.opened, self.status) = (opened.limited_to(depths), Status::Open);
+                self.attributes = self.attributes.with_link_layer(opened.link_layer());
+                self.is_stale = true;
+                self.query.stop();
                 io.counts.bump(Counter::PortReopens);
             }
             Err(error) => self.plan_reopening(io, error),
@@ -105,7 +117,8 @@ impl Device {
     /// Makes one more attempt if it has been given up, with a fresh allowance after that.
     pub(super) fn revive(&mut self) {
         if self.status == Status::Lost {
-            (self.status, self.reopens) = (Status::Closed, RetryTimer::IDLE);
+            self.status = Status::Closed;
+            self.reopens.stop();
         }
     }
 
@@ -125,25 +138,24 @@ impl Device {
         self.is_stale && self.query.due() <= now
     }
 
-    pub(super) fn query(&mut self, io: &mut Io<'_>) -> Result<(), DriverError> {
-        self.attributes =
-            io.driver.query_port(self.number())?.with_link_layer(self.opened.link_layer());
-        (self.is_stale, self.query) = (false, RetryTimer::IDLE);
-        Ok(())
-    }
-
     /// Reads the attributes, and gives the events that may now be told.
     pub(super) fn refresh(&mut self, io: &mut Io<'_>) -> PortEvents {
-        if let Err(error) = &self.query(io) {
-            if !matches!(error, DriverError::Again) {
-                io.note(Counter::DriverErrors, error);
+        match &io.driver.query_port(self.number()) {
+            Ok(attributes) => {
+                self.attributes = attributes.with_link_layer(self.opened.link_layer());
             }
-            if self.query.again(io.now) {
-                return PortEvents::new();
+            Err(error) => {
+                if !matches!(error, DriverError::Again) {
+                    io.note(Counter::DriverErrors, error);
+                }
+                // In the end, stale attributes are better than agents that never hear.
+                if self.query.again(io.now) {
+                    return PortEvents::new();
+                }
             }
-            // Stale attributes are better than agents that never hear.
-            (self.is_stale, self.query) = (false, RetryTimer::IDLE);
         }
+        self.is_stale = false;
+        self.query.stop();
         core::mem::take(&mut self.held_events)
     }
 

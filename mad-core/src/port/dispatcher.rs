@@ -3,24 +3,24 @@
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::arena::{Layout, Tables};
-use super::blocks::Pool;
 use super::device::{Device, Status};
 use super::io::{Io, Work};
+use super::send_queue::NotPosted;
 use super::slot::{Phase, Progress, SendFlags};
 use super::tids::Tids;
 use super::transactions::{self, Transactions};
-use super::{Counter, Limits, PortConfig, receive, rmpp};
+use super::{Counter, Limits, PortConfig, SHORTCUTS, check_size, receive, rmpp, shrunk_storage};
 use crate::driver::{
     Completion, CompletionStatus, Completions, DeviceEvent, Driver, DriverError, Interface,
-    OpenedPort,
+    ReceiveBuffer,
 };
 use crate::hash::scramble;
 use crate::time::Earliest;
 use crate::wire::Mad;
 use crate::wire::field::copy_prefix;
-use crate::{Address, Instant, SendFailure};
+use crate::{Address, AgentId, Error, Event, Instant, RmppMode, SendFailure};
 
-const INTERFACES: [Interface; 2] = [Interface::Smi, Interface::Gsi];
+const INTERFACES: &[Interface] = &[Interface::Smi, Interface::Gsi];
 
 /// The part of a port that is not in the arena.
 pub(super) struct State {
@@ -33,13 +33,13 @@ pub(super) struct State {
 
 impl State {
     #[inline(never)]
-    pub(super) fn new(config: PortConfig, now: Instant, opened: OpenedPort) -> Self {
+    pub(super) fn new(config: &PortConfig, now: Instant) -> Self {
         // Ids and TIDs differ between ports, and between one life of a port and the next.
         let seed = scramble(config.seed() ^ scramble(now.as_nanos()));
         let seed = scramble(seed ^ u64::from(config.number()) ^ 1 << 8);
         Self {
-            sends: transactions::State::new(&config, now, seed),
-            device: Device::new(config, opened),
+            sends: transactions::State::new(config, now, seed),
+            device: Device::new(*config),
             rmpp: rmpp::State::EMPTY,
             layout: Layout::of(config.limits()),
             last_error: None,
@@ -59,39 +59,30 @@ impl State {
         &mut self,
         old: &mut [u8],
         new: &mut [u8],
-        limits: Limits,
-    ) -> Option<()> {
-        let layout = Layout::of(limits);
-        let (old, new) = (self.layout.cut(old)?, layout.cut(new)?);
-        let (old_rmpp, new_rmpp) = (
-            Layout::cut_rest(&self.device.config.limits(), old.rest)?,
-            Layout::cut_rest(&limits, new.rest)?,
-        );
-        if self.rmpp.pool.in_use == 0 {
-            self.rmpp.pool = Pool::EMPTY;
+        limits: &Limits,
+    ) -> Result<(), Error> {
+        if !limits.holds(&self.device.config.limits(), self.rmpp.pool.in_use != 0) {
+            return Err(Error::CannotShrink);
         }
-        let transfers = old_rmpp.0.get(..old.slots.touched() as usize).unwrap_or_default();
-        new.agents.as_mut_bytes().fill(0);
-        for (to, from) in [
-            (new.counts.as_mut_bytes(), old.counts.as_bytes()),
-            (new.agents.as_mut_bytes(), old.agents.as_bytes()),
-            (new.slots.as_mut_bytes(), old.slots.used_bytes()),
-            (
-                new.entries.as_mut_bytes(),
-                old.entries.get(..self.sends.timeouts.heap_len())?.as_bytes(),
-            ),
-            (new_rmpp.0.as_mut_bytes(), transfers.as_bytes()),
-            (
-                new_rmpp.1.as_mut_bytes(),
-                old_rmpp.1.get(..self.rmpp.pool.touched as usize)?.as_bytes(),
-            ),
-        ] {
-            copy_prefix(to, from);
+        check_size(limits, new.len())?;
+        let layout = Layout::of(*limits);
+        let (Some(from), Some(to)) = (&mut self.layout.cut_apart(old), &mut layout.cut_apart(new))
+        else {
+            return Err(shrunk_storage());
+        };
+        to.agents.as_mut_bytes().fill(0);
+        copy_prefix(to.counts.as_mut_bytes(), from.counts.as_bytes());
+        copy_prefix(to.agents.as_mut_bytes(), from.agents.as_bytes());
+        copy_prefix(to.slots.as_mut_bytes(), from.slots.used_bytes());
+        let heap = from.entries.get(..self.sends.timeouts.heap_len()).unwrap_or_default();
+        copy_prefix(to.entries.as_mut_bytes(), heap.as_bytes());
+        Tids { entries: to.entries, slots: to.slots, seed: self.sends.seed }.rebuild();
+        if let Some(engine) = limits.rmpp {
+            (engine.move_tables)(&mut self.rmpp, (&self.layout, from), (&layout, to));
         }
-        Tids { entries: new.entries, slots: new.slots, seed: self.sends.seed }.rebuild();
         (self.layout, self.sends.reply_limit) = (layout, limits.replies);
-        self.device.config = self.device.config.with_limits(limits);
-        Some(())
+        self.device.config.limits = *limits;
+        Ok(())
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
@@ -106,7 +97,11 @@ impl State {
 pub(super) struct Dispatcher<'a> {
     pub sends: Transactions<'a>,
     pub device: &'a mut Device,
-    pub rmpp: rmpp::Area<'a>,
+    pub rmpp: &'a mut rmpp::State,
+    pub layout: &'a Layout,
+    /// RMPP's tables.
+    pub rest: &'a mut [u8],
+    inbox: &'a mut [ReceiveBuffer],
     last_error: &'a mut Option<DriverError>,
 }
 
@@ -122,41 +117,42 @@ macro_rules! io {
     };
 }
 
+/// Out of line, so that the shortcut for a plain agent is short.
+#[inline(never)]
+pub(super) fn next_event(state: &mut State, storage: &mut [u8], agent: AgentId) -> Option<Event> {
+    Dispatcher::cut(state, storage).as_mut()?.next_event(agent)
+}
+
 impl<'a> Dispatcher<'a> {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn cut(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
         let State { sends, device, rmpp, layout, last_error } = state;
-        let Tables { counts, agents, slots, entries, rest } = layout.cut(storage)?;
-        Some(Self {
-            sends: Transactions { state: sends, counts, agents, slots, entries },
-            device,
-            rmpp: rmpp::Area { state: rmpp, bytes: rest },
-            last_error,
-        })
+        let tables = if SHORTCUTS { layout.cut(storage) } else { layout.cut_apart(storage) };
+        let Tables { counts, agents, slots, entries, inbox, rest } = tables?;
+        let sends = Transactions { state: sends, counts, agents, slots, entries };
+        Some(Self { sends, device, rmpp, layout, rest, inbox, last_error })
     }
 
-    /// [`Self::cut`] where speed does not matter.
-    #[inline(never)]
-    pub(super) fn new(state: &'a mut State, storage: &'a mut [u8]) -> Option<Self> {
-        Self::cut(state, storage)
-    }
-
-    /// Prepares fresh storage, and takes a port that the driver has just opened as far as it goes
-    /// without waiting.
-    pub(super) fn start(&mut self, driver: &mut dyn Driver) -> Result<(), DriverError> {
+    /// Prepares fresh storage, opens the port, and takes it as far as it goes without waiting. At
+    /// the driver's first error, it closes the port again.
+    pub(super) fn start(&mut self, driver: &mut dyn Driver) {
         let seed = self.sends.state.seed;
-        self.sends.counts.zero();
         self.sends.agents.format(seed);
         self.sends.slots.format(seed as u32);
         self.sends.tids().rebuild();
-        self.follow_device();
-        for interface in INTERFACES {
-            let io = io!(self, driver);
-            self.sends.state.qp(interface).start(io, self.sends.slots)?;
+        self.reopen(driver);
+        let io = io!(self, driver);
+        for qp in &mut self.sends.state.qps {
+            if io.last_error.is_none() && qp.issue_commands(io, self.sends.slots) {
+                qp.replenish(io);
+            }
         }
-        match self.device.query(io!(self, driver)) {
-            Err(DriverError::Again) => Ok(()),
-            other => other,
+        if io.last_error.is_none() {
+            self.device.refresh(io);
+        }
+        self.sends.counts.zero();
+        if self.last_error.is_some() {
+            self.device.close(driver);
         }
     }
 
@@ -168,19 +164,23 @@ impl<'a> Dispatcher<'a> {
         }
     }
 
-    /// RMPP's code and tables, if the port has room for long messages.
-    #[inline(never)]
-    pub(super) fn rmpp(&mut self) -> Option<(&'static rmpp::Engine, rmpp::Context<'_, 'a>)> {
-        let engine = self.device.config.limits().rmpp?;
-        Some((engine, self.rmpp.open(&mut self.sends, self.device)?))
+    /// RMPP's code, if the port has room for long messages.
+    #[inline(always)]
+    pub(super) fn engine(&self) -> Option<&'static rmpp::Engine> {
+        self.device.config.limits.rmpp
+    }
+
+    pub(super) fn next_event(&mut self, id: AgentId) -> Option<Event> {
+        let agent = self.sends.agents.get(id.index).filter(|agent| agent.is(id))?;
+        if agent.rmpp == RmppMode::ByService {
+            return (self.engine()?.next_event)(self, id.index);
+        }
+        agent.next_event(self.sends.slots, None)
     }
 
     /// Has RMPP let go of a send that is about to be concluded.
     pub(super) fn release(&mut self, index: u32, is_answered: bool) -> Option<()> {
-        let flags = self.sends.slots.get(index)?.flags;
-        flags.intersects(SendFlags::SEGMENTED | SendFlags::SUSPENDED).then_some(())?;
-        let (engine, mut rmpp) = self.rmpp()?;
-        (engine.release)(&mut rmpp, index, is_answered)
+        (self.engine()?.release)(self, index, is_answered)
     }
 
     pub(super) fn cancel(&mut self, index: u32) {
@@ -189,9 +189,13 @@ impl<'a> Dispatcher<'a> {
         self.sends.conclude(index, Err(SendFailure::Cancelled));
     }
 
-    pub(super) fn unregister(&mut self, index: u32) -> Option<()> {
-        self.withdraw(index);
-        (self.sends.agents.get(index)?.unfinished != 0).then(|| self.cancel_orphans())
+    pub(super) fn unregister(&mut self, agent: AgentId) -> Option<()> {
+        let has_sends = self.sends.agents.get_open(agent).ok()?.unfinished != 0;
+        self.withdraw(agent.index);
+        if has_sends {
+            self.cancel_orphans();
+        }
+        Some(())
     }
 
     /// Unregisters an agent, but for those of its sends that have left its backlog.
@@ -201,8 +205,8 @@ impl<'a> Dispatcher<'a> {
         while let Some(send) = self.sends.agents.get(index)?.backlog.first() {
             self.cancel(send);
         }
-        if let Some((engine, mut rmpp)) = self.rmpp() {
-            (engine.discard_messages)(&mut rmpp, index);
+        if let Some(engine) = self.engine() {
+            (engine.discard_messages)(self, index);
         }
         self.sends.agents.get(index)?.stop_listening(self.sends.slots);
         Some(())
@@ -223,23 +227,94 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Ends every send, and leaves every agent its last events. No completion is looked at.
-    pub(super) fn shut_down(&mut self) {
+    pub(super) fn shut_down(&mut self, driver: &mut dyn Driver) {
+        self.device.close(driver);
         for index in 0..self.device.config.limits().agents {
             if self.sends.agents.get(index).is_some_and(|agent| agent.is_open()) {
                 self.withdraw(index);
             }
         }
         self.cancel_orphans();
-        for interface in INTERFACES {
+        for &interface in INTERFACES {
             self.sends.state.qp(interface).write_off();
             self.follow_qp(interface);
         }
     }
 
+    /// Says how much it did.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let mut work = 0;
+        self.device.has_more = false;
+        // Completions come before timers, so a response within the budget beats its timeout.
+        if self.device.status() == Status::Open || self.reopen(driver) {
+            work = self.drain_completions(driver, budget);
+        }
+        let is_quiet = SHORTCUTS && self.device.is_quiet() && self.sends.state.is_quiet();
+        let event = if is_quiet { driver.poll_event(self.device.number()) } else { None };
+        if !is_quiet || event.is_some() {
+            work = work.wrapping_add(self.attend(driver, event, budget));
+        }
+        work.wrapping_add(self.post(driver, budget))
+    }
+
+    #[inline(always)]
+    fn drain_completions(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let (inbox, mut done) = (core::mem::take(&mut self.inbox), 0);
+        loop {
+            let batch = &mut Completions::over(inbox, budget.wrapping_sub(done));
+            let result = &driver.poll_cq(self.device.number(), batch);
+            if batch.len() != 0 {
+                self.complete_all(driver, batch);
+            }
+            done = done.wrapping_add(batch.len());
+            if let Err(error) = result {
+                self.fail_device(driver, error);
+                return done;
+            }
+            if batch.room() != 0 {
+                return done;
+            }
+            if done >= budget {
+                self.device.has_more = true;
+                return done;
+            }
+        }
+    }
+
+    /// Posts up to `budget` sends on each QP, and says how many left their queues.
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    pub(super) fn post(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
+        let mut work = 0usize;
+        for &interface in INTERFACES {
+            let mut left = budget;
+            while self.sends.state.qp(interface).sends.next().is_some()
+                && left != 0
+                && let count @ 1.. = self.post_batch(driver, interface, left)
+            {
+                (left, work) = (left.wrapping_sub(count), work.wrapping_add(count));
+            }
+        }
+        work
+    }
+
+    #[cfg_attr(target_pointer_width = "64", inline(always))]
+    fn post_batch(&mut self, driver: &mut dyn Driver, interface: Interface, most: usize) -> usize {
+        let (sends, mut answer) = (&mut self.sends, None);
+        let (now, qp) = (sends.state.now, sends.state.qp(interface));
+        if qp.may_post(now) {
+            match qp.post(driver, (sends.slots, sends.counts), most, self.last_error) {
+                Ok(count) => return count,
+                Err(refusal) => answer = Some(refusal),
+            }
+        }
+        self.take_refusal(driver, interface, answer)
+    }
+
     /// The steps of a poll between its completions and its sends, most of which are seldom due.
     /// `event` is what the driver has said already, if it was asked.
     #[inline(never)]
-    pub(super) fn attend(
+    fn attend(
         &mut self,
         driver: &mut dyn Driver,
         mut event: Option<DeviceEvent>,
@@ -252,7 +327,7 @@ impl<'a> Dispatcher<'a> {
             work = work.wrapping_add(self.drain_events(driver, event, budget));
         }
         work = work.wrapping_add(self.expire_timers(budget));
-        for interface in INTERFACES {
+        for &interface in INTERFACES {
             if self.sends.state.qp(interface).needs_care {
                 self.care_for(driver, interface);
             }
@@ -273,14 +348,14 @@ impl<'a> Dispatcher<'a> {
 
     /// Says how many sends have failed by it.
     #[cold]
-    pub(super) fn take_refusal(
+    fn take_refusal(
         &mut self,
         driver: &mut dyn Driver,
         interface: Interface,
-        error: Option<&DriverError>,
+        answer: Option<NotPosted>,
     ) -> usize {
         let io = io!(self, driver);
-        let failed = self.sends.state.qp(interface).take_refusal(io, self.sends.slots, error);
+        let failed = self.sends.state.qp(interface).take_refusal(io, self.sends.slots, answer);
         self.follow_qp(interface);
         failed.map(|(index, failure)| self.end_transmission(index, Err(failure))).is_some().into()
     }
@@ -311,7 +386,7 @@ impl<'a> Dispatcher<'a> {
     #[cold]
     fn follow_device(&mut self) {
         let (status, opened) = (self.device.status(), self.device.opened);
-        for interface in INTERFACES {
+        for &interface in INTERFACES {
             let qp = self.sends.state.qp(interface);
             let exists = interface == Interface::Gsi || opened.has_smi();
             match status {
@@ -327,20 +402,22 @@ impl<'a> Dispatcher<'a> {
 
     /// Says whether the driver's port is open now.
     #[cold]
-    pub(super) fn reopen(&mut self, driver: &mut dyn Driver) -> bool {
+    fn reopen(&mut self, driver: &mut dyn Driver) -> bool {
         if self.device.reopen(io!(self, driver)) {
             self.follow_device();
         }
         self.device.status() == Status::Open
     }
 
-    pub(super) fn fail_device(&mut self, driver: &mut dyn Driver, error: &DriverError) {
+    #[cold]
+    fn fail_device(&mut self, driver: &mut dyn Driver, error: &DriverError) {
         self.device.fail(io!(self, driver), error);
         self.follow_device();
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn complete_all(&mut self, driver: &mut dyn Driver, batch: &mut Completions<'_>) {
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
+    fn complete_all(&mut self, driver: &mut dyn Driver, batch: &mut Completions<'_>) {
         for (completion, buffer) in batch.iter_mut() {
             let known = match Work::of(completion.id()) {
                 Work::Send { slot, posting } => self.complete_send(slot, posting, completion),
@@ -381,7 +458,7 @@ impl<'a> Dispatcher<'a> {
         if completion.status() == CompletionStatus::SUCCESS {
             qp.complete_send(sends.slots, sends.counts, index);
             self.device.note_progress();
-            match is_plain && timeout != 0 {
+            match SHORTCUTS && is_plain && timeout != 0 {
                 true => sends.begin_wait(index, timeout),
                 false => self.end_transmission(index, Ok(())),
             };
@@ -400,8 +477,7 @@ impl<'a> Dispatcher<'a> {
         if !self.sends.slots.get(index)?.flags.contains(SendFlags::SEGMENTED) {
             return self.sends.transmitted(index, result);
         }
-        let (engine, mut rmpp) = self.rmpp()?;
-        (engine.segment_ended)(&mut rmpp, index, result)
+        (self.engine()?.segment_ended)(self, index, result)
     }
 
     fn drain_events(
@@ -437,8 +513,8 @@ impl<'a> Dispatcher<'a> {
         {
             if slot.phase == Phase::Detached && !slot.flags.contains(SendFlags::SEGMENTED) {
                 self.sends.retry(index, SendFailure::TimedOut);
-            } else if let Some((engine, mut rmpp)) = self.rmpp() {
-                (engine.expire)(&mut rmpp, index);
+            } else if let Some(engine) = self.engine() {
+                (engine.expire)(self, index);
             }
             done = done.wrapping_add(1);
         }

@@ -14,6 +14,7 @@ pub(super) struct Io<'a> {
 
 impl Io<'_> {
     #[cold]
+    #[inline(never)]
     pub(super) fn note(&mut self, counter: Counter, error: &DriverError) {
         *self.last_error = Some(*error);
         self.counts.bump(counter);

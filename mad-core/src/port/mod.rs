@@ -1,7 +1,7 @@
 //! The dispatcher: one port's QP0 and QP1, its agents, and their sends.
 //!
-//! This file is the public face. A send comes in through `admission`, and `poll` does the I/O.
-//! Each cuts the `arena` into tables for the `dispatcher`, which joins these parts:
+//! This file is the public face. Each call cuts the `arena` into tables for the `dispatcher`, which
+//! joins these parts. A send comes in through `admission`, and a MAD through `receive`.
 //!
 //! | Part | Owns |
 //! |---|---|
@@ -12,7 +12,24 @@
 //! | `device` | Opening the driver's port again, and its attributes |
 //! | `rmpp` | Long messages, whose data lies in `blocks` |
 //!
-//! The usual way of a MAD is forced inline only on 64-bit CPUs. On the others, code space is dearer.
+//! The usual way of a MAD is forced inline, and has its [`SHORTCUTS`], only on 64-bit CPUs. On the
+//! others, code space is dearer.
+//!
+//! A wait starts in a list, and moves to a heap only if it outlasts the list's earliest deadline. So
+//! `next_deadline` can be early, and is never late.
+//!
+//! # A send's life
+//!
+//! ```text
+//!            +-> local SMP ---------------------+
+//! backlog ---+                                  +--> waiting --> retry, or the end
+//!            +-> queued ----> in the hardware --+
+//!                                ^   |
+//!                               flushed
+//! ```
+//!
+//! Every accepted send ends exactly once. If its outcome is settled while the hardware has it, by a
+//! response or a cancel, the end waits for the completion.
 
 mod admission;
 mod agent;
@@ -24,7 +41,6 @@ mod counters;
 mod device;
 mod dispatcher;
 mod io;
-mod poll;
 mod queue_pair;
 mod receive;
 mod receive_queue;
@@ -35,23 +51,25 @@ mod tids;
 mod timeouts;
 mod transactions;
 
-use core::fmt;
 use core::time::Duration;
 
-pub(crate) use agents::Service;
 pub use config::{Limits, PortConfig};
 pub use counters::Counter;
 
-use self::admission::{admit, admit_long, admit_special};
+use self::agent::Agent;
+use self::arena::Layout;
 use self::dispatcher::{Dispatcher, State};
-use self::slot::SendFlags;
-use crate::driver::{Driver, DriverError, Incoming, MadOutcome, PortAttributes};
+use self::receive::Respond;
+use crate::driver::{Driver, DriverError, PortAttributes};
+use crate::wire::Mad;
 use crate::wire::field::copy_prefix;
-use crate::wire::{Class, Mad};
 use crate::{
-    Address, AgentId, Capacity, Error, Event, Instant, MadService, Received, Registration,
-    RmppMode, SendId, SendOptions, StorageError,
+    Address, AgentId, Capacity, Error, Event, Instant, MadService, Received, Registration, SendId,
+    SendOptions, StorageError,
 };
+
+/// Whether usual cases have code of their own, which does what the general code would, sooner.
+const SHORTCUTS: bool = cfg!(target_pointer_width = "64");
 
 /// The bytes in which a port keeps its tables: an array, a `&mut [u8]`, a `Box<[u8]>`, a kernel
 /// vector. They need no alignment and no clearing.
@@ -97,8 +115,8 @@ pub struct Port<S> {
 static_assertions::assert_impl_all!(Port<&'static mut [u8]>: Send, Sync);
 static_assertions::const_assert!(Limits::SMALL.arena_len() <= 8 * 1024);
 
-fn check_size(limits: Limits, storage: &[u8]) -> Result<(), Error> {
-    let (needed, given) = (limits.arena_len(), storage.len());
+fn check_size(limits: &Limits, given: usize) -> Result<(), Error> {
+    let needed = limits.arena_len();
     if given < needed { Err(Error::ArenaTooSmall { needed, given }) } else { Ok(()) }
 }
 
@@ -116,25 +134,25 @@ impl<S: Storage> Port<S> {
         config: PortConfig,
         storage: S,
     ) -> Result<Self, StorageError<S>> {
-        let opened = check_size(config.limits(), storage.as_ref())
-            .and_then(|()| Ok(driver.open_port(config.number(), config.depths())?));
-        let mut port = match opened {
-            Ok(opened) => Self { state: State::new(config, now, opened), storage },
-            Err(error) => return Err(StorageError { error, storage }),
-        };
+        let mut port = Self { state: State::new(&config, now), storage };
         match port.start(driver) {
             Ok(()) => Ok(port),
-            Err(error) => {
-                driver.close_port(config.number());
-                Err(StorageError { error, storage: port.storage })
-            }
+            Err(error) => Err(StorageError { error, storage: port.storage }),
         }
     }
 
     /// Apart from `open`, whose frame holds the port.
     #[inline(never)]
     fn start(&mut self, driver: &mut dyn Driver) -> Result<(), Error> {
-        self.with(|dispatcher| Ok(dispatcher.start(driver)?))
+        check_size(&self.limits(), self.storage.as_ref().len())?;
+        self.dispatcher().as_mut().ok_or_else(shrunk_storage)?.start(driver);
+        self.state.last_error.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Callers borrow it where it is made, as moving it would cost each of them code.
+    #[inline(always)]
+    fn dispatcher(&mut self) -> Option<Dispatcher<'_>> {
+        Dispatcher::cut(&mut self.state, self.storage.as_mut())
     }
 
     /// Closes the port at the driver and gives back the storage.
@@ -151,20 +169,14 @@ impl<S: Storage> Port<S> {
     /// Apart from `close`, so that the caller's frame holds the port once and no event.
     #[inline(never)]
     fn shut_down(&mut self, driver: &mut dyn Driver, on_event: &mut dyn FnMut(AgentId, Event)) {
-        if self.state.device.status() == device::Status::Open {
-            driver.close_port(self.number());
-        }
-        if let Some(dispatcher) = &mut Dispatcher::new(&mut self.state, self.storage.as_mut()) {
-            dispatcher.shut_down();
-        }
-        let mut index = 0;
-        while let Some((_, agents, _)) = self.state.layout.view(self.storage.as_ref())
-            && let Some(agent) =
-                agents.peek(index).map(|it| AgentId { index, generation: it.generation })
-        {
-            match self.next_event(agent) {
-                Some(event) => on_event(agent, event),
-                None => index = index.wrapping_add(1),
+        if let Some(dispatcher) = &mut self.dispatcher() {
+            dispatcher.shut_down(driver);
+            let mut index = 0;
+            while let Some(&mut Agent { generation, .. }) = dispatcher.sends.agents.get(index) {
+                match dispatcher.next_event(AgentId { index, generation }) {
+                    Some(event) => on_event(AgentId { index, generation }, event),
+                    None => index = index.wrapping_add(1),
+                }
             }
         }
     }
@@ -177,33 +189,10 @@ impl<S: Storage> Port<S> {
     ///
     /// Any other limit is lower than before, or the storage is too small. The port is unchanged.
     pub fn grow(&mut self, limits: Limits, mut storage: S) -> Result<S, StorageError<S>> {
-        let mut least = self.limits();
-        if self.long_bytes_in_use() == 0 {
-            least.blocks = least.blocks.min(1);
-        }
-        let moved = match limits.max(least) == limits {
-            true => check_size(limits, storage.as_ref()),
-            false => Err(Error::CannotShrink),
-        }
-        .and_then(|()| {
-            let moved = self.state.move_tables(self.storage.as_mut(), storage.as_mut(), limits);
-            moved.ok_or(SHRUNK_STORAGE)
-        });
-        match moved {
+        match self.state.move_tables(self.storage.as_mut(), storage.as_mut(), &limits) {
             Ok(()) => Ok(core::mem::replace(&mut self.storage, storage)),
             Err(error) => Err(StorageError { error, storage }),
         }
-    }
-
-    /// Lends the dispatcher where it is made, as moving it would cost each caller code.
-    #[inline(always)]
-    fn with<T>(
-        &mut self,
-        call: impl FnOnce(&mut Dispatcher<'_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        Dispatcher::new(&mut self.state, self.storage.as_mut())
-            .as_mut()
-            .map_or(Err(SHRUNK_STORAGE), call)
     }
 
     /// Does the I/O: takes completions and events, runs timers and recovery, and posts.
@@ -213,7 +202,7 @@ impl<S: Storage> Port<S> {
     /// [`next_deadline`](Self::next_deadline), or simply in a loop.
     pub fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
         self.state.sends.now = self.state.sends.now.max(now);
-        poll::poll(&mut self.state, self.storage.as_mut(), driver, budget.max(1)).unwrap_or(0)
+        self.dispatcher().as_mut().map_or(0, |it| it.poll(driver, budget.max(1)))
     }
 
     /// When to poll next if the device reports nothing; `None` if there is no need.
@@ -226,18 +215,18 @@ impl<S: Storage> Port<S> {
 
     /// As [`MadService::register`].
     pub fn register(&mut self, registration: Registration) -> Result<AgentId, Error> {
-        let (agents, _) =
-            self.state.layout.cut_agents(self.storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
-        Ok(agents.register(&registration, &self.state.device)?)
+        self.add_agent(&registration)
+    }
+
+    pub(crate) fn add_agent(&mut self, registration: &Registration) -> Result<AgentId, Error> {
+        let dispatcher = &mut self.dispatcher();
+        let Dispatcher { sends, device, .. } = dispatcher.as_mut().ok_or_else(shrunk_storage)?;
+        Ok(sends.agents.register(registration, device)?)
     }
 
     /// As [`MadService::unregister`].
     pub fn unregister(&mut self, agent: AgentId) -> Result<(), Error> {
-        self.with(|dispatcher| {
-            dispatcher.sends.agents.get_open(agent)?;
-            dispatcher.unregister(agent.index);
-            Ok(())
-        })
+        self.dispatcher().as_mut().and_then(|it| it.unregister(agent)).ok_or(Error::StaleAgent)
     }
 
     /// As [`MadService::send`]. The next poll posts it.
@@ -248,12 +237,7 @@ impl<S: Storage> Port<S> {
         mad: &Mad,
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        let options = &options.into();
-        let (state, storage) = (&mut self.state, self.storage.as_mut());
-        if mad.is_rmpp() || mad.class() == Class::SUBNET_DIRECTED_ROUTE {
-            return admit_special(state, storage, agent, mad, options);
-        }
-        admit(state, storage, agent, mad, options, SendFlags::empty())
+        admission::send(&mut self.state, self.storage.as_mut(), agent, mad, &options.into())
     }
 
     /// As [`MadService::send_long`].
@@ -267,7 +251,17 @@ impl<S: Storage> Port<S> {
         message: &[u8],
         options: impl Into<SendOptions>,
     ) -> Result<SendId, Error> {
-        admit_long(&mut self.state, self.storage.as_mut(), agent, message, &options.into())
+        MadService::send_long(self, agent, message, options.into())
+    }
+
+    /// As [`MadService::reply_long`].
+    pub fn reply_long(
+        &mut self,
+        agent: AgentId,
+        request: &Received,
+        data: &[&[u8]],
+    ) -> Result<SendId, Error> {
+        MadService::reply_long(self, agent, request, data)
     }
 
     /// As [`MadService::read_message`].
@@ -284,21 +278,24 @@ impl<S: Storage> Port<S> {
             return Ok(count);
         }
         let offset = offset.min(received.message_len());
-        self.with(|dispatcher| {
-            let (engine, mut rmpp) = dispatcher.rmpp().ok_or(Error::MessageGone)?;
-            (engine.read)(&mut rmpp, received, offset, into)
-                .map(|()| count)
-                .ok_or(Error::MessageGone)
-        })
+        let engine = self.limits().rmpp.ok_or(Error::MessageGone)?;
+        let read =
+            self.dispatcher().and_then(|mut it| (engine.read)(&mut it, received, offset, into));
+        read.map(|()| count).ok_or(Error::MessageGone)
     }
 
     /// As [`MadService::cancel`].
     pub fn cancel(&mut self, send: SendId) -> Result<(), Error> {
-        self.with(|dispatcher| {
-            dispatcher.sends.unsettled(send).ok_or(Error::SendEnded)?;
-            dispatcher.cancel(send.index);
-            Ok(())
-        })
+        let dispatcher = &mut self.dispatcher();
+        let dispatcher = dispatcher.as_mut().ok_or(Error::SendEnded)?;
+        dispatcher.sends.unsettled(send).ok_or(Error::SendEnded)?;
+        dispatcher.cancel(send.index);
+        Ok(())
+    }
+
+    /// The TID of a send that has not ended.
+    pub fn tid(&mut self, send: SendId) -> Option<u64> {
+        Some(self.dispatcher().as_mut()?.sends.unsettled(send)?.mad().tid())
     }
 
     /// Gives a send a new timeout, which also governs its later retries. If it is waiting, the
@@ -314,32 +311,22 @@ impl<S: Storage> Port<S> {
         timeout: Duration,
     ) -> Result<(), Error> {
         self.state.sends.now = self.state.sends.now.max(now);
-        self.with(|dispatcher| dispatcher.sends.set_timeout(send, crate::time::nanos(timeout)))
+        let timeout = crate::time::nanos(timeout);
+        self.dispatcher().as_mut().ok_or(Error::SendEnded)?.sends.set_timeout(send, timeout)
     }
 
     /// As [`MadService::next_event`].
     #[inline]
     pub fn next_event(&mut self, agent: AgentId) -> Option<Event> {
-        let (agents, rest) = self.state.layout.cut_agents(self.storage.as_mut())?;
-        let record = agents.get(agent.index).filter(|it| it.generation == agent.generation)?;
-        if !record.is_plain() {
-            if !record.is(agent) {
-                return None;
-            } else if record.rmpp == RmppMode::ByService {
-                return self.next_long_event(agent);
-            } else if record.next_slot().is_none() {
-                return record.next_announcement();
-            }
+        if SHORTCUTS
+            && let ((_, agents, slots), _) = self.state.layout.cut_front(self.storage.as_mut())?
+            && let Some(record) = agents.get(agent.index)
+            && record.generation == agent.generation
+            && record.is_plain()
+        {
+            return record.take_event(slots, record.events.first()?, None);
         }
-        let index = record.events.first()?;
-        record.take_event(self.state.layout.cut_slots(rest)?, index, None)
-    }
-
-    #[inline(never)]
-    fn next_long_event(&mut self, agent: AgentId) -> Option<Event> {
-        let dispatcher = &mut Dispatcher::new(&mut self.state, self.storage.as_mut());
-        let (engine, mut rmpp) = dispatcher.as_mut()?.rmpp()?;
-        (engine.next_event)(&mut rmpp, agent.index)
+        dispatcher::next_event(&mut self.state, self.storage.as_mut(), agent)
     }
 
     /// Has the next poll try again to rebuild any QP that was [lost](crate::QpEvent::Lost).
@@ -369,15 +356,12 @@ impl<S: Storage> Port<S> {
 
     /// The places of [`Limits::sends`] that are in use.
     pub fn open_sends(&self) -> usize {
-        self.state
-            .layout
-            .view(self.storage.as_ref())
-            .map_or(0, |(_, _, slots)| slots.sends as usize)
+        self.state.layout.open_sends(self.storage.as_ref()).unwrap_or(0) as usize
     }
 
     /// One of its counters.
     pub fn counter(&self, counter: Counter) -> u64 {
-        self.state.layout.view(self.storage.as_ref()).map_or(0, |(counts, ..)| counts.get(counter))
+        Layout::counts(self.storage.as_ref()).map_or(0, |counts| counts.get(counter))
     }
 
     /// The requests dropped because this agent's queue was full.
@@ -386,9 +370,8 @@ impl<S: Storage> Port<S> {
     ///
     /// [`Error::StaleAgent`].
     pub fn dropped_requests(&self, agent: AgentId) -> Result<u64, Error> {
-        let (_, agents, _) = self.state.layout.view(self.storage.as_ref()).ok_or(SHRUNK_STORAGE)?;
-        let record = agents.peek(agent.index).filter(|record| record.is(agent));
-        record.map(|record| record.dropped).ok_or(Error::StaleAgent)
+        let record = self.state.layout.agent(self.storage.as_ref(), agent.index);
+        record.filter(|it| it.is(agent)).map(|it| it.dropped).ok_or(Error::StaleAgent)
     }
 
     /// What the driver last said when it refused a post or a command during a poll.
@@ -399,47 +382,21 @@ impl<S: Storage> Port<S> {
 
 /// For the software SMA and PMA.
 impl<S: Storage> Port<S> {
-    pub(crate) fn register_service(&mut self, service: Service) -> Result<AgentId, Error> {
-        let (agents, _) =
-            self.state.layout.cut_agents(self.storage.as_mut()).ok_or(SHRUNK_STORAGE)?;
-        Ok(agents.register_service(service, &self.state.device)?)
-    }
-
     /// Posts what has been queued since the poll, so that it need not wait for the next.
     pub(crate) fn post_queued(&mut self, driver: &mut dyn Driver, budget: usize) -> usize {
-        poll::post(&mut self.state, self.storage.as_mut(), driver, budget)
+        self.dispatcher().as_mut().map_or(0, |it| it.post(driver, budget))
     }
 
     /// Sends a MAD from the room kept for replies, which agents cannot use up.
-    pub(crate) fn send_own(&mut self, mad: &mut Mad, address: Address) {
-        if let Some(dispatcher) = &mut Dispatcher::new(&mut self.state, self.storage.as_mut()) {
-            dispatcher.send_own(mad, &address);
+    pub(crate) fn send_own(&mut self, mad: &mut Mad, address: &Address) {
+        if let Some(dispatcher) = &mut self.dispatcher() {
+            dispatcher.send_own(mad, address);
         }
     }
 
     /// Answers the agent's requests while there is room for the replies, and says how many.
-    pub(crate) fn serve(
-        &mut self,
-        agent: AgentId,
-        respond: &mut dyn FnMut(&Incoming, &mut Mad) -> MadOutcome,
-    ) -> usize {
-        let mut served = 0usize;
-        while let Some((.., slots)) = self.state.layout.view(self.storage.as_ref())
-            && slots.replies < self.state.sends.reply_limit
-            && let Some(event) = &self.next_event(agent)
-        {
-            let Event::Received(request) = event else { continue };
-            let mut reply = Mad::ZERO;
-            if respond(
-                &Incoming::new(request.mad, request.source, request.arrival_port),
-                &mut reply,
-            ) == MadOutcome::Reply
-            {
-                self.send_own(&mut reply, request.source());
-            }
-            served = served.saturating_add(1);
-        }
-        served
+    pub(crate) fn serve(&mut self, agent: AgentId, respond: Respond<'_>) -> usize {
+        self.dispatcher().as_mut().map_or(0, |it| receive::serve(it, agent, respond))
     }
 }
 
@@ -471,17 +428,20 @@ impl<S: Storage> MadService for Port<S> {
         self.send(agent, mad, options)
     }
 
-    fn send_long(
+    fn send_vectored(
         &mut self,
         agent: AgentId,
-        message: &[u8],
+        headers: &Mad,
+        data: &[&[u8]],
         options: SendOptions,
     ) -> Result<SendId, Error> {
-        self.send_long(agent, message, options)
+        let engine = self.limits().rmpp.ok_or(Error::AgentHasNoRmpp)?;
+        let dispatcher = &mut self.dispatcher().ok_or_else(shrunk_storage)?;
+        (engine.send)(dispatcher, agent, headers, data, &options)
     }
 
     fn send_unsignaled(&mut self, _: AgentId, reply: &Mad, to: Address) {
-        self.send_own(&mut { *reply }, to);
+        self.send_own(&mut { *reply }, &to);
     }
 
     fn cancel(&mut self, send: SendId) -> Result<(), Error> {
@@ -503,13 +463,10 @@ impl<S: Storage> MadService for Port<S> {
 }
 
 /// Only storage whose length changes between calls can cause this.
-const SHRUNK_STORAGE: Error = Error::ArenaTooSmall { needed: 1, given: 0 };
+fn shrunk_storage() -> Error {
+    Error::ArenaTooSmall { needed: 1, given: 0 }
+}
 
-impl<S> fmt::Debug for Port<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Port")
-            .field("config", &self.state.device.config)
-            .field("attributes", &self.state.device.attributes)
-            .finish_non_exhaustive()
-    }
+debug_with! {
+    [S] Port<S>, |it| config: it.state.device.config, attributes: it.state.device.attributes
 }

@@ -9,7 +9,7 @@ use super::agent::QpEvents;
 use super::counters::Counts;
 use super::io::Io;
 use super::receive_queue::ReceiveQueue;
-use super::send_queue::SendQueue;
+use super::send_queue::{NotPosted, SendQueue};
 use super::slot::{Phase, Progress, Slots};
 use crate::driver::{Completion, CompletionStatus, Driver, DriverError, MadQp, QueueDepths};
 use crate::qp::{Psn, QpAttributes, ToReset, management};
@@ -38,12 +38,8 @@ enum Status {
     Absent,
 }
 
+#[repr(C)] // The small fields first, where the instructions that reach them are shortest.
 pub(super) struct QueuePair {
-    pub sends: SendQueue,
-    receives: ReceiveQueue,
-    /// For `modify_qp` while it is not ready, and for `post_send` while it is.
-    command: RetryTimer,
-    rebuilds: RetryTimer,
     name: MadQp,
     rebuild_limit: u8,
     status: Status,
@@ -54,6 +50,11 @@ pub(super) struct QueuePair {
     /// Whether the agents have heard that it failed, and so are to hear when it works.
     is_reported: bool,
     pub events: QpEvents,
+    pub sends: SendQueue,
+    receives: ReceiveQueue,
+    /// For `modify_qp` while it is not ready, and for `post_send` while it is.
+    command: RetryTimer,
+    rebuilds: RetryTimer,
 }
 
 impl QueuePair {
@@ -73,8 +74,10 @@ impl QueuePair {
         }
     }
 
+    #[inline(never)]
     fn enter(&mut self, status: Status) {
-        (self.status, self.command, self.needs_care) = (status, RetryTimer::IDLE, true);
+        (self.status, self.needs_care) = (status, true);
+        self.command.stop();
     }
 
     /// Takes over the fresh QP that the driver has made, if it has.
@@ -83,15 +86,6 @@ impl QueuePair {
         self.sends.set_depth(depths.send());
         self.receives.set_depth(depths.receive());
         self.enter(Status::ToInit);
-    }
-
-    /// Takes a fresh QP as far as it goes without waiting.
-    pub(super) fn start(&mut self, io: &mut Io<'_>, slots: &mut Slots) -> Result<(), DriverError> {
-        self.issue_commands(io, slots)?;
-        match self.is_ready().then(|| self.receives.fill(io.driver, self.name)) {
-            Some(Err(error)) if error != DriverError::Again => Err(error),
-            _ => Ok(()),
-        }
     }
 
     /// Notes that the driver's port has been closed.
@@ -180,8 +174,7 @@ impl QueuePair {
     /// Moves a QP that is not ready as far towards RTS as it can go now.
     #[cold]
     pub(super) fn recover(&mut self, io: &mut Io<'_>, slots: &mut Slots) {
-        while let Err(error) = &self.issue_commands(io, slots) {
-            io.note(Counter::DriverErrors, error);
+        while !self.issue_commands(io, slots) {
             self.begin_rebuild(io.counts, io.now);
         }
     }
@@ -198,21 +191,23 @@ impl QueuePair {
         })
     }
 
-    /// Issues commands until the QP is ready or must wait, or one fails.
-    fn issue_commands(&mut self, io: &mut Io<'_>, slots: &mut Slots) -> Result<(), DriverError> {
+    /// Issues commands until the QP is ready or must wait; `false` if one fails.
+    pub(super) fn issue_commands(&mut self, io: &mut Io<'_>, slots: &mut Slots) -> bool {
+        const STUCK: DriverError = DriverError::Device("modify_qp did not finish in ten seconds");
         while self.command.due() <= io.now
             && let Some(attributes) = &self.next_command()
         {
-            match io.driver.modify_qp(self.name, attributes) {
+            match &io.driver.modify_qp(self.name, attributes) {
                 Ok(()) => self.advance(io, slots),
                 Err(DriverError::Again) if self.command.again(io.now) => {}
-                Err(DriverError::Again) => {
-                    return Err(DriverError::Device("modify_qp did not finish in ten seconds"));
+                Err(error) => {
+                    let is_stuck = matches!(error, DriverError::Again);
+                    io.note(Counter::DriverErrors, if is_stuck { &STUCK } else { error });
+                    return false;
                 }
-                Err(error) => return Err(error),
             }
         }
-        Ok(())
+        true
     }
 
     fn advance(&mut self, io: &mut Io<'_>, slots: &mut Slots) {
@@ -250,11 +245,7 @@ impl QueuePair {
         if !self.lacks_receives() || self.receives.retry.due() > io.now {
             return;
         }
-        let Err(error) = &self.receives.fill(io.driver, self.name) else { return };
-        if !matches!(error, DriverError::Again) {
-            io.note(Counter::PostsRefused, error);
-        }
-        if !self.receives.retry.again(io.now) {
+        if !self.receives.fill(io, self.name) && !self.receives.retry.again(io.now) {
             self.fail(io.counts, io.now);
         }
     }
@@ -324,55 +315,41 @@ impl QueuePair {
         driver: &mut dyn Driver,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-        error: &mut Option<DriverError>,
-    ) -> usize {
-        let taken = self.sends.post(driver, self.name, (slots, counts), most, error);
-        if taken != 0 {
-            self.command.reset();
-        }
-        taken
+        last_error: &mut Option<DriverError>,
+    ) -> Result<usize, NotPosted> {
+        let taken = self.sends.post(driver, self.name, (slots, counts), most, last_error)?;
+        self.command.reset();
+        Ok(taken)
     }
 
-    /// Deals with a send that could not be posted, with the driver's error if it was asked. Gives
+    /// Deals with a send that could not be posted, with the driver's answer if it was asked. Gives
     /// the send, detached, if it has failed by that. The QP may have failed instead.
     pub(super) fn take_refusal(
         &mut self,
         io: &mut Io<'_>,
         slots: &mut Slots,
-        error: Option<&DriverError>,
+        answer: Option<NotPosted>,
     ) -> Option<(u32, SendFailure)> {
-        let Some(error) = error else {
-            return self
-                .is_lost()
-                .then(|| self.drop_next(io.counts, slots, SendFailure::QpLost))?;
+        const STUCK: DriverError = DriverError::Device("the send queue takes no more work");
+        self.needs_care |= answer.is_some();
+        let mut failure = match answer {
+            None if self.is_lost() => SendFailure::QpLost,
+            Some(NotPosted::Refused) => {
+                self.command.reset();
+                io.counts.bump(Counter::PostsRefused);
+                SendFailure::Refused
+            }
+            Some(NotPosted::Busy) if !self.command.again(io.now) => {
+                io.note(Counter::DriverErrors, &STUCK);
+                self.fail(io.counts, io.now);
+                return None;
+            }
+            _ => return None,
         };
-        self.needs_care = true;
-        if !matches!(error, DriverError::Again) {
-            self.command.reset();
-            io.note(Counter::PostsRefused, error);
-            return self.drop_next(io.counts, slots, SendFailure::Refused);
-        }
-        if !self.command.again(io.now) {
-            io.note(
-                Counter::DriverErrors,
-                &DriverError::Device("the send queue takes no more work"),
-            );
-            self.fail(io.counts, io.now);
-        }
-        None
-    }
-
-    /// A flushed send that cannot be posted again is reported as flushed.
-    #[cold]
-    fn drop_next(
-        &mut self,
-        counts: &mut Counts,
-        slots: &mut Slots,
-        mut failure: SendFailure,
-    ) -> Option<(u32, SendFailure)> {
         let index = self.sends.next()?;
+        // A flushed send that cannot be posted again is reported as flushed.
         if slots.get(index)?.phase == Phase::Flushed {
-            counts.bump(Counter::FlushedLost);
+            io.counts.bump(Counter::FlushedLost);
             failure = SendFailure::Flushed;
         }
         self.sends.remove(slots, index);
@@ -383,7 +360,7 @@ impl QueuePair {
     pub(super) fn end_care(&mut self) {
         if self.is_ready() && self.sends.next().is_none() {
             // What the driver was too busy for may have been cancelled since.
-            self.command = RetryTimer::IDLE;
+            self.command.stop();
         }
         self.needs_care = match self.is_ready() {
             true => self.receives.is_short() || self.command.has_failed(),

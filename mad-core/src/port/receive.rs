@@ -1,16 +1,16 @@
 //! Validates what arrives, and finds who it is for.
 
-use super::Counter;
 use super::device::Status as DeviceStatus;
 use super::dispatcher::Dispatcher;
 use super::rmpp::control::Control;
 use super::slot::{Phase, Progress};
+use super::{Counter, SHORTCUTS};
 use crate::directed::{self, Hop};
 use crate::driver::{
     Completions, Driver, Incoming, Interface, MadOutcome, ReceiveBuffer, ReceiveInfo,
 };
 use crate::wire::{AttributeId, Class, Grh, Mad, Method, RmppStatus, RmppType, Status};
-use crate::{Address, GlobalRoute, LinkLayer, RmppMode, Route, SendFailure};
+use crate::{Address, AgentId, GlobalRoute, LinkLayer, RmppMode, Route, SendFailure};
 
 #[inline]
 fn is_well_formed(mad: &Mad, interface: Interface) -> bool {
@@ -24,14 +24,11 @@ fn is_well_formed(mad: &Mad, interface: Interface) -> bool {
 
 /// Completes the way back to the sender of a packet that had a GRH.
 #[inline(never)]
-fn add_global_route(source: &mut Address, info: &ReceiveInfo, grh: &[u8], link: LinkLayer) {
-    let global = GlobalRoute::back_along(&Grh::from_prefix(grh).unwrap_or_default());
-    source.set_route(match link {
-        LinkLayer::InfiniBand => source.route().with_global(global),
-        LinkLayer::Ethernet => {
-            Route::ethernet(global).with_vlan(info.vlan()).with_service_level(info.service_level())
-        }
-    });
+fn add_global_route(route: &mut Route, info: &ReceiveInfo, grh: &[u8], link: LinkLayer) {
+    if link == LinkLayer::Ethernet {
+        route.set_ethernet(info.vlan());
+    }
+    route.set_global(&GlobalRoute::back_along(&Grh::from_prefix(grh).unwrap_or_default()));
 }
 
 #[inline]
@@ -58,7 +55,7 @@ pub(super) fn receive(
     incoming.source =
         Address::new(route, info.source_qp(), interface.qkey()).with_pkey_index(info.pkey_index());
     if info.has_grh() {
-        add_global_route(&mut incoming.source, info, grh, opened.link_layer());
+        add_global_route(incoming.source.route_mut(), info, grh, opened.link_layer());
     }
     if let Some(mut smp) = incoming.mad.directed_mut() {
         match directed::arrive(&mut smp, port.device.station(), arrival_port) {
@@ -75,7 +72,7 @@ pub(super) fn receive(
     }
     // The firmware sends no request through the port, so a response to one is none of its business.
     let (mad, lmc) = (&incoming.mad, port.device.attributes.lmc());
-    let is_plain = mad.method().get() & Method::RESPONSE_BIT != 0 && !mad.is_rmpp();
+    let is_plain = SHORTCUTS && mad.method().get() & Method::RESPONSE_BIT != 0 && !mad.is_rmpp();
     if !is_plain || port.sends.complete_wait(incoming, lmc).is_none() {
         offer(port, driver, incoming);
     }
@@ -119,7 +116,7 @@ fn offer(port: &mut Dispatcher<'_>, driver: &mut dyn Driver, incoming: &Incoming
         port.sends.counts.bump(Counter::DroppedUnmatched);
     } else if matches!(mad.method(), Method::GET | Method::SET) {
         port.sends.counts.bump(Counter::UnsupportedReplies);
-        reply = mad.response(Status::UNSUPPORTED_ATTRIBUTE);
+        reply.set_response_to(mad).set_status(Status::UNSUPPORTED_ATTRIBUTE);
         port.send_own(&mut reply, &incoming.source);
     } else {
         port.sends.counts.bump(Counter::DroppedUnclaimed);
@@ -129,8 +126,8 @@ fn offer(port: &mut Dispatcher<'_>, driver: &mut dyn Driver, incoming: &Incoming
 /// `None` if the packet is to be delivered like any other MAD.
 #[inline(never)]
 fn take_rmpp(port: &mut Dispatcher<'_>, incoming: &Incoming, request: Option<u32>) -> Option<()> {
-    if let Some((engine, mut rmpp)) = port.rmpp()
-        && (engine.take)(&mut rmpp, incoming, request).is_some()
+    if let Some(engine) = port.engine()
+        && (engine.take)(port, incoming, request).is_some()
     {
         return Some(());
     }
@@ -193,4 +190,30 @@ pub(super) fn deliver_local(
         }
     }
     done
+}
+
+pub(crate) type Respond<'a> = &'a mut dyn FnMut(&Incoming, &mut Mad) -> MadOutcome;
+
+/// Answers a software agent's requests where they lie, while there is room for the replies.
+pub(super) fn serve(port: &mut Dispatcher<'_>, id: AgentId, respond: Respond<'_>) -> usize {
+    let mut served = 0usize;
+    while let sends = &mut port.sends
+        && sends.slots.replies < sends.state.reply_limit
+        && let Some(agent) = sends.agents.get(id.index).filter(|agent| agent.is(id))
+    {
+        let Some(index) = agent.next_slot() else {
+            if agent.next_announcement().is_none() {
+                break;
+            }
+            continue;
+        };
+        agent.unqueue(sends.slots, index);
+        let Some(request) = sends.slots.get(index).map(|slot| &slot.packet) else { break };
+        let (mut reply, to) = (Mad::ZERO, request.source);
+        if respond(request, &mut reply) == MadOutcome::Reply {
+            port.send_own(&mut reply, &to);
+        }
+        served = served.wrapping_add(1);
+    }
+    served
 }

@@ -1,7 +1,8 @@
 //! Keeps the receive queue of one queue pair full.
 
-use super::io::Work;
-use crate::driver::{Driver, DriverError, MadQp};
+use super::Counter;
+use super::io::{Io, Work};
+use crate::driver::{DriverError, MadQp};
 use crate::retry::RetryTimer;
 
 /// The most receives given to the driver in one call; what a small stack frame holds.
@@ -24,8 +25,8 @@ impl ReceiveQueue {
 
     /// Forgets all that is posted.
     pub(super) fn reset(&mut self) {
-        (self.missing, self.retry) = (self.depth, RetryTimer::IDLE);
-        self.epoch = self.epoch.wrapping_add(1);
+        (self.missing, self.epoch) = (self.depth, self.epoch.wrapping_add(1));
+        self.retry.stop();
     }
 
     /// A deep queue may fall short by a thirty-second, so that one doorbell serves many (policy).
@@ -42,17 +43,24 @@ impl ReceiveQueue {
         is_posted
     }
 
+    /// Says whether the driver took all that was missing.
     #[inline(never)]
-    pub(super) fn fill(&mut self, driver: &mut dyn Driver, qp: MadQp) -> Result<(), DriverError> {
+    pub(super) fn fill(&mut self, io: &mut Io<'_>, qp: MadQp) -> bool {
         let ids = [Work::Receive { interface: qp.interface(), epoch: self.epoch }.id(); BATCH];
         while self.missing != 0 {
             let batch = ids.get(..self.missing as usize).unwrap_or(&ids);
-            match driver.post_recv(qp, batch)?.min(batch.len()) {
-                0 => return Err(DriverError::Again),
-                taken => self.missing = self.missing.wrapping_sub(taken as u32),
+            match &io.driver.post_recv(qp, batch) {
+                Ok(0) | Err(DriverError::Again) => return false,
+                Ok(taken) => {
+                    self.missing = self.missing.wrapping_sub(batch.len().min(*taken) as u32);
+                }
+                Err(error) => {
+                    io.note(Counter::PostsRefused, error);
+                    return false;
+                }
             }
             self.retry.reset();
         }
-        Ok(())
+        true
     }
 }

@@ -1,10 +1,10 @@
 //! The sends of one queue pair, in one list: first those that the hardware has or has flushed, and
 //! then those that wait their turn.
 
-use super::Counter;
 use super::counters::Counts;
 use super::io::Work;
 use super::slot::{Phase, Progress, QUEUE, Slot, Slots};
+use super::{Counter, SHORTCUTS};
 use crate::driver::{Driver, DriverError, MadQp, SendRequest};
 use crate::slots::{List, NIL};
 
@@ -26,19 +26,28 @@ fn request(index: u32, slot: &Slot) -> SendRequest<'_> {
     SendRequest::new(id, slot.mad(), slot.peer()).with_exit_port(exit_port)
 }
 
+/// Why the driver took no send.
+#[derive(Clone, Copy)]
+pub(super) enum NotPosted {
+    Busy,
+    Refused,
+}
+
 #[cfg_attr(target_pointer_width = "64", inline(always))]
 fn offer(
     driver: &mut dyn Driver,
     qp: MadQp,
     batch: &[SendRequest<'_>],
-    error: &mut Option<DriverError>,
-) -> usize {
+    last_error: &mut Option<DriverError>,
+) -> Result<usize, NotPosted> {
     match &driver.post_send(qp, batch) {
-        &Ok(taken) if taken != 0 => return taken,
-        Ok(_) => *error = Some(DriverError::Again),
-        Err(refusal) => *error = Some(*refusal),
+        Ok(0) | Err(DriverError::Again) => Err(NotPosted::Busy),
+        Ok(taken) => Ok(batch.len().min(*taken)),
+        Err(error) => {
+            *last_error = Some(*error);
+            Err(NotPosted::Refused)
+        }
     }
-    0
 }
 
 impl SendQueue {
@@ -117,8 +126,7 @@ impl SendQueue {
         Some(())
     }
 
-    /// Offers the driver one batch of at most `most`, and says how many it took. If none, `error`
-    /// says why.
+    /// Offers the driver one batch of at most `most`, and says how many it took.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn post(
         &mut self,
@@ -126,31 +134,30 @@ impl SendQueue {
         qp: MadQp,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-        error: &mut Option<DriverError>,
-    ) -> usize {
-        let is_alone =
-            |slot: &&mut Slot| slot.next_in_queue() == NIL && slot.phase == Phase::Queued;
-        let Some(slot) = slots.get(self.next).filter(is_alone) else {
-            return self.post_several(driver, qp, (slots, counts), most, error);
+        last_error: &mut Option<DriverError>,
+    ) -> Result<usize, NotPosted> {
+        let is_alone = |slot: &&mut Slot| {
+            SHORTCUTS && slot.next_in_queue() == NIL && slot.phase == Phase::Queued
         };
-        if offer(driver, qp, &[request(self.next, slot)], error) == 0 {
-            return 0;
-        }
+        let Some(slot) = slots.get(self.next).filter(is_alone) else {
+            return self.post_several(driver, qp, (slots, counts), most, last_error);
+        };
+        offer(driver, qp, &[request(self.next, slot)], last_error)?;
         slot.phase = Phase::Posted.into();
         slot.progress.insert(Progress::TRANSMITTED);
         (self.next, self.room) = (NIL, self.room.wrapping_sub(1));
-        1
+        Ok(1)
     }
 
-    #[inline(never)]
+    #[cfg_attr(target_pointer_width = "64", inline(never))]
     fn post_several(
         &mut self,
         driver: &mut dyn Driver,
         qp: MadQp,
         (slots, counts): (&mut Slots, &mut Counts),
         most: usize,
-        error: &mut Option<DriverError>,
-    ) -> usize {
+        last_error: &mut Option<DriverError>,
+    ) -> Result<usize, NotPosted> {
         let taken = {
             let (mut batch, mut index) = (heapless::Vec::<_, BATCH>::new(), self.next);
             while let Some(slot) = slots.peek(index)
@@ -160,7 +167,7 @@ impl SendQueue {
             {
                 index = slot.next_in_queue();
             }
-            offer(driver, qp, &batch, error).min(batch.len())
+            offer(driver, qp, &batch, last_error)?
         };
         let mut index = self.next;
         for _ in 0..taken {
@@ -174,7 +181,7 @@ impl SendQueue {
         }
         self.skip_posted(slots, index);
         self.room = self.room.wrapping_sub(taken as u32);
-        taken
+        Ok(taken)
     }
 
     /// All that is still posted stood behind a failed send, so its flush is on the way.

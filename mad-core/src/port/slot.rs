@@ -242,12 +242,12 @@ impl Slot {
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C, packed)]
 pub(super) struct Slots {
+    /// Those of agents' sends, each until its `SendDone` is taken. It lies first.
+    pub sends: u32,
     free: Link,
     /// Slots from here on have never been used, and hold whatever the storage did.
     touched: u32,
     first_generation: u32,
-    /// Those of agents' sends, each until its `SendDone` is taken.
-    pub sends: u32,
     /// Those of the port's own MADs.
     pub replies: u32,
     table: [Slot],

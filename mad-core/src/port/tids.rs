@@ -12,7 +12,8 @@ pub(super) struct Tids<'a> {
     pub seed: u64,
 }
 
-#[inline]
+#[cfg_attr(target_pointer_width = "64", inline)]
+#[cfg_attr(not(target_pointer_width = "64"), inline(never))]
 fn hash(tid: u64, seed: u64) -> u32 {
     fibonacci(tid ^ seed)
 }

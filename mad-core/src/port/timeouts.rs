@@ -2,7 +2,9 @@
 //!
 //! Nearly every request is answered long before any timeout passes. So a wait begins in a plain
 //! list, and moves to the heap only if it is still there when the list's earliest deadline comes.
+//! That is one of the [`SHORTCUTS`].
 
+use super::SHORTCUTS;
 use super::arena::Entry;
 use super::slot::{QUEUE, Slots};
 use crate::Instant;
@@ -40,7 +42,7 @@ impl Timeouts {
     }
 
     pub(super) fn add_deadlines(&self, to: &mut Earliest) {
-        to.add_if(!self.recent.is_empty(), self.soonest);
+        to.add_if(SHORTCUTS && !self.recent.is_empty(), self.soonest);
         if let Some(deadline) = self.heap.next_deadline() {
             to.add_if(true, deadline);
         }
@@ -48,33 +50,36 @@ impl Timeouts {
 
     #[inline]
     fn is_list_due(&self, now: Instant) -> bool {
-        self.soonest <= now && !self.recent.is_empty()
+        SHORTCUTS && self.soonest <= now && !self.recent.is_empty()
     }
 
     #[inline]
     pub(super) fn may_be_due(&self, now: Instant) -> bool {
-        self.is_list_due(now) || self.heap.may_be_due(now)
+        self.soonest <= now || self.heap.may_be_due(now)
     }
 
     /// For a detached send.
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn start_wait(
         &mut self,
+        entries: &mut [Entry],
         slots: &mut Slots,
         index: u32,
         deadline: Instant,
-    ) -> Option<()> {
-        slots.get(index)?.deadline = deadline.as_nanos();
+    ) {
+        let Some(slot) = slots.get(index).filter(|_| SHORTCUTS) else {
+            return self.set(entries, slots, index, Some(deadline));
+        };
+        slot.deadline = deadline.as_nanos();
         if self.recent.is_empty() || deadline < self.soonest {
             self.soonest = deadline;
         }
         self.recent.push_back(slots, index);
-        Some(())
     }
 
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn stop_wait(&mut self, entries: &mut [Entry], slots: &mut Slots, index: u32) {
-        match slots.get(index).is_some_and(|slot| slot.timer_position.index == NIL) {
+        match SHORTCUTS && slots.get(index).is_some_and(|slot| slot.timer_position.index == NIL) {
             true => self.recent.remove(slots, index),
             false => self.set(entries, slots, index, None),
         }
@@ -101,10 +106,13 @@ impl Timeouts {
         now: Instant,
     ) -> Option<u32> {
         for _ in 0..MOVES {
-            let Some(index) = self.recent.first().filter(|_| self.soonest <= now) else { break };
+            let Some(index) = self.recent.first().filter(|_| self.is_list_due(now)) else { break };
             self.recent.remove(slots, index);
             let deadline = Instant::from_nanos(slots.get(index)?.deadline);
             self.set(entries, slots, index, Some(deadline));
+        }
+        if SHORTCUTS && self.recent.is_empty() {
+            self.soonest = Instant::from_nanos(u64::MAX);
         }
         let index =
             self.heap.expired(&mut Heap(entries, slots), now).filter(|_| !self.is_list_due(now))?;

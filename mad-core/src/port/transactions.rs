@@ -17,7 +17,7 @@ use super::queue_pair::QueuePair;
 use super::slot::{Phase, Progress, QUEUE, SendFlags, Slot, Slots};
 use super::tids::Tids;
 use super::timeouts::Timeouts;
-use super::{Counter, PortConfig};
+use super::{Counter, PortConfig, SHORTCUTS};
 use crate::directed::Hop;
 use crate::driver::{Incoming, Interface, MadQp};
 use crate::service::UNLIMITED_RETRIES;
@@ -88,10 +88,13 @@ pub(super) struct Transactions<'a> {
 
 impl Transactions<'_> {
     /// For a rare call, so that the usual path can keep these in registers.
-    #[cfg_attr(target_pointer_width = "64", inline(always))]
-    pub(super) fn reborrow(&mut self) -> Transactions<'_> {
+    #[inline(always)]
+    pub(super) fn apart<T>(&mut self, call: impl FnOnce(&mut Transactions<'_>) -> T) -> T {
+        if !SHORTCUTS {
+            return call(self);
+        }
         let Self { state, counts, agents, slots, entries } = self;
-        Transactions { state, counts, agents, slots, entries }
+        call(&mut Transactions { state, counts, agents, slots, entries })
     }
 
     #[inline]
@@ -100,6 +103,7 @@ impl Transactions<'_> {
     }
 
     /// [`Tids::lookup`] where speed does not matter.
+    #[inline(never)]
     pub(super) fn find(
         &mut self,
         tid: u64,
@@ -121,7 +125,9 @@ impl Transactions<'_> {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn begin_wait(&mut self, index: u32, nanos: u64) -> Option<()> {
         self.slots.get(index)?.phase = Phase::Waiting.into();
-        self.state.timeouts.start_wait(self.slots, index, self.state.now.plus_nanos(nanos))
+        let deadline = self.state.now.plus_nanos(nanos);
+        self.state.timeouts.start_wait(self.entries, self.slots, index, deadline);
+        Some(())
     }
 
     /// [`Self::begin_wait`] where speed does not matter.
@@ -219,9 +225,8 @@ impl Transactions<'_> {
             Ok(()) if wait == 0 => return self.conclude(index, result),
             Ok(()) => {}
             Err(_) if flags.contains(SendFlags::ACKNOWLEDGED) => {}
-            Err(failure)
-                if failure == SendFailure::QpLost || !flags.contains(SendFlags::RETRY_ON_ERROR) =>
-            {
+            Err(SendFailure::QpLost) => return self.conclude(index, result),
+            Err(_) if !flags.contains(SendFlags::RETRY_ON_ERROR) => {
                 return self.conclude(index, result);
             }
             // With no limit on retries, a lasting fault would keep the port spinning.
@@ -238,12 +243,13 @@ impl Transactions<'_> {
         let slot = self.slots.get(index)?;
         // The peer remembers a long message that it has, so sending that again is no use.
         let is_delivered = slot.flags.contains(SendFlags::ACKNOWLEDGED);
-        if is_delivered && slot.mad().method() == Method::SEND && failure == SendFailure::TimedOut {
+        let is_timeout = matches!(failure, SendFailure::TimedOut);
+        if is_delivered && is_timeout && slot.mad().method() == Method::SEND {
             // A Send needs no response.
             return self.conclude(index, Ok(()));
         }
         if is_delivered || slot.retries_used >= slot.retries_allowed {
-            if failure == SendFailure::TimedOut {
+            if is_timeout {
                 self.counts.bump(Counter::Timeouts);
             }
             return self.conclude(index, Err(failure));
@@ -302,12 +308,16 @@ impl Transactions<'_> {
     #[cfg_attr(target_pointer_width = "64", inline(always))]
     pub(super) fn match_response(&mut self, response: &Incoming, lmc: u8) -> Option<u32> {
         let class = response.mad.class();
-        self.tids().lookup(response.mad.tid(), class, |request| {
+        let is_answered = |request: &Slot| {
             request.flags.contains(SendFlags::AWAITS_RESPONSE)
                 && request.progress.contains(Progress::TRANSMITTED)
                 && (class == Class::SUBNET_DIRECTED_ROUTE
                     || request.peer().has_local_end_of(&response.source, lmc))
-        })
+        };
+        match SHORTCUTS {
+            true => self.tids().lookup(response.mad.tid(), class, is_answered),
+            false => self.find(response.mad.tid(), class, &is_answered),
+        }
     }
 
     pub(super) fn deliver_response(&mut self, index: u32, response: &Incoming) -> Option<()> {

@@ -25,14 +25,7 @@ macro_rules! attributes {
                 Self { state: None, current_state: None, $($name: None,)* }
             }
 
-            $(
-                $(#[$meta])*
-                #[must_use]
-                pub const fn $name(mut self, $name: $type) -> Self {
-                    self.$name = Some($name);
-                    self
-                }
-            )*
+            setters!($($(#[$meta])* $name($name: $type) => $name = Some($name);)*);
 
             /// The attributes that have been given.
             pub const fn mask(&self) -> AttributeMask {
@@ -40,6 +33,19 @@ macro_rules! attributes {
                     .union(flag_if(self.current_state.is_some(), AttributeMask::CUR_STATE))
                     $(.union(flag_if(self.$name.is_some(), AttributeMask::$flag)))*
             }
+        }
+
+        /// The type of each attribute under the name of its setter, for the builders.
+        #[expect(non_camel_case_types)]
+        pub(super) mod type_of {
+            use super::*;
+            $(pub(in crate::qp) type $name = $type;)*
+        }
+
+        /// The same for its flag.
+        #[expect(non_upper_case_globals)]
+        pub(super) mod flag_of {
+            $(pub(in crate::qp) const $name: super::AttributeMask = super::AttributeMask::$flag;)*
         }
 
         /// Each getter gives `None` for an attribute that this call leaves alone.
@@ -96,18 +102,11 @@ attributes! {
 }
 
 impl QpAttributes {
-    /// The state to enter. Without it the QP stays where it is.
-    #[must_use]
-    pub const fn state(mut self, state: QpState) -> Self {
-        self.state = Some(state);
-        self
-    }
-
-    /// The state that the hardware is in, for when it has moved without telling the driver.
-    #[must_use]
-    pub const fn current_state(mut self, state: QpState) -> Self {
-        self.current_state = Some(state);
-        self
+    setters! {
+        /// The state to enter. Without it the QP stays where it is.
+        state(state: QpState) => state = Some(state);
+        /// The state that the hardware is in, for when it has moved without telling the driver.
+        current_state(state: QpState) => current_state = Some(state);
     }
 
     /// Checks the set against the state table, for a QP that the driver has `recorded` in some
@@ -134,25 +133,20 @@ impl QpAttributes {
     }
 }
 
-/// Attributes that the state table has accepted.
-#[derive(Clone, Copy, Debug)]
-pub struct Transition<'a> {
-    attributes: &'a QpAttributes,
-    from: QpState,
-    to: QpState,
+properties! {
+    /// Attributes that the state table has accepted.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Transition<'a> {
+        /// The state that the QP leaves. The driver chooses its command by this, not by its record.
+        from: QpState;
+        /// The state that the QP enters.
+        to: QpState;
+        ..
+        attributes: &'a QpAttributes;
+    }
 }
 
 impl Transition<'_> {
-    /// The state that the QP leaves. The driver chooses its command by this, not by its record.
-    pub const fn from(&self) -> QpState {
-        self.from
-    }
-
-    /// The state that the QP enters.
-    pub const fn to(&self) -> QpState {
-        self.to
-    }
-
     /// The attributes that were given.
     pub const fn mask(&self) -> AttributeMask {
         self.attributes.mask()

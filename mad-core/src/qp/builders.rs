@@ -3,82 +3,8 @@
 //! Each is checked against the state table at compile time: its arguments are exactly the
 //! required attributes, and its methods exactly the optional ones.
 
-use super::{
-    Access, AckTimeout, AlternatePath, AttributeMask, MigrationState, Psn, QpAttributes, QpState,
-    QpType, RetryCount, RnrRetryCount, RnrTimer,
-};
-use crate::Route;
-use crate::wire::{Mtu, QKey, Qpn};
-
-/// The type and the flag behind the name of each setter of [`QpAttributes`].
-macro_rules! attribute {
-    (notify_when_drained $pick:ident) => {
-        $pick!(bool, AttributeMask::EN_SQD_ASYNC_NOTIFY)
-    };
-    (access $pick:ident) => {
-        $pick!(Access, AttributeMask::ACCESS_FLAGS)
-    };
-    (pkey_index $pick:ident) => {
-        $pick!(u16, AttributeMask::PKEY_INDEX)
-    };
-    (port $pick:ident) => {
-        $pick!(u8, AttributeMask::PORT)
-    };
-    (qkey $pick:ident) => {
-        $pick!(QKey, AttributeMask::QKEY)
-    };
-    (route $pick:ident) => {
-        $pick!(Route, AttributeMask::AV)
-    };
-    (path_mtu $pick:ident) => {
-        $pick!(Mtu, AttributeMask::PATH_MTU)
-    };
-    (timeout $pick:ident) => {
-        $pick!(AckTimeout, AttributeMask::TIMEOUT)
-    };
-    (retry_count $pick:ident) => {
-        $pick!(RetryCount, AttributeMask::RETRY_CNT)
-    };
-    (rnr_retry_count $pick:ident) => {
-        $pick!(RnrRetryCount, AttributeMask::RNR_RETRY)
-    };
-    (receive_psn $pick:ident) => {
-        $pick!(Psn, AttributeMask::RQ_PSN)
-    };
-    (initiator_depth $pick:ident) => {
-        $pick!(u8, AttributeMask::MAX_QP_RD_ATOMIC)
-    };
-    (alternate_path $pick:ident) => {
-        $pick!(AlternatePath, AttributeMask::ALT_PATH)
-    };
-    (min_rnr_timer $pick:ident) => {
-        $pick!(RnrTimer, AttributeMask::MIN_RNR_TIMER)
-    };
-    (send_psn $pick:ident) => {
-        $pick!(Psn, AttributeMask::SQ_PSN)
-    };
-    (responder_resources $pick:ident) => {
-        $pick!(u8, AttributeMask::MAX_DEST_RD_ATOMIC)
-    };
-    (migration_state $pick:ident) => {
-        $pick!(MigrationState, AttributeMask::PATH_MIG_STATE)
-    };
-    (destination_qp $pick:ident) => {
-        $pick!(Qpn, AttributeMask::DEST_QPN)
-    };
-}
-
-macro_rules! type_of {
-    ($type:ty, $flag:expr) => {
-        $type
-    };
-}
-
-macro_rules! flag_of {
-    ($type:ty, $flag:expr) => {
-        $flag
-    };
-}
+use super::attributes::{flag_of, type_of};
+use super::{AttributeMask, QpAttributes, QpState, QpType};
 
 /// `CUR_STATE` is left out of the comparison: the one builder that needs it sets it itself.
 const fn matches_table(
@@ -107,14 +33,14 @@ macro_rules! builder {
         impl $name {
             /// The transition with its required attributes.
             #[allow(clippy::new_without_default)]
-            pub const fn new($($required: attribute!($required type_of)),*) -> Self {
+            pub const fn new($($required: type_of::$required),*) -> Self {
                 Self($start$(.$required($required))*)
             }
 
             $(
                 #[doc = concat!("Also sets [`QpAttributes::", stringify!($optional), "`].")]
                 #[must_use]
-                pub const fn $optional(self, $optional: attribute!($optional type_of)) -> Self {
+                pub const fn $optional(self, $optional: type_of::$optional) -> Self {
                     Self(self.0.$optional($optional))
                 }
             )*
@@ -142,8 +68,8 @@ macro_rules! transitions {
             static_assertions::const_assert!(matches_table(
                 QpType::$qp_type,
                 (QpState::$from, QpState::$to),
-                AttributeMask::NONE$(.union(attribute!($required flag_of)))*,
-                AttributeMask::NONE$(.union(attribute!($optional flag_of)))*,
+                AttributeMask::NONE$(.union(flag_of::$required))*,
+                AttributeMask::NONE$(.union(flag_of::$optional))*,
             ));
         )*
     };

@@ -19,21 +19,6 @@ impl TransitionError {
         Self { qp_type, from, to, given }
     }
 
-    /// The type of the QP.
-    pub const fn qp_type(&self) -> QpType {
-        self.qp_type
-    }
-
-    /// The state that it was to leave.
-    pub const fn from(&self) -> QpState {
-        self.from
-    }
-
-    /// The state that it was to enter.
-    pub const fn to(&self) -> QpState {
-        self.to
-    }
-
     /// The required attributes that were not given; none if there is no such transition.
     pub const fn missing(&self) -> AttributeMask {
         match self.qp_type.rule(self.from, self.to) {

@@ -1,72 +1,39 @@
 //! The QP state table: which transitions exist, and the attributes that each takes.
 
-use core::fmt;
-
-/// The service that a queue pair gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum QpType {
-    /// Reliable connected.
-    Rc,
-    /// Unreliable connected.
-    Uc,
-    /// Unreliable datagram.
-    Ud,
-    /// QP0, the subnet management interface.
-    Smi,
-    /// QP1, the general services interface.
-    Gsi,
-}
-
-impl fmt::Display for QpType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Rc => "RC",
-            Self::Uc => "UC",
-            Self::Ud => "UD",
-            Self::Smi => "QP0",
-            Self::Gsi => "QP1",
-        })
+named! {
+    /// The service that a queue pair gives.
+    #[derive(PartialOrd, Ord)]
+    pub enum QpType {
+        /// Reliable connected.
+        Rc = "RC",
+        /// Unreliable connected.
+        Uc = "UC",
+        /// Unreliable datagram.
+        Ud = "UD",
+        /// QP0, the subnet management interface.
+        Smi = "QP0",
+        /// QP1, the general services interface.
+        Gsi = "QP1",
     }
 }
 
-/// The state of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QpState {
-    /// Empty and idle.
-    Reset,
-    /// Receives can be posted.
-    Init,
-    /// Ready to receive.
-    Rtr,
-    /// Ready to send.
-    Rts,
-    /// Send queue drained: new sends wait.
-    Sqd,
-    /// Send queue error: sends are flushed and receives go on. Only the hardware enters it.
-    Sqe,
-    /// Everything is flushed, until a reset.
-    Error,
-}
-
-impl QpState {
-    /// Every state.
-    pub const ALL: &[Self] =
-        &[Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Error];
-}
-
-impl fmt::Display for QpState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Reset => "RESET",
-            Self::Init => "INIT",
-            Self::Rtr => "RTR",
-            Self::Rts => "RTS",
-            Self::Sqd => "SQD",
-            Self::Sqe => "SQE",
-            Self::Error => "ERR",
-        })
+named! {
+    /// The state of a queue pair.
+    pub enum QpState {
+        /// Empty and idle.
+        Reset = "RESET",
+        /// Receives can be posted.
+        Init = "INIT",
+        /// Ready to receive.
+        Rtr = "RTR",
+        /// Ready to send.
+        Rts = "RTS",
+        /// Send queue drained: new sends wait.
+        Sqd = "SQD",
+        /// Send queue error: sends are flushed and receives go on. Only the hardware enters it.
+        Sqe = "SQE",
+        /// Everything is flushed, until a reset.
+        Error = "ERR",
     }
 }
 
@@ -116,24 +83,18 @@ flags! {
     }
 }
 
-/// The attributes that one transition takes. `STATE` is allowed everywhere and left out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rule {
-    required: AttributeMask,
-    optional: AttributeMask,
+properties! {
+    /// The attributes that one transition takes. `STATE` is allowed everywhere and left out.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Rule {
+        /// The attributes that must be given.
+        required: AttributeMask;
+        /// The attributes that may be given besides.
+        optional: AttributeMask;
+    }
 }
 
 impl Rule {
-    /// The attributes that must be given.
-    pub const fn required(self) -> AttributeMask {
-        self.required
-    }
-
-    /// The attributes that may be given besides.
-    pub const fn optional(self) -> AttributeMask {
-        self.optional
-    }
-
     pub(super) const fn allowed(self) -> AttributeMask {
         self.required.union(self.optional)
     }

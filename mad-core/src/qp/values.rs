@@ -83,29 +83,24 @@ pub enum MigrationState {
     Armed,
 }
 
-/// The path to which a connected QP can migrate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AlternatePath {
-    route: Route,
-    port: u8,
-    pkey_index: u16,
-    timeout: AckTimeout,
+properties! {
+    /// The path to which a connected QP can migrate.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct AlternatePath {
+        /// The way to the peer.
+        route, with_route: Route;
+        /// The local port.
+        port, with_port: u8;
+        /// The entry of that port's P_Key table.
+        pkey_index, with_pkey_index: u16;
+        /// The wait for an acknowledgement on this path.
+        timeout, with_timeout: AckTimeout;
+    }
 }
 
 impl AlternatePath {
     /// The path that leaves by this local port, through P_Key index 0.
     pub const fn new(port: u8, route: Route, timeout: AckTimeout) -> Self {
         Self { route, port, pkey_index: 0, timeout }
-    }
-
-    properties! {
-        /// The local port.
-        port, with_port: u8;
-        /// The way to the peer.
-        route, with_route: Route;
-        /// The entry of that port's P_Key table.
-        pkey_index, with_pkey_index: u16;
-        /// The wait for an acknowledgement on this path.
-        timeout, with_timeout: AckTimeout;
     }
 }

@@ -6,28 +6,25 @@ use crate::driver::DriverError;
 use crate::wire::Status;
 use crate::{Errno, SendFailure};
 
-/// A refused call. Nothing has changed, and no event follows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SaError {
-    /// The client is not attached to the port with this number.
-    NotAttached(u8),
-    /// The port with this number is not Active, or knows no subnet manager.
-    NoSubnetManager(u8),
-    /// Every slot is in use.
-    Full,
-    /// The port had no room for RMPP when the client was attached.
-    NoRoomForTables,
-    /// A join names no way of belonging.
-    NoJoinState,
-    /// The port already has that service, or a subscription that covers some of the same notices.
-    AlreadyHeld,
-    /// The request has ended or been cancelled.
-    Ended,
-    /// The event is not a table of that kind of record.
-    NotThatTable,
-    /// The table has been freed, or this is not its port.
-    TableGone,
+errors! {
+    /// A refused call. Nothing has changed, and no event follows.
+    pub enum SaError {
+        NotAttached(port: u8) =>
+            "the SA client is not on port {port}; an adapter's ports count from 1, and a Stack \
+             needs with_sa and open";
+        NoSubnetManager(port: u8) =>
+            "port {port} has no subnet manager yet; ask again once it is Active";
+        Full => "every SaSlot is in use; take finished requests with next_event, or give more";
+        /// The port had no room for RMPP when the client was attached.
+        NoRoomForTables => "a table needs RMPP; raise the port's Limits::long_bytes";
+        NoJoinState => "a join needs a JoinState, such as FULL_MEMBER";
+        /// The port already has that service, or a subscription that covers some of the same
+        /// notices.
+        AlreadyHeld => "the port already has that service, or a subscription to that notice";
+        Ended => "the request has already ended or been cancelled";
+        NotThatTable => "the event is not a table of that kind of record";
+        TableGone => "a table can be read only from its own port, and until the client's next poll";
+    }
 }
 
 impl SaError {
@@ -42,41 +39,6 @@ impl SaError {
         }
     }
 }
-
-impl fmt::Display for SaError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NotAttached(port) => {
-                return write!(
-                    f,
-                    "the SA client is not on port {port}; an adapter's ports count from 1, and a \
-                     Stack needs with_sa and open"
-                );
-            }
-            Self::NoSubnetManager(port) => {
-                return write!(
-                    f,
-                    "port {port} has no subnet manager yet; ask again once it is Active"
-                );
-            }
-            Self::Full => {
-                "every SaSlot is in use; take finished requests with next_event, or give more"
-            }
-            Self::NoRoomForTables => "a table needs RMPP; raise the port's Limits::long_bytes",
-            Self::NoJoinState => "a join needs a JoinState, such as FULL_MEMBER",
-            Self::AlreadyHeld => {
-                "the port already has that service, or a subscription to that notice"
-            }
-            Self::Ended => "the request has already ended or been cancelled",
-            Self::NotThatTable => "the event is not a table of that kind of record",
-            Self::TableGone => {
-                "a table can be read only from its own port, and until the client's next poll"
-            }
-        })
-    }
-}
-
-impl core::error::Error for SaError {}
 
 /// Why a request ended badly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,37 +28,24 @@ pub enum SaEventKind {
     Failed(SaFailure),
 }
 
-/// One event of one request.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SaEvent {
-    pub(super) request: SaId,
-    pub(super) port: u8,
-    pub(super) context: u64,
-    pub(super) kind: SaEventKind,
-    pub(super) received: Option<Received>,
+properties! {
+    /// One event of one request.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct SaEvent {
+        /// Whose it is.
+        pub(super) id: SaId;
+        /// The number of its port.
+        pub(super) port: u8;
+        /// Its request's [context](super::Query::context).
+        pub(super) context: u64;
+        /// What has happened.
+        pub(super) kind: SaEventKind;
+        ..
+        pub(super) received: Option<Received>;
+    }
 }
 
 impl SaEvent {
-    /// Whose it is.
-    pub const fn id(&self) -> SaId {
-        self.request
-    }
-
-    /// The number of its port.
-    pub const fn port(&self) -> u8 {
-        self.port
-    }
-
-    /// Its request's [context](super::Query::context).
-    pub const fn context(&self) -> u64 {
-        self.context
-    }
-
-    /// What has happened.
-    pub const fn kind(&self) -> SaEventKind {
-        self.kind
-    }
-
     /// Whether the request has ended with this. Each has exactly one such event.
     pub const fn is_last(&self) -> bool {
         !matches!(self.kind, SaEventKind::InForce | SaEventKind::Notice)

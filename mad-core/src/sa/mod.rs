@@ -19,26 +19,59 @@
 //!     event.record()
 //! }
 //! ```
+//!
+//! # When things go wrong
+//!
+//! | Case | The client |
+//! |---|---|
+//! | No answer | Sends again 10 times, 300 ms apart, or 4 s for a table. `Query::timeout` and `retries` change that |
+//! | The SA is busy | Spends a retry, after a pause that doubles from the timeout to eight times that |
+//! | The hardware fails the send | Spends a retry, after a sixteenth of the timeout, or at once with `retry_on_send_error` |
+//! | The subnet manager moves | Addresses each retry afresh. It registers services and subscribes again, for as long as that takes |
+//! | The port goes down, its LID changes, or the SM asks clients to register again | Ends each membership with `SaFailure::Reset`: join again |
+//! | The P_Key table changes | The same, but only if the group's partition has moved or gone |
+//! | The port has neither 0xffff nor 0x7fff | Uses P_Key index 0, as Linux does |
+//! | The port requires a GRH | Sends to the SA's well-known GUID |
+//! | A join, a registration or a subscription fails or is cancelled | Withdraws whatever the SA may hold of it, even if no answer ever came. Its slot stays in use until the SA has confirmed that |
+//!
+//! A service with a finite lease is renewed when half of that has passed.
+//!
+//! Only the SA's notices are believed. One that the SA repeats is told once, and one that comes after a
+//! newer notice of the same port or group is dropped. For that the client remembers 16 notices for each
+//! of its slots.
+//!
+//! # Multicast
+//!
+//! The SA knows ports, not their users. So a second `join` of a group, for a state that the port
+//! already has, sends nothing: it is checked against the group's record, and fails with `Conflict` if
+//! it asks for other values. A `cancel` gives up only the states that no other member needs. Both walk
+//! the client's slots.
+//!
+//! For an MGID of zeros the client makes up a new one, which the group's record shows. If the SA
+//! chose, each retry would make another group.
 
-mod client;
+mod attachment;
 mod error;
 mod event;
-mod io;
 mod multicast;
+mod port_notices;
 mod query;
 mod reports;
-mod request;
-
-use core::fmt;
+mod requests;
+mod slot;
 
 pub use error::{SaError, SaFailure};
 pub use event::{SaEvent, SaEventKind, SaId};
 pub use query::Query;
-pub use request::SaSlot;
+pub use slot::SaSlot;
 
-use self::client::{Client, State};
-use self::request::Kind;
+use self::attachment::{Attachment, Io};
+use self::reports::Reports;
+use self::requests::{Requests, State};
+use self::slot::Kind;
 use crate::driver::{DriverError, PortAttributes, PortTables};
+use crate::slots::PORTS;
+use crate::time::earliest;
 use crate::wire::{
     Attribute, Gid, Guid, JoinState, McMemberRecord, PKey, PortState, ServiceRecord, TrapNumber,
 };
@@ -51,7 +84,8 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaSlots for S {}
 
 /// The SA client of one device, for all its ports.
 ///
-/// Each request takes one of its [slots](SaSlots) until its [last event](SaEvent::is_last) is taken.
+/// Each request takes one of its [slots](SaSlots) until its [last event](SaEvent::is_last) is
+/// taken.
 ///
 /// ```
 /// use mad_core::sa::{Query, SaClient, SaError, SaSlot};
@@ -64,8 +98,11 @@ impl<S: AsRef<[SaSlot]> + AsMut<[SaSlot]>> SaSlots for S {}
 ///     Ok(())
 /// }
 /// ```
-pub struct SaClient<S> {
+pub struct SaClient<S: ?Sized> {
     state: State,
+    attachments: [Attachment; PORTS],
+    reports: Reports,
+    sa_key: u64,
     slots: S,
 }
 
@@ -73,21 +110,23 @@ static_assertions::assert_impl_all!(SaClient<&'static mut [SaSlot]>: Send, Sync)
 
 impl<S> SaClient<S> {
     /// A client on no port. Whatever the slots held is forgotten.
+    #[inline(always)]
     pub const fn new(slots: S) -> Self {
-        Self { state: State::NEW, slots }
+        let attachments = [Attachment::NONE; PORTS];
+        Self { state: State::NEW, attachments, reports: Reports::EMPTY, sa_key: 0, slots }
     }
 }
 
-impl<S: SaSlots> SaClient<S> {
-    fn client(&mut self) -> Client<'_> {
-        Client { state: &mut self.state, slots: self.slots.as_mut() }
+impl<S: SaSlots + ?Sized> SaClient<S> {
+    fn requests(&mut self) -> Requests<'_> {
+        Requests { state: &mut self.state, slots: self.slots.as_mut() }
     }
 
     /// Gives each request the subnet's SA_Key, which makes it a trusted one; 0 for none, as at
     /// first. OpenSM needs it to show the members of groups, and for a subscription to the notices
     /// 256 to 259. It does not answer a request with a wrong key.
     pub fn set_sa_key(&mut self, key: u64) {
-        self.state.sa_key = key;
+        self.sa_key = key;
     }
 
     /// How many slots it has.
@@ -108,18 +147,23 @@ impl<S: SaSlots> SaClient<S> {
     /// The port has no room for the agent, another owns the SA's Report method, or its number is
     /// above 4.
     pub fn attach(&mut self, port: &mut dyn MadService) -> Result<(), crate::Error> {
-        self.client().attach(port)
+        let attachment = self.attachments.get_mut(usize::from(port.number()));
+        let attachment =
+            attachment.ok_or(DriverError::Unsupported("an SA client on a port above 4"))?;
+        attachment
+            .attach(port, &mut Requests { state: &mut self.state, slots: self.slots.as_mut() })
     }
 
     /// Its agent on a port, while it is attached there.
     pub fn agent(&self, port: u8) -> Option<AgentId> {
-        self.state.ports.get(usize::from(port))?.agent
+        self.attachments.get(usize::from(port))?.agent
     }
 
     /// Forgets a port that is being closed. Each of its requests ends with a failure. What the SA
     /// holds for it is withdrawn when it is attached again.
     pub fn detach(&mut self, port: u8) {
-        self.client().detach(port);
+        self.attachments.get_mut(usize::from(port)).map(Attachment::detach);
+        self.requests().close_port(port);
     }
 
     /// Takes the port's answers and events, sends what is due, and says how much it did. Call it
@@ -133,13 +177,23 @@ impl<S: SaSlots> SaClient<S> {
         tables: &mut dyn PortTables,
         budget: usize,
     ) -> usize {
-        self.client().poll(now, port, tables, budget.max(1))
+        self.state.now = self.state.now.max(now);
+        let mut requests = Requests { state: &mut self.state, slots: self.slots.as_mut() };
+        let (number, sa_key, reports) = (port.number(), self.sa_key, &mut self.reports);
+        let poll = |attachment: &mut Attachment| {
+            let io = &mut Io { agent: attachment.agent?, number, port, tables, sa_key };
+            attachment.poll(io, &mut requests, reports, budget.max(1))
+        };
+        self.attachments.get_mut(usize::from(number)).and_then(poll).unwrap_or(0)
     }
 
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the
     /// client, [`next_event`](Self::next_event) included.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.state.next_deadline()
+        let ports = self.attachments.iter().zip(&self.state.outboxes);
+        let deadlines =
+            ports.map(|(attachment, outbox)| attachment.next_deadline(outbox, &self.state));
+        deadlines.fold(self.state.timers.next_deadline(), earliest)
     }
 
     /// Asks for the one record that matches.
@@ -196,7 +250,7 @@ impl<S: SaSlots> SaClient<S> {
     ///
     /// As [`get`](Self::get), and [`SaError::AlreadyHeld`].
     pub fn subscribe(&mut self, port: u8, notice: TrapNumber) -> Result<SaId, SaError> {
-        self.submit(port, Kind::Subscription, &Query::subscribing(notice))
+        self.submit(port, Kind::Subscription, &Query::subscription(notice, true))
     }
 
     fn submit<R: Attribute>(
@@ -205,7 +259,8 @@ impl<S: SaSlots> SaClient<S> {
         kind: Kind,
         query: &Query<R>,
     ) -> Result<SaId, SaError> {
-        self.client().submit(port, kind, query.options, &|mad| query.write(kind.method(), mad))
+        self.attachments.get(usize::from(port)).unwrap_or(&Attachment::NONE).check(port, kind)?;
+        self.requests().submit(port, kind, query.options, &|mad| query.write(kind.method(), mad))
     }
 
     /// Gives any request a [context](Query::context), as a service or a subscription has no query.
@@ -214,12 +269,18 @@ impl<S: SaSlots> SaClient<S> {
     ///
     /// [`SaError::Ended`].
     pub fn set_context(&mut self, request: SaId, context: u64) -> Result<(), SaError> {
-        self.client().set_context(request, context)
+        self.requests().set_context(request, context)
     }
 
-    pub(crate) fn take_news(&mut self, port: u8) -> PortNews {
-        let attachment = self.state.ports.get_mut(usize::from(port));
-        attachment.map_or(PortNews::NONE, |it| core::mem::replace(&mut it.news, PortNews::NONE))
+    /// Has each port subscribe to the notices of ports that come and go.
+    pub(crate) fn want_port_notices(&mut self, is_wanted: bool) {
+        self.state.outboxes.iter_mut().for_each(|port| port.notices.is_wanted = is_wanted);
+    }
+
+    /// Whether ports may have come or gone, and if it is only one, its GID.
+    pub(crate) fn take_port_notice(&mut self, port: u8) -> Option<Option<Gid>> {
+        let notices = &mut self.state.outboxes.get_mut(usize::from(port))?.notices;
+        notices.changed.take().filter(|_| notices.is_wanted)
     }
 
     /// Ends a query with [`SaFailure::Cancelled`]. For a membership, a service or a subscription
@@ -230,34 +291,24 @@ impl<S: SaSlots> SaClient<S> {
     ///
     /// [`SaError::Ended`].
     pub fn cancel(&mut self, request: SaId) -> Result<(), SaError> {
-        self.client().cancel(request)
+        self.requests().cancel(request)
+    }
+
+    /// Whose the next event is.
+    #[cfg(feature = "async")]
+    pub(crate) fn next_request(&self) -> Option<SaId> {
+        let index = self.state.ready.first()?;
+        Some(SaId { index, generation: self.slots.as_ref().get(index as usize)?.generation })
     }
 
     /// The oldest event. While a table or a notice waits to be taken, the client reads no further
     /// answers; none is lost by that.
     pub fn next_event(&mut self) -> Option<SaEvent> {
-        self.client().next_event()
+        self.requests().next_event()
     }
 }
 
-impl<S> fmt::Debug for SaClient<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SaClient").field("slots_in_use", &self.state.in_use).finish_non_exhaustive()
-    }
-}
-
-/// What the client has heard on a port that concerns the CM.
-#[derive(Clone, Copy)]
-pub(crate) struct PortNews {
-    /// Ports have come or gone. If it is only one, this has its GID.
-    pub changed: Option<Option<Gid>>,
-    /// A subscription has been withdrawn, which the CM may have shared.
-    pub has_unsubscribed: bool,
-}
-
-impl PortNews {
-    const NONE: Self = Self { changed: None, has_unsubscribed: false };
-}
+debug_with!([S] SaClient<S>, |it| slots_in_use: it.state.in_use);
 
 fn knows_manager(port: &PortAttributes) -> bool {
     port.state() == PortState::ACTIVE && port.sm_lid().is_unicast()

@@ -4,10 +4,8 @@
 //! has joined for. The members of a group talk to the SA in turn, and each says only what the
 //! others do not already cover.
 
-use super::SaFailure;
-use super::client::Client;
 use super::query::member;
-use super::request::{Kind, Phase, SaSlot};
+use super::slot::{Kind, SaSlot};
 use crate::driver::{PortEvent, PortTables};
 use crate::wire::{Gid, Guid, JoinState, McMemberRecord, Method, Selector};
 
@@ -78,6 +76,8 @@ impl SaSlot {
     ) -> bool {
         match change {
             PortEvent::Down | PortEvent::LidChanged | PortEvent::ClientReregister => true,
+            // A link that falls while its port is closed for recovery raises no Down.
+            PortEvent::Active => true,
             PortEvent::PKeyChanged => self.partition_index(tables) != self.standing.pkey_index,
             _ => false,
         }
@@ -124,75 +124,57 @@ impl SaSlot {
     }
 }
 
-impl Client<'_> {
-    fn others_in(&self, index: u32, group: (Gid, Guid)) -> Others {
-        let mut others = Others::default();
-        for (other, slot) in (0..u32::MAX).zip(self.used()) {
-            if other != index && slot.group() == Some(group) {
-                others.is_busy |= slot.standing.has_turn;
-                if slot.standing.has_been_in_force {
-                    others.joined_as |= slot.join_state();
-                    others.joined = Some(other);
-                } else if slot.standing.is_withdrawing {
-                    others.leaving_as |= slot.join_state();
-                }
+fn others_in(slots: &[SaSlot], index: u32, group: (Gid, Guid)) -> Others {
+    let mut others = Others::default();
+    for (other, slot) in (0..u32::MAX).zip(slots) {
+        if other != index && slot.group() == Some(group) {
+            others.is_busy |= slot.standing.has_turn;
+            if slot.standing.has_been_in_force {
+                others.joined_as |= slot.join_state();
+                others.joined = Some(other);
+            } else if slot.standing.is_withdrawing {
+                others.leaving_as |= slot.join_state();
             }
         }
-        others
     }
+    others
+}
 
-    /// `Some` if a member is to send its request now. If not, it has left the outbox.
-    pub(super) fn take_turn(&mut self, index: u32, tables: &mut dyn PortTables) -> Option<()> {
-        let slot = self.at(index)?;
-        let (group, state, is_leaving) =
-            (slot.group(), slot.join_state(), slot.standing.is_withdrawing);
-        let others = group.map(|group| self.others_in(index, group)).unwrap_or_default();
-        let covered =
-            others.joined_as | if is_leaving { others.leaving_as } else { JoinState::NONE };
-        let uncovered = state.difference(covered);
-        match (group, others.joined) {
-            _ if others.is_busy => {
-                // It may have had a turn while the driver could not tell it the port's GID.
-                self.pass_turn(index);
-                self.enter(index, Phase::AwaitingTurn);
-            }
-            (Some((mgid, _)), _) if is_leaving && !uncovered.is_empty() => {
-                let slot = self.at(index)?;
-                slot.write_leave(mgid, uncovered);
-                slot.standing.has_turn = true;
-                return Some(());
-            }
-            _ if is_leaving => _ = self.end_withdrawal(index),
-            (_, Some(joined)) if uncovered.is_empty() => _ = self.share_with(index, joined, tables),
-            _ => {
-                self.at(index)?.standing.has_turn = true;
-                return Some(());
-            }
+/// What a member that is first in the outbox is to do.
+pub(super) enum Turn {
+    Send,
+    Wait,
+    /// The others keep all that it would give up.
+    HasLeft,
+    /// The others have all that it asks for, and it has their record.
+    HasJoined,
+    Conflict,
+}
+
+/// Decides for one of the slots in use, and completes its request or its answer.
+#[inline(never)]
+pub(super) fn take_turn(slots: &mut [SaSlot], index: u32) -> Option<Turn> {
+    let slot = slots.get(index as usize)?;
+    let (group, state, is_leaving) =
+        (slot.group(), slot.join_state(), slot.standing.is_withdrawing);
+    let others = group.map(|group| others_in(slots, index, group)).unwrap_or_default();
+    let covered = others.joined_as | if is_leaving { others.leaving_as } else { JoinState::NONE };
+    let uncovered = state.difference(covered);
+    Some(match (group, others.joined) {
+        _ if others.is_busy => Turn::Wait,
+        (Some((mgid, _)), _) if is_leaving && !uncovered.is_empty() => {
+            slots.get_mut(index as usize)?.write_leave(mgid, uncovered);
+            Turn::Send
         }
-        None
-    }
-
-    #[inline(never)]
-    fn share_with(&mut self, index: u32, joined: u32, tables: &mut dyn PortTables) -> Option<()> {
-        let [slot, joined] = self.slots.get_disjoint_mut([index as usize, joined as usize]).ok()?;
-        if joined.granted().is_some_and(|group| slot.would_accept(&group)) {
+        _ if is_leaving => Turn::HasLeft,
+        (_, Some(joined)) if uncovered.is_empty() => {
+            let [slot, joined] = slots.get_disjoint_mut([index as usize, joined as usize]).ok()?;
+            if !joined.granted().is_some_and(|group| slot.would_accept(&group)) {
+                return Some(Turn::Conflict);
+            }
             slot.answer.clone_from(&joined.answer);
-            self.confirm(index, tables)
-        } else {
-            self.fail(index, SaFailure::Conflict);
-            None
+            Turn::HasJoined
         }
-    }
-
-    /// Lets the members that waited for this one try again.
-    pub(super) fn pass_turn(&mut self, index: u32) -> Option<()> {
-        if core::mem::take(&mut self.at(index)?.standing.has_turn) {
-            for other in 0..self.state.touched {
-                if self.at(other)?.phase == Phase::AwaitingTurn {
-                    self.enter(other, Phase::Queued);
-                }
-            }
-        }
-        Some(())
-    }
+        _ => Turn::Send,
+    })
 }

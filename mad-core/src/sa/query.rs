@@ -103,30 +103,18 @@ impl<R: Attribute> Query<R> {
         Self::new(R::default(), 0)
     }
 
-    /// The wait for the start of the answer to each transmission: at first 300 ms, and 4 s for a table.
-    pub const fn timeout(mut self, timeout: Duration) -> Self {
-        self.options.timeout = crate::time::nanos(timeout);
-        self
-    }
-
-    /// How often to send again after a timeout, a send error or a busy answer; 10 at first. Each
-    /// transmission goes to where the SA then is.
-    pub const fn retries(mut self, retries: u16) -> Self {
-        self.options.retries = retries;
-        self
-    }
-
-    /// Retries at once when the hardware fails the send, rather than after a sixteenth of the
-    /// timeout.
-    pub const fn retry_on_send_error(mut self) -> Self {
-        self.options.retries_at_once = true;
-        self
-    }
-
-    /// A number of the caller's, given back with each of the request's events.
-    pub const fn context(mut self, context: u64) -> Self {
-        self.options.context = context;
-        self
+    setters! {
+        /// The wait for the start of the answer to each transmission: at first 300 ms, and 4 s for
+        /// a table.
+        timeout(timeout: Duration) => options.timeout = crate::time::nanos(timeout);
+        /// How often to send again after a timeout, a send error or a busy answer; 10 at first.
+        /// Each transmission goes to where the SA then is.
+        retries(retries: u16) => options.retries = retries;
+        /// Retries at once when the hardware fails the send, rather than after a sixteenth of the
+        /// timeout.
+        retry_on_send_error() => options.retries_at_once = true;
+        /// A number of the caller's, given back with each of the request's events.
+        context(context: u64) => options.context = context;
     }
 
     fn with(mut self, components: u64, edit: impl FnOnce(&mut R) -> &mut R) -> Self {
@@ -259,13 +247,13 @@ impl Query<ServiceRecord> {
 }
 
 impl Query<InformInfo> {
-    pub(crate) fn subscribing(notice: TrapNumber) -> Self {
+    pub(super) fn subscription(notice: TrapNumber, subscribes: bool) -> Self {
         /// About a second (policy).
         const RESPONSE_TIME: u8 = 18;
         Self::all().with(0, |info| {
             info.set_first_lid(Lid::PERMISSIVE)
                 .set_generic(true)
-                .set_subscribes(true)
+                .set_subscribes(subscribes)
                 .set_severity(u16::MAX)
                 .set_trap_number(notice)
                 .set_qpn(Qpn::GSI)

@@ -1,7 +1,7 @@
 //! Remembers the SA's recent reports. It sends one again when its ReportResp is lost, and other
 //! reports can come between.
 
-use super::request::SaSlot;
+use super::slot::SaSlot;
 use crate::hash::scramble;
 use crate::wire::Notice;
 

@@ -1,7 +1,5 @@
 //! What a port tells an agent.
 
-use core::fmt;
-
 use super::SendId;
 use crate::driver::{CompletionStatus, Incoming, PortEvent};
 use crate::wire::{Mad, RmppStatus};
@@ -56,15 +54,20 @@ pub enum QpEvent {
     Lost,
 }
 
-/// A MAD for an agent.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Received {
-    // Not an `Incoming`: a MAD and an address are quicker to copy than the two as one.
-    pub(crate) mad: Mad,
-    pub(crate) source: Address,
-    pub(crate) arrival_port: u8,
-    pub(crate) request: Option<(SendId, u64)>,
-    pub(crate) message: Option<(u64, u32)>,
+properties! {
+    /// A MAD for an agent.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct Received {
+        /// Who sent it, which is also where a reply goes.
+        pub(crate) source: Address;
+        /// The physical port at which it arrived.
+        pub(crate) arrival_port: u8;
+        ..
+        // Not an `Incoming`: a MAD and an address are quicker to copy than the two as one.
+        pub(crate) mad: Mad;
+        pub(crate) request: Option<(SendId, u64)>;
+        pub(crate) message: Option<(u64, u32)>;
+    }
 }
 
 impl Received {
@@ -74,18 +77,11 @@ impl Received {
         Self { mad, source, arrival_port, request: None, message: None }
     }
 
-    /// Makes it the response to the send with this id and context.
-    #[must_use]
-    pub const fn answering(mut self, request: SendId, context: u64) -> Self {
-        self.request = Some((request, context));
-        self
-    }
-
-    /// Makes it the start of a long message of `len` bytes, which its service knows by `id`.
-    #[must_use]
-    pub const fn with_message(mut self, id: u64, len: u32) -> Self {
-        self.message = Some((id, len));
-        self
+    setters! {
+        /// Makes it the response to the send with this id and context.
+        answering(request: SendId, context: u64) => request = Some((request, context));
+        /// Makes it the start of a long message of `len` bytes, which its service knows by `id`.
+        with_message(id: u64, len: u32) => message = Some((id, len));
     }
 
     /// The id that [`with_message`](Self::with_message) gave.
@@ -102,16 +98,6 @@ impl Received {
     /// headers once and all its data, and otherwise those of the MAD.
     pub fn message_len(&self) -> usize {
         self.message.map_or(Mad::LEN, |(_, len)| len as usize)
-    }
-
-    /// Who sent it, which is also where a reply goes.
-    pub const fn source(&self) -> Address {
-        self.source
-    }
-
-    /// The physical port at which it arrived.
-    pub const fn arrival_port(&self) -> u8 {
-        self.arrival_port
     }
 
     /// The send that it answers; `None` if it is a request.
@@ -141,14 +127,26 @@ impl Refusal {
     }
 }
 
-/// The end of a send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SendDone {
-    pub(crate) id: SendId,
-    pub(crate) context: u64,
-    pub(crate) tid: u64,
-    pub(crate) retries: u32,
-    pub(crate) result: Result<(), SendFailure>,
+properties! {
+    /// The end of a send.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct SendDone {
+        /// What [`Port::send`](crate::Port::send) returned.
+        pub(crate) id: SendId;
+        /// Its [context](crate::SendOptions::context).
+        pub(crate) context: u64;
+        /// The TID that it carried.
+        pub(crate) tid: u64;
+        /// The retries that it spent. Segments that were sent again do not count.
+        pub(crate) retries: u32;
+        /// `Ok` if it was answered or, with nothing awaited, if it left. A long message with the
+        /// method Send is `Ok` once it has been delivered, answered or not.
+        ///
+        /// # Errors
+        ///
+        /// Why not.
+        pub(crate) result: Result<(), SendFailure>;
+    }
 }
 
 impl SendDone {
@@ -162,66 +160,34 @@ impl SendDone {
     ) -> Self {
         Self { id, context, tid, retries, result }
     }
-
-    /// What [`Port::send`](crate::Port::send) returned.
-    pub const fn id(&self) -> SendId {
-        self.id
-    }
-
-    /// Its [context](crate::SendOptions::context).
-    pub const fn context(&self) -> u64 {
-        self.context
-    }
-
-    /// The TID that it carried.
-    pub const fn tid(&self) -> u64 {
-        self.tid
-    }
-
-    /// The retries that it spent. Segments that were sent again do not count.
-    pub const fn retries(&self) -> u32 {
-        self.retries
-    }
-
-    /// `Ok` if it was answered or, with nothing awaited, if it left. A long message with the method
-    /// Send is `Ok` once it has been delivered, answered or not.
-    ///
-    /// # Errors
-    ///
-    /// Why not.
-    pub const fn result(&self) -> Result<(), SendFailure> {
-        self.result
-    }
 }
 
-/// Why a send failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SendFailure {
-    /// No response came to any transmission.
-    TimedOut,
-    /// It was cancelled, its agent was unregistered, or its port was closed.
-    Cancelled,
-    /// The hardware failed it.
-    #[non_exhaustive]
-    Hardware {
-        /// The completion's status.
-        status: CompletionStatus,
-        /// The device's own code.
-        vendor_code: u32,
-    },
-    /// The driver refused to post it.
-    Refused,
-    /// It was in the hardware when its QP failed, and may or may not have left.
-    Flushed,
-    /// Its QP has been given up.
-    QpLost,
-    /// Its RMPP transfer was stopped or aborted, by the peer or for what the peer sent.
-    Aborted(RmppStatus),
-    /// Its response was an RMPP transfer that did not fit, and the responder was told to stop.
-    ResponseTooLong,
-    /// Its response was longer than one MAD, and its agent has no RMPP.
-    ResponseNeedsRmpp,
+errors! {
+    /// Why a send failed.
+    pub enum SendFailure {
+        TimedOut => "no response came before the last timeout";
+        /// It was cancelled, its agent was unregistered, or its port was closed.
+        Cancelled => "the send was cancelled";
+        #[non_exhaustive]
+        Hardware {
+            /// The completion's status.
+            status: CompletionStatus,
+            /// The device's own code.
+            vendor_code: u32,
+        } => "the hardware failed the send: {status}, vendor code {vendor_code:#x}";
+        Refused => "the driver refused the send; see Port::last_driver_error";
+        /// It was in the hardware when its QP failed, and may or may not have left.
+        Flushed => "the send was flushed when its QP failed";
+        QpLost => "the QP failed and could not be rebuilt";
+        /// Its RMPP transfer was stopped or aborted, by the peer or for what the peer sent.
+        Aborted(status: RmppStatus) => "the RMPP transfer was ended: {status}";
+        /// Its response was an RMPP transfer that did not fit, and the responder was told to stop.
+        ResponseTooLong =>
+            "there was no room for the response; raise Limits::long_bytes, Limits::transfers or the \
+             agent's reassembly limit";
+        ResponseNeedsRmpp =>
+            "the response is longer than one MAD; register the agent with Registration::rmpp";
+    }
 }
 
 impl SendFailure {
@@ -248,30 +214,3 @@ impl SendFailure {
         }
     }
 }
-
-impl fmt::Display for SendFailure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::TimedOut => f.write_str("no response came before the last timeout"),
-            Self::Cancelled => f.write_str("the send was cancelled"),
-            Self::Hardware { status, vendor_code } => {
-                write!(f, "the hardware failed the send: {status}, vendor code {vendor_code:#x}")
-            }
-            Self::Refused => {
-                f.write_str("the driver refused the send; see Port::last_driver_error")
-            }
-            Self::Flushed => f.write_str("the send was flushed when its QP failed"),
-            Self::Aborted(status) => write!(f, "the RMPP transfer was ended: {status}"),
-            Self::ResponseTooLong => f.write_str(
-                "there was no room for the response; raise Limits::long_bytes, Limits::transfers or \
-                 the agent's reassembly limit",
-            ),
-            Self::ResponseNeedsRmpp => f.write_str(
-                "the response is longer than one MAD; register the agent with Registration::rmpp",
-            ),
-            Self::QpLost => f.write_str("the QP failed and could not be rebuilt"),
-        }
-    }
-}
-
-impl core::error::Error for SendFailure {}

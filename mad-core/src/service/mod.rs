@@ -9,12 +9,13 @@ pub use error::{Error, StorageError};
 pub use events::{Event, QpEvent, Received, Refusal, SendDone, SendFailure};
 pub(crate) use options::UNLIMITED_RETRIES;
 pub use options::{SendOptions, TidPolicy};
-pub(crate) use registration::{MAX_OUIS, MethodMask};
+pub(crate) use registration::{MAX_OUIS, MethodMask, Service};
 pub use registration::{Registration, RegistrationError, RmppMode};
 
 use crate::Address;
 use crate::driver::PortAttributes;
-use crate::wire::Mad;
+use crate::wire::field::copy_prefix;
+use crate::wire::{Mad, Status};
 
 macro_rules! id {
     ($(#[$meta:meta])* $name:ident) => {
@@ -123,7 +124,47 @@ pub trait MadService {
         agent: AgentId,
         message: &[u8],
         options: SendOptions,
+    ) -> Result<SendId, Error> {
+        let mut headers = Mad::ZERO;
+        copy_prefix(headers.as_bytes_mut(), message);
+        let len = headers.class().rmpp_header_len().unwrap_or(0);
+        let data = message.get(len..).ok_or(Error::MessageTooShort(len))?;
+        self.send_vectored(agent, &headers, &[data], options)
+    }
+
+    /// [`send_long`](Self::send_long) for a message in parts: the [headers](Mad::headers) of this
+    /// MAD, and then each slice.
+    ///
+    /// # Errors
+    ///
+    /// The send was not accepted, and no event follows.
+    fn send_vectored(
+        &mut self,
+        agent: AgentId,
+        headers: &Mad,
+        data: &[&[u8]],
+        options: SendOptions,
     ) -> Result<SendId, Error>;
+
+    /// Answers a request with a long message: the request's headers with status 0, and then each
+    /// slice. They are copied once, into the layer's own room.
+    ///
+    /// # Errors
+    ///
+    /// The send was not accepted, and no event follows.
+    fn reply_long(
+        &mut self,
+        agent: AgentId,
+        request: &Received,
+        data: &[&[u8]],
+    ) -> Result<SendId, Error> {
+        self.send_vectored(
+            agent,
+            &request.mad().response(Status::OK),
+            data,
+            request.source().into(),
+        )
+    }
 
     /// Sends a reply once, with no event to follow. It takes none of the room for agents' sends; if
     /// it cannot be sent, it is lost as on the wire.
@@ -159,24 +200,20 @@ pub trait MadService {
 
 static_assertions::assert_obj_safe!(MadService);
 
-/// What a [`MadService`] has room for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Capacity {
-    sends: usize,
-    receives: usize,
-    receive_depth: usize,
+properties! {
+    /// What a [`MadService`] has room for.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Capacity {
+        /// The sends that can be open at once.
+        sends, with_sends: usize = 256;
+        /// The received requests that can wait for their agents.
+        receives, with_receives: usize = 512;
+        /// The MADs that can arrive between two polls.
+        receive_depth, with_receive_depth: usize = 512;
+    }
 }
 
 impl Capacity {
     /// 256 sends, and 512 of each of the others.
-    pub const DEFAULT: Self = Self { sends: 256, receives: 512, receive_depth: 512 };
-
-    properties! {
-        /// The sends that can be open at once.
-        sends, with_sends: usize;
-        /// The received requests that can wait for their agents.
-        receives, with_receives: usize;
-        /// The MADs that can arrive between two polls.
-        receive_depth, with_receive_depth: usize;
-    }
+    pub const DEFAULT: Self = Self::initial();
 }

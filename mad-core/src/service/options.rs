@@ -56,60 +56,33 @@ impl SendOptions {
         }
     }
 
-    /// Awaits a response for this long after each transmission has left the hardware, so time in
-    /// a queue does not count. Zero awaits nothing, and a response is then dropped. A long
-    /// response need only begin in this time.
-    ///
-    /// A MAD that has no response, such as a CM message, is repeated in the same way until it is
-    /// [cancelled](crate::Port::cancel) or its retries run out.
-    #[must_use]
-    pub const fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = crate::time::nanos(timeout);
-        self
+    setters! {
+        /// Awaits a response for this long after each transmission has left the hardware, so time
+        /// in a queue does not count. Zero awaits nothing, and a response is then dropped. A long
+        /// response need only begin in this time.
+        ///
+        /// A MAD that has no response, such as a CM message, is repeated in the same way until it
+        /// is [cancelled](crate::Port::cancel) or its retries run out.
+        timeout(timeout: Duration) => timeout = crate::time::nanos(timeout);
+        /// Sends the same bytes again, up to this many times, when the timeout passes. By default
+        /// there are none. The segments of a [long message](crate::Port::send_long) need none.
+        retries(retries: u16) => retries = retries as u32;
+        /// Sends again after every timeout, until it is answered or cancelled.
+        retry_until_cancelled() => retries = UNLIMITED_RETRIES;
+        /// Spends a retry when the hardware fails, flushes or refuses this send. Without this the
+        /// send ends at once, whatever retries it has.
+        ///
+        /// The retry is made at once, or after the timeout if retries are unlimited.
+        retry_on_send_error() => retry_on_send_error = true;
+        /// Who writes the TID.
+        tid(policy: TidPolicy) => tid = policy;
+        /// A number of the caller's, given back with the response and with the end of the send.
+        context(context: u64) => context = context;
     }
 
     /// [`Self::timeout`] without the 64-bit division that making a `Duration` takes.
     pub(crate) const fn timeout_nanos(mut self, nanos: u64) -> Self {
         self.timeout = nanos;
-        self
-    }
-
-    /// Sends the same bytes again, up to this many times, when the timeout passes. By default
-    /// there are none. The segments of a [long message](crate::Port::send_long) need none.
-    #[must_use]
-    pub const fn retries(mut self, retries: u16) -> Self {
-        self.retries = retries as u32;
-        self
-    }
-
-    /// Sends again after every timeout, until it is answered or cancelled.
-    #[must_use]
-    pub const fn retry_until_cancelled(mut self) -> Self {
-        self.retries = UNLIMITED_RETRIES;
-        self
-    }
-
-    /// Spends a retry when the hardware fails, flushes or refuses this send. Without this the send
-    /// ends at once, whatever retries it has.
-    ///
-    /// The retry is made at once, or after the timeout if retries are unlimited.
-    #[must_use]
-    pub const fn retry_on_send_error(mut self) -> Self {
-        self.retry_on_send_error = true;
-        self
-    }
-
-    /// Who writes the TID.
-    #[must_use]
-    pub const fn tid(mut self, policy: TidPolicy) -> Self {
-        self.tid = policy;
-        self
-    }
-
-    /// A number of the caller's, given back with the response and with the end of the send.
-    #[must_use]
-    pub const fn context(mut self, context: u64) -> Self {
-        self.context = context;
         self
     }
 }

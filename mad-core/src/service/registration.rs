@@ -1,10 +1,8 @@
 //! What an agent asks for, and the checks that need no port.
 
-use core::fmt;
-
 use crate::Errno;
 use crate::driver::Interface;
-use crate::wire::{Class, Mad, Method};
+use crate::wire::{AttributeId, Class, Mad, Method};
 
 /// The first class, and the first class version, that cannot be registered, as in Linux.
 const CLASS_END: u8 = 0x50;
@@ -26,6 +24,32 @@ stored_enum! {
     }
 }
 
+/// An agent that stands in for firmware. Like firmware it sees its requests before any
+/// registration does, so a subnet manager can claim Get and Set on the same port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Service {
+    Sma,
+    Pma,
+}
+
+impl Service {
+    pub(crate) fn wanted_by(mad: &Mad) -> Option<Self> {
+        let attribute = mad.attribute_id();
+        let is_vendors = attribute.get() >= 0xff00 && attribute != AttributeId::MLNX_EXT_PORT_INFO;
+        match (mad.class(), mad.method()) {
+            (Class::PERFORMANCE, Method::GET | Method::SET) => Some(Self::Pma),
+            (class, Method::GET | Method::SET | Method::TRAP_REPRESS)
+                if class.is_subnet_management()
+                    && attribute != AttributeId::SM_INFO
+                    && !is_vendors =>
+            {
+                Some(Self::Sma)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// What an agent is to receive.
 ///
 /// Every agent gets the responses to its own requests, of any class. One that also names a class
@@ -36,7 +60,8 @@ stored_enum! {
 /// use mad_core::wire::{Class, Method};
 ///
 /// let client = Registration::gsi();
-/// let server = Registration::gsi().class(Class::new(0x32), 1).oui(0x001405).methods([Method::GET]);
+/// let server = Registration::gsi().class(Class::new(0x32),
+/// 1).oui(0x001405).methods([Method::GET]);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registration {
@@ -50,6 +75,7 @@ pub struct Registration {
     pub(crate) rmpp: RmppMode,
     rmpp_version: u8,
     pub(crate) reassembly_limit: usize,
+    pub(crate) service: Option<Service>,
 }
 
 impl Registration {
@@ -63,7 +89,7 @@ impl Registration {
         Self::on(Interface::Gsi)
     }
 
-    pub(crate) const fn on(interface: Interface) -> Self {
+    const fn on(interface: Interface) -> Self {
         Self {
             interface,
             class: None,
@@ -75,22 +101,27 @@ impl Registration {
             rmpp: RmppMode::None,
             rmpp_version: 0,
             reassembly_limit: usize::MAX,
+            service: None,
         }
     }
 
-    /// The class and its version. The two subnet management classes are claimed separately.
-    #[must_use]
-    pub const fn class(mut self, class: Class, version: u8) -> Self {
-        self.class = Some((class, version));
-        self
-    }
+    pub(crate) const SMA: Self = Self { service: Some(Service::Sma), ..Self::smi() };
+    pub(crate) const PMA: Self = Self { service: Some(Service::Pma), ..Self::gsi() };
 
-    /// The vendor's OUI, which the classes 0x30 to 0x4f need and the others ignore. It also goes
-    /// on the agent's sends that have none.
-    #[must_use]
-    pub const fn oui(mut self, oui: u32) -> Self {
-        self.oui = oui;
-        self
+    setters! {
+        /// The class and its version. The two subnet management classes are claimed separately.
+        class(class: Class, version: u8) => class = Some((class, version));
+        /// The vendor's OUI, which the classes 0x30 to 0x4f need and the others ignore. It also
+        /// goes on the agent's sends that have none.
+        oui(oui: u32) => oui = oui;
+        /// Says that the agent runs RMPP itself. Its packets pass untouched, and it also gets the
+        /// RMPP responses with its id in their TID that match no request, within its receive quota.
+        own_rmpp() => rmpp = RmppMode::ByAgent;
+        /// The most data that the agent's incoming long messages may hold, from their first segment
+        /// until they have been read. One that does not fit is refused, never cut short.
+        ///
+        /// The default is all of [`Limits::long_bytes`](crate::Limits::long_bytes).
+        reassembly_limit(bytes: usize) => reassembly_limit = bytes;
     }
 
     /// Adds request methods to claim.
@@ -132,6 +163,19 @@ impl Registration {
     /// [read](crate::Port::read_message) long messages, and sees no segments.
     ///
     /// Without RMPP, a message of more than one segment is refused.
+    ///
+    /// A [`Port`](crate::Port) runs it by these rules:
+    ///
+    /// - A transfer that is moving is never abandoned or restarted.
+    /// - Segments have their own timer: four round trips, at least 1 ms, doubling up to a second. A
+    ///   gap is reported at once, so a lost segment costs about one round trip.
+    /// - A sender gives up after 8 seconds of silence. A receiver gives up a request that stands
+    ///   still for 40 seconds, and a response after its request's timeout, within 10 to 40 seconds.
+    /// - `cancel` and `unregister` abort a transfer, and the peer's send ends with
+    ///   `SendFailure::Aborted`. A response that is aborted or stands still spends one of its
+    ///   request's retries, so its server may hear the request again.
+    /// - A request that is repeated while its long answer is under way does not reach the agent
+    ///   again. A finished transfer is remembered for 10 seconds.
     #[must_use]
     pub const fn rmpp(mut self, version: u8) -> Self {
         self.rmpp = if version == 0 { RmppMode::None } else { RmppMode::ByService };
@@ -139,22 +183,9 @@ impl Registration {
         self
     }
 
-    /// Says that the agent runs RMPP itself. Its packets pass untouched, and it also gets the RMPP
-    /// responses with its id in their TID that match no request, within its receive quota.
-    #[must_use]
-    pub const fn own_rmpp(mut self) -> Self {
-        self.rmpp = RmppMode::ByAgent;
-        self
-    }
-
-    /// The most data that the agent's incoming long messages may hold, from their first segment
-    /// until they have been read. One that does not fit is refused, never cut short.
-    ///
-    /// The default is all of [`Limits::long_bytes`](crate::Limits::long_bytes).
-    #[must_use]
-    pub const fn reassembly_limit(mut self, bytes: usize) -> Self {
-        self.reassembly_limit = bytes;
-        self
+    #[cfg(feature = "async")]
+    pub(crate) const fn without_methods(self) -> Self {
+        Self { methods: MethodMask([0; 16]), ..self }
     }
 
     pub(crate) fn open_limit(&self, receive_depth: usize) -> u32 {
@@ -255,44 +286,47 @@ impl MethodMask {
     }
 }
 
-/// Why an agent cannot be registered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RegistrationError {
-    /// The class is 0, or is 0x50 or higher and not 0x81.
-    BadClass(Class),
-    /// The class version is 0x83 or higher.
-    BadVersion(u8),
-    /// The class needs an OUI, and this is 0 or wider than 24 bits.
-    BadOui(u32),
-    /// The class travels on the other QP.
-    WrongInterface(Class),
-    /// Methods were named without a class.
-    NoClass,
-    /// The method has the response bit.
-    ResponseMethod(Method),
-    /// The RMPP version is above 1.
-    BadRmppVersion(u8),
-    /// The class has no RMPP.
-    ClassHasNoRmpp(Class),
-    /// The port's limits have no room for long messages.
-    NoRoomForRmpp,
-    /// The port has no QP0.
-    NoSmi,
-    /// Another agent owns this method of the class.
-    MethodTaken(Method),
-    /// The port already has a software agent for this.
-    ServiceTaken,
-    /// The class and version already have eight OUIs.
-    TooManyOuis,
-    /// Every place for an agent is in use.
-    TooManyAgents,
-    /// The receive quota is more than the other agents have left.
-    #[non_exhaustive]
-    QuotaUnavailable {
-        /// The receives that are not set aside.
-        available: usize,
-    },
+errors! {
+    /// Why an agent cannot be registered.
+    pub enum RegistrationError {
+        BadClass(class: Class) =>
+            "class {class} cannot be registered; classes are 0x01 to 0x4f, and 0x81";
+        BadVersion(version: u8) =>
+            "class version {version:#x} cannot be registered; the highest is 0x82";
+        BadOui(oui: u32) =>
+            "classes 0x30 to 0x4f need a 24-bit OUI other than 0, and this is {oui:#x}; give one \
+             with Registration::oui";
+        /// The class travels on the other QP.
+        WrongInterface(class: Class) =>
+            "class {class} travels on {}; start from Registration::{}",
+             Interface::of(class), if class.is_subnet_management() { "smi" } else { "gsi" };
+        NoClass => "methods belong to a class; name it with Registration::class";
+        ResponseMethod(method: Method) =>
+            "method {method} is a response and cannot be claimed; a response goes to the agent that \
+             sent its request";
+        BadRmppVersion(version: u8) => "there is no RMPP version {version}; the only one is 1";
+        ClassHasNoRmpp(class: Class) =>
+            "class {class} has no RMPP; only 0x03, 0x06, 0x10, 0x12 and 0x30 to 0x4f do";
+        NoRoomForRmpp =>
+            "the port has no room for RMPP; raise Limits::long_bytes and Limits::transfers";
+        NoSmi =>
+            "this port has no QP0, so carries no subnet management; use a physical InfiniBand port";
+        MethodTaken(method: Method) =>
+            "another agent on this port owns method {method} of this class and version; end that \
+             one first";
+        ServiceTaken => "this port already has that software agent";
+        TooManyOuis => "this class and version already have {MAX_OUIS} OUIs registered";
+        TooManyAgents =>
+            "Limits::agents is used up; the SMA, PMA, SA client and CM take one each, and an \
+             unregistered agent keeps its own until Closed is taken";
+        #[non_exhaustive]
+        QuotaUnavailable {
+            /// The receives that are not set aside.
+            available: usize,
+        } =>
+            "only {available} receives are not set aside for other agents; lower the receive quota, \
+             or raise Limits::receives";
+    }
 }
 
 impl RegistrationError {
@@ -309,66 +343,3 @@ impl RegistrationError {
         }
     }
 }
-
-impl fmt::Display for RegistrationError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::BadClass(class) => {
-                write!(f, "class {class} cannot be registered; classes are 0x01 to 0x4f, and 0x81")
-            }
-            Self::BadVersion(version) => {
-                write!(f, "class version {version:#x} cannot be registered; the highest is 0x82")
-            }
-            Self::BadOui(oui) => write!(
-                f,
-                "classes 0x30 to 0x4f need a 24-bit OUI other than 0, and this is {oui:#x}; give \
-                 one with Registration::oui"
-            ),
-            Self::WrongInterface(class) => {
-                let right = Interface::of(*class);
-                let call = if right == Interface::Smi { "smi" } else { "gsi" };
-                write!(f, "class {class} travels on {right}; start from Registration::{call}")
-            }
-            Self::NoClass => {
-                f.write_str("methods belong to a class; name it with Registration::class")
-            }
-            Self::ResponseMethod(method) => write!(
-                f,
-                "method {method} is a response and cannot be claimed; a response goes to the agent \
-                 that sent its request"
-            ),
-            Self::BadRmppVersion(version) => {
-                write!(f, "there is no RMPP version {version}; the only one is 1")
-            }
-            Self::ClassHasNoRmpp(class) => write!(
-                f,
-                "class {class} has no RMPP; only 0x03, 0x06, 0x10, 0x12 and 0x30 to 0x4f do"
-            ),
-            Self::NoRoomForRmpp => f.write_str(
-                "the port has no room for RMPP; raise Limits::long_bytes and Limits::transfers",
-            ),
-            Self::NoSmi => f.write_str("this port has no QP0, so carries no subnet management"),
-            Self::MethodTaken(method) => {
-                write!(
-                    f,
-                    "another agent on this port owns method {method} of this class and version"
-                )
-            }
-            Self::ServiceTaken => f.write_str("this port already has that software agent"),
-            Self::TooManyOuis => {
-                write!(f, "this class and version already have {MAX_OUIS} OUIs registered")
-            }
-            Self::TooManyAgents => f.write_str(
-                "Limits::agents is used up; the SMA, PMA, SA client and CM take one each, and an \
-                 unregistered agent keeps its own until Closed is taken",
-            ),
-            Self::QuotaUnavailable { available } => write!(
-                f,
-                "only {available} receives are not set aside for other agents; lower the receive \
-                 quota, or raise Limits::receives"
-            ),
-        }
-    }
-}
-
-impl core::error::Error for RegistrationError {}

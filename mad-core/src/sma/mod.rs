@@ -9,9 +9,8 @@ mod traps;
 pub use responder::SmaResponder;
 
 use crate::driver::Management;
-use crate::port::Service;
 use crate::wire::Mad;
-use crate::{AgentId, Error, Instant, Port, Storage};
+use crate::{AgentId, Error, Instant, Port, Registration, Storage};
 
 /// A software SMA on one port. A [`Stack`](crate::Stack) runs one for each port of a driver that
 /// has [`Management`].
@@ -46,7 +45,7 @@ impl Sma {
     ///
     /// [`Error::Registration`]: the port has an SMA, has no QP0, or is full.
     pub fn attach<S: Storage>(port: &mut Port<S>) -> Result<Self, Error> {
-        let agent = port.register_service(Service::Sma)?;
+        let agent = port.add_agent(&Registration::SMA)?;
         Ok(Self { agent, responder: SmaResponder::new(port.number()) })
     }
 
@@ -69,7 +68,7 @@ impl Sma {
         // A trap that finds no room is dropped, and repeated like any other that is lost.
         let mut trap = Mad::default();
         while let Some(address) = self.responder.write_trap(now, device, &mut trap) {
-            port.send_own(&mut trap, address);
+            port.send_own(&mut trap, &address);
             work = work.saturating_add(1);
         }
         work
@@ -81,7 +80,6 @@ impl Sma {
     }
 }
 
-#[inline(never)]
 fn after(now: Instant, count: u32, unit_nanos: u32) -> Instant {
     now.plus_nanos(u64::from(count).wrapping_mul(unit_nanos.into()))
 }

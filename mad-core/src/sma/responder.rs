@@ -4,7 +4,7 @@ use super::m_key::{self, KeyCheck};
 use super::traps::{MAX_OPEN, Traps};
 use super::{blocks, port_info};
 use crate::driver::{Incoming, InvalidField, MadOutcome, Management};
-use crate::port::Service;
+use crate::service::Service;
 use crate::wire::field::FieldRef;
 use crate::wire::{
     AttributeId, Mad, Method, NodeInfo, NodeType, Notice, Status, SwitchInfo, TrapNumber,
@@ -72,7 +72,7 @@ impl Target<'_> {
 impl SmaResponder {
     /// The responder of this end port: 0 on a switch.
     pub const fn new(port: u8) -> Self {
-        Self { port, lease_end: None, traps: Traps::new() }
+        Self { port, lease_end: None, traps: Traps::NONE }
     }
 
     /// Handles an SMP. It passes on what is not the SMA's, and consumes a TrapRepress and an SMP

@@ -45,11 +45,11 @@ pub(super) struct Traps {
 }
 
 impl Traps {
-    pub(super) const fn new() -> Self {
-        let closed =
-            Trap { notice: Notice::ZERO, due: Instant::ZERO, tid: 0, state: State::Closed };
-        Self { slots: [closed; MAX_OPEN], last_tid: 0 }
-    }
+    pub(super) const NONE: Self = Self {
+        slots: [Trap { notice: Notice::ZERO, due: Instant::ZERO, tid: 0, state: State::Closed };
+            MAX_OPEN],
+        last_tid: 0,
+    };
 
     pub(super) fn add(&mut self, notice: &Notice) {
         // The trap of the same kind, or else a closed one, or else the oldest.

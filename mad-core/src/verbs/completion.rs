@@ -24,18 +24,29 @@ pub enum WorkKind {
     ReceiveWrite,
 }
 
-/// The end of one work request of a data QP.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[doc(alias("WC", "CQE", "ibv_wc"))]
-pub struct WorkCompletion {
-    id: WorkId,
-    qpn: Qpn,
-    status: CompletionStatus,
-    vendor_code: u32,
-    kind: Option<WorkKind>,
-    length: u32,
-    immediate: Option<u32>,
-    source: Option<ReceiveInfo>,
+properties! {
+    /// The end of one work request of a data QP.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[doc(alias("WC", "CQE", "ibv_wc"))]
+    pub struct WorkCompletion {
+        /// The id with which it was posted.
+        id: WorkId;
+        /// The queue pair to which it was posted.
+        qpn: Qpn;
+        /// How it ended.
+        status: CompletionStatus;
+        /// The device's own code for a failure.
+        vendor_code: u32;
+        /// What it was; `None` if it failed, when only the id tells.
+        kind: Option<WorkKind>;
+        /// The bytes that a receive, a read or an atomic brought; 0 for a send or a write. On a
+        /// UD QP it includes the 40 kept for a GRH.
+        length, with_length: u32;
+        /// The number that came with a message or a write.
+        immediate, with_immediate: Option<u32>;
+        /// Who sent a datagram.
+        source, with_source: Option<ReceiveInfo>;
+    }
 }
 
 impl WorkCompletion {
@@ -47,41 +58,6 @@ impl WorkCompletion {
     /// For drivers: work that failed or was flushed.
     pub fn failed(id: WorkId, qpn: Qpn, status: CompletionStatus, vendor_code: u32) -> Self {
         Self { id, qpn, status, vendor_code, ..Self::default() }
-    }
-
-    /// The id with which it was posted.
-    pub const fn id(&self) -> WorkId {
-        self.id
-    }
-
-    /// The queue pair to which it was posted.
-    pub const fn qpn(&self) -> Qpn {
-        self.qpn
-    }
-
-    /// How it ended.
-    pub const fn status(&self) -> CompletionStatus {
-        self.status
-    }
-
-    /// The device's own code for a failure.
-    pub const fn vendor_code(&self) -> u32 {
-        self.vendor_code
-    }
-
-    /// What it was; `None` if it failed, when only the id tells.
-    pub const fn kind(&self) -> Option<WorkKind> {
-        self.kind
-    }
-
-    properties! {
-        /// The bytes that a receive, a read or an atomic brought; 0 for a send or a write. On a
-        /// UD QP it includes the 40 kept for a GRH.
-        length, with_length: u32;
-        /// The number that came with a message or a write.
-        immediate, with_immediate: Option<u32>;
-        /// Who sent a datagram.
-        source, with_source: Option<ReceiveInfo>;
     }
 }
 

@@ -6,28 +6,22 @@ use crate::driver::DriverError;
 use crate::qp::QpType;
 use crate::wire::Qpn;
 
-/// A place in one of a driver's tables, and the generation of what it holds. Only drivers make
-/// and read these. They check every one, and trust nothing else that comes with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Handle {
-    index: u32,
-    generation: u32,
+properties! {
+    /// A place in one of a driver's tables, and the generation of what it holds. Only drivers make
+    /// and read these. They check every one, and trust nothing else that comes with it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    pub struct Handle {
+        /// The place.
+        index: u32;
+        /// The generation.
+        generation: u32;
+    }
 }
 
 impl Handle {
     /// Names what this place holds in this generation.
     pub const fn new(index: u32, generation: u32) -> Self {
         Self { index, generation }
-    }
-
-    /// The place.
-    pub const fn index(self) -> u32 {
-        self.index
-    }
-
-    /// The generation.
-    pub const fn generation(self) -> u32 {
-        self.generation
     }
 }
 
@@ -110,7 +104,7 @@ object! {
 impl Region {
     /// Part of it. The driver checks the bounds when the part is posted.
     pub const fn segment(self, offset: usize, len: u32) -> Segment {
-        Segment { region: self.handle, offset, len }
+        Segment { region: self.handle, offset, size: len }
     }
 
     /// All of it.
@@ -119,54 +113,36 @@ impl Region {
     }
 }
 
-/// Bytes of a local region: one entry of a gather or scatter list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(alias("SGE", "ibv_sge"))]
-pub struct Segment {
-    region: Handle,
-    offset: usize,
-    len: u32,
-}
-
-impl Segment {
-    /// The region's handle.
-    pub const fn region(self) -> Handle {
-        self.region
-    }
-
-    /// Where it starts in the region.
-    pub const fn offset(self) -> usize {
-        self.offset
-    }
-
-    /// Its size in bytes, which may be 0.
-    pub const fn size(self) -> u32 {
-        self.len
+properties! {
+    /// Bytes of a local region: one entry of a gather or scatter list.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[doc(alias("SGE", "ibv_sge"))]
+    pub struct Segment {
+        /// The region's handle.
+        region: Handle;
+        /// Where it starts in the region.
+        offset: usize;
+        /// Its size in bytes, which may be 0.
+        size: u32;
     }
 }
 
-/// A place in a peer's memory, and the R_Key that opens it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[doc(alias("rkey", "R_Key"))]
-pub struct RemoteAddress {
-    address: u64,
-    key: u32,
+properties! {
+    /// A place in a peer's memory, and the R_Key that opens it.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    #[doc(alias("rkey", "R_Key"))]
+    pub struct RemoteAddress {
+        /// The virtual address.
+        address: u64;
+        /// The R_Key.
+        key: u32;
+    }
 }
 
 impl RemoteAddress {
     /// The place that the peer told of.
     pub const fn new(address: u64, key: u32) -> Self {
         Self { address, key }
-    }
-
-    /// The virtual address.
-    pub const fn address(self) -> u64 {
-        self.address
-    }
-
-    /// The R_Key.
-    pub const fn key(self) -> u32 {
-        self.key
     }
 
     /// The place this many bytes further on.

@@ -144,6 +144,24 @@ pub trait Verbs {
     fn poll_cq(&mut self, cq: Cq, into: &mut [WorkCompletion]) -> Result<usize, DriverError>;
 
     /// Makes a shared receive queue, for [`QpConfig::with_srq`]. By default it is unsupported.
+    ///
+    /// ```
+    /// use core::error::Error;
+    /// use mad_core::driver::WorkId;
+    /// use mad_core::qp::{Access, QpType};
+    /// use mad_core::verbs::*;
+    ///
+    /// fn share(verbs: &mut dyn Verbs, pd: Pd, cq: Cq) -> Result<Qp, Box<dyn Error>> {
+    ///     let pool = verbs.register_memory(pd, vec![0; 8192].leak(), Access::LOCAL_WRITE)?;
+    ///     let srq = verbs.create_srq(&SrqConfig::new(pd, 8))?;
+    ///     for n in 0..8 {
+    ///         let buffer = [pool.segment(n * 1024, 1024)];
+    ///         verbs.post_srq_recv(srq, &[ReceiveWork::new(WorkId::new(n as u64), &buffer)])?;
+    ///     }
+    ///     verbs.arm_srq(srq, 2)?; // One SrqLimitReached when fewer than two are left.
+    ///     Ok(verbs.create_qp(&QpConfig::new(QpType::Rc, pd, cq).with_srq(srq))?)
+    /// }
+    /// ```
     fn create_srq(&mut self, config: &SrqConfig) -> Result<Srq, DriverError> {
         let _ = config;
         Err(NO_SRQS)
@@ -194,8 +212,9 @@ pub trait Verbs {
 
     /// For the connection manager: posts an RDMA write of no bytes on a connected QP in RTS, whose
     /// packet arms the peer or has it follow a migration. It gives no completion, even if it fails,
-    /// and takes none of the send queue's depth. It may be refused until an earlier one, and the
-    /// sends before that, have ended.
+    /// and takes none of the send queue's depth. It is refused as
+    /// [exhausted](DriverError::Exhausted) until an earlier one has ended, and may be until the
+    /// sends before that have been polled.
     ///
     /// A device that has path migration needs it. By default it is unsupported.
     fn probe(&mut self, qp: Qp) -> Result<(), DriverError> {

@@ -56,48 +56,50 @@ impl<'a, const N: usize> From<&'a [Segment; N]> for Payload<'a> {
     }
 }
 
-/// The destination of a UD send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Datagram {
-    handle: AddressHandle,
-    qpn: Qpn,
-    qkey: QKey,
+properties! {
+    /// The destination of a UD send.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Datagram {
+        /// The port.
+        address_handle: AddressHandle;
+        /// The queue pair.
+        qpn: Qpn;
+        /// The Q_Key.
+        qkey: QKey;
+    }
 }
 
 impl Datagram {
     /// That QP at that port. A Q_Key with bit 31 set selects the sending QP's own.
     pub const fn new(handle: AddressHandle, qpn: Qpn, qkey: QKey) -> Self {
-        Self { handle, qpn, qkey }
-    }
-
-    /// The port.
-    pub const fn address_handle(self) -> AddressHandle {
-        self.handle
-    }
-
-    /// The queue pair.
-    pub const fn qpn(self) -> Qpn {
-        self.qpn
-    }
-
-    /// The Q_Key.
-    pub const fn qkey(self) -> QKey {
-        self.qkey
+        Self { address_handle: handle, qpn, qkey }
     }
 }
 
-/// A work request for a send queue. It gives a completion unless told otherwise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(alias("WR", "ibv_send_wr"))]
-pub struct SendWork<'a> {
-    id: WorkId,
-    operation: Operation,
-    payload: Payload<'a>,
-    immediate: Option<u32>,
-    destination: Option<Datagram>,
-    is_signaled: bool,
-    is_solicited: bool,
-    is_fenced: bool,
+properties! {
+    /// A work request for a send queue. It gives a completion unless told otherwise.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[doc(alias("WR", "ibv_send_wr"))]
+    pub struct SendWork<'a> {
+        /// What its completion gives back.
+        id: WorkId;
+        /// What it does.
+        operation: Operation;
+        /// Its local bytes.
+        payload: Payload<'a>;
+        /// The number that goes with a send or a write, if any.
+        immediate: Option<u32>;
+        /// Where a UD send goes.
+        destination: Option<Datagram>;
+        /// Whether success gives a completion; a failure always does. One that is not signaled
+        /// keeps its place in the queue until a later one's completion is polled.
+        is_signaled, with_signaled: bool;
+        /// Whether it wakes a receiver that is armed with
+        /// [`Notify::Solicited`](super::Notify::Solicited).
+        is_solicited, with_solicited: bool;
+        /// Whether it waits for earlier reads and atomics to complete.
+        is_fenced, with_fenced: bool;
+    }
 }
 
 impl<'a> SendWork<'a> {
@@ -153,78 +155,29 @@ impl<'a> SendWork<'a> {
         Self::new(id, Operation::FetchAdd { target, addend }, payload)
     }
 
-    /// What its completion gives back.
-    pub const fn id(&self) -> WorkId {
-        self.id
-    }
-
-    /// What it does.
-    pub const fn operation(&self) -> Operation {
-        self.operation
-    }
-
-    /// Its local bytes.
-    pub const fn payload(&self) -> Payload<'a> {
-        self.payload
-    }
-
-    /// The number that goes with a send or a write, if any.
-    pub const fn immediate(&self) -> Option<u32> {
-        self.immediate
-    }
-
-    /// Adds a number that the peer gets in its completion. A write then takes a receive too.
-    #[must_use]
-    pub const fn with_immediate(mut self, immediate: u32) -> Self {
-        self.immediate = Some(immediate);
-        self
-    }
-
-    /// Where a UD send goes.
-    pub const fn destination(&self) -> Option<Datagram> {
-        self.destination
-    }
-
-    /// Says where it goes, as a UD QP requires and a connected one forbids.
-    #[must_use]
-    pub const fn to(mut self, destination: Datagram) -> Self {
-        self.destination = Some(destination);
-        self
-    }
-
-    properties! {
-        /// Whether success gives a completion; a failure always does. One that is not signaled
-        /// keeps its place in the queue until a later one's completion is polled.
-        is_signaled, with_signaled: bool;
-        /// Whether it wakes a receiver that is armed with
-        /// [`Notify::Solicited`](super::Notify::Solicited).
-        is_solicited, with_solicited: bool;
-        /// Whether it waits for earlier reads and atomics to complete.
-        is_fenced, with_fenced: bool;
+    setters! {
+        /// Adds a number that the peer gets in its completion. A write then takes a receive too.
+        with_immediate(immediate: u32) => immediate = Some(immediate);
+        /// Says where it goes, as a UD QP requires and a connected one forbids.
+        to(destination: Datagram) => destination = Some(destination);
     }
 }
 
-/// A work request for a receive queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(alias("WR", "ibv_recv_wr"))]
-pub struct ReceiveWork<'a> {
-    id: WorkId,
-    segments: &'a [Segment],
+properties! {
+    /// A work request for a receive queue.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[doc(alias("WR", "ibv_recv_wr"))]
+    pub struct ReceiveWork<'a> {
+        /// What its completion gives back.
+        id: WorkId;
+        /// Its scatter list.
+        segments: &'a [Segment];
+    }
 }
 
 impl<'a> ReceiveWork<'a> {
     /// Receives one message into regions that allow local writes.
     pub const fn new(id: WorkId, segments: &'a [Segment]) -> Self {
         Self { id, segments }
-    }
-
-    /// What its completion gives back.
-    pub const fn id(&self) -> WorkId {
-        self.id
-    }
-
-    /// Its scatter list.
-    pub const fn segments(&self) -> &'a [Segment] {
-        self.segments
     }
 }

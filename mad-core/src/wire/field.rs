@@ -55,10 +55,10 @@ impl Span {
     fn store(self, bytes: &mut [u8], word: u64) {
         match bytes.get_mut(self.byte_range()).unwrap_or_default() {
             [a] => *a = word as u8,
-            [a, b] => [*a, *b] = (word as u16).to_be_bytes(),
+            two @ [_, _] => _ = (word as u16).to_be().write_to(two),
             [a, b, c] => [_, *a, *b, *c] = (word as u32).to_be_bytes(),
-            [a, b, c, d] => [*a, *b, *c, *d] = (word as u32).to_be_bytes(),
-            [a, b, c, d, e, f, g, h] => [*a, *b, *c, *d, *e, *f, *g, *h] = word.to_be_bytes(),
+            four @ [_, _, _, _] => _ = (word as u32).to_be().write_to(four),
+            eight @ [_, _, _, _, _, _, _, _] => _ = word.to_be().write_to(eight),
             other => other.iter_mut().rev().zip(word.to_le_bytes()).for_each(|(at, new)| *at = new),
         }
     }

@@ -90,13 +90,15 @@ wire_struct! {
         12 + 4 => version, set_version: u8;
         /// The partition key.
         16 + 16 => pkey, set_pkey: PKey;
+        /// BECN: whether packets in the other direction have met congestion.
+        33 + 1 => backward_congestion, set_backward_congestion: bool;
         /// The destination queue pair.
         40 + 24 => destination_qp, set_destination_qp: Qpn;
         /// Whether an acknowledgement is asked for.
         64 + 1 => ack_request, set_ack_request: bool;
         /// The packet sequence number.
         72 + 24 => psn, set_psn: u32;
-        other 32 + 8, 65 + 7;
+        other 32 + 1, 34 + 6, 65 + 7;
     }
 }
 

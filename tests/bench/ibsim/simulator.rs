@@ -21,7 +21,7 @@ pub(crate) struct Simulator {
     pub(crate) load_time: f64,
 }
 
-fn hca_sim() -> PathBuf {
+pub(crate) fn hca_sim() -> PathBuf {
     std::env::var_os("HCA_SIM").expect("`make bench` sets HCA_SIM").into()
 }
 
@@ -66,20 +66,21 @@ impl Simulator {
         simulator
     }
 
-    /// Runs a program on a node, and gives what it printed.
-    pub(crate) fn run(&self, node: &str, program: &Path, arguments: &[&str]) -> String {
+    /// What runs a program on a node.
+    pub(crate) fn command(&self, node: &str, program: &Path) -> Command {
         let (launcher, options) = match self.kind {
             Kind::Ours => (hca_sim(), &["exec", "--"][..]),
             Kind::Ibsim => ("ibsim-run".into(), &[][..]),
         };
-        let output = command(launcher, &self.directory)
-            .env("SIM_HOST", node)
-            .env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin")
-            .args(options)
-            .arg(program)
-            .args(arguments)
-            .output()
-            .unwrap();
+        let mut command = command(launcher, &self.directory);
+        command.env("SIM_HOST", node).env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin");
+        command.args(options).arg(program);
+        command
+    }
+
+    /// Runs a program on a node, and gives what it printed.
+    pub(crate) fn run(&self, node: &str, program: &Path, arguments: &[&str]) -> String {
+        let output = self.command(node, program).args(arguments).output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{} failed: {complaint}", program.display());
         String::from_utf8(output.stdout).unwrap()

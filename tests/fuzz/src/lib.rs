@@ -4,7 +4,12 @@ mod card;
 mod feeder;
 mod link;
 mod port;
+mod qemu;
+mod scenario;
+mod soft;
 mod topology;
+mod umad;
+mod wire;
 
 use arbitrary::{Arbitrary, Unstructured};
 
@@ -12,12 +17,20 @@ use arbitrary::{Arbitrary, Unstructured};
 pub type Target = (&'static str, fn(&[u8]));
 
 /// Every target.
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 15] = [
     ("mads", |input| port::run(port::Focus::Mads, script(input))),
     ("rmpp", |input| port::run(port::Focus::Rmpp, script(input))),
     ("cm", |input| port::run(port::Focus::Cm, script(input))),
     ("topology", topology::run),
+    ("state", |input| topology::run_state(script(input))),
+    ("scenario", scenario::run),
+    ("ibsim", scenario::run_do_lines),
+    ("qemu", |input| qemu::run(script(input))),
+    ("umad", |input| umad::run(&script(input))),
     ("link", |input| link::run(script(input))),
+    ("wire", |input| wire::run(script(input))),
+    ("soft", |input| soft::run_infiniband(script(input))),
+    ("roce", |input| soft::run_roce(script(input))),
     ("lying-card", |input| card::run(card::Liar::Card, script(input))),
     ("lying-driver", |input| card::run(card::Liar::Driver, script(input))),
 ];

@@ -184,6 +184,8 @@ static void carry_out(const char *step)
 		complete(rdma_get_send_comp);
 	} else if (!strcmp(step, "receive")) {
 		complete(rdma_get_recv_comp);
+	} else if (!strcmp(step, "repost")) {
+		MUST(rdma_post_recv(id, NULL, buffer, sizeof(buffer), region));
 	} else if (!strcmp(step, "alternate")) {
 		await_alternate_path();
 	} else if (!strcmp(step, "pause")) {

@@ -9,6 +9,8 @@ on_both_drivers!(
     a_users_lap_does_not_wait_for_the_sa,
     a_check_leaves_an_open_lap_its_retry,
     a_late_answer_about_the_alternate_is_not_taken_for_the_current_paths,
+    a_shared_path_is_watched_until_its_last_connection_ends,
+    only_a_protected_connection_asks_and_it_names_its_service,
 );
 
 impl Rig {
@@ -77,4 +79,40 @@ fn a_late_answer_about_the_alternate_is_not_taken_for_the_current_paths(driver: 
     rig.send_lap(a.host, a_id, &spare).unwrap();
     assert_eq!(rig.kinds_after(a.host, ms(1000)), [Kind::AlternateLoaded]);
     assert_eq!(rig.fabric.statistics()["faults_struck"], 2);
+}
+
+fn a_shared_path_is_watched_until_its_last_connection_ends(driver: DriverKind) {
+    for leaver in 0..2 {
+        let mut rig = Rig::new(driver);
+        let links = [(); 2].map(|()| rig.protected());
+        let (Link { a, a_id, .. }, stayer) = (links[leaver], links[1 - leaver]);
+        rig.cm(a.host).disconnect(a_id).unwrap();
+        rig.kinds_after(a.host, ms(100));
+        rig.fabric.link_down(stayer.p.host);
+        rig.fabric.run_for(ms(1000));
+        assert_eq!(rig.migration(stayer).map(|(_, port)| port), [2, 2]);
+
+        rig.cm(a.host).disconnect(stayer.a_id).unwrap();
+        rig.fabric.run_for(ms(1000));
+        rig.packets.borrow_mut().clear();
+        rig.cm(a.host).check_paths();
+        rig.fabric.run_for(ms(30_000));
+        assert_eq!(rig.queries(), 0);
+    }
+}
+
+fn only_a_protected_connection_asks_and_it_names_its_service(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let path = *rig.primary.clone().set_service(SERVICE);
+    rig.managed(&Request::new(SERVICE, &path));
+    rig.cm(rig.active).check_paths();
+    rig.fabric.run_for(ms(30_000));
+    assert_eq!(rig.queries(), 0);
+
+    rig.managed(&Request::new(SERVICE, &path).protected());
+    rig.fabric.run_for(ms(1000));
+    let packets = rig.packets.borrow();
+    let mut mads = packets.iter().filter_map(|(.., packet)| packet.mad());
+    let query = mads.find(|mad| mad.attribute_id() == AttributeId::PATH_RECORD).unwrap();
+    assert_eq!(query.attribute::<PathRecord>().service(), SERVICE);
 }

@@ -17,7 +17,9 @@ pub(super) struct FaultyDriver {
     /// How often each move beyond INIT answers "again" first.
     delays: usize,
     asked: Vec<(Qp, QpAttributes)>,
-    pub fails_to_rearm: bool,
+    pub fails_to_rearm: Option<Qp>,
+    /// A QP that migrates just before it is given its next alternate path.
+    pub migrates: Option<Qp>,
     /// A QP and the state that it cannot be moved to.
     pub fails_to_enter: Option<(Qp, QpState)>,
     /// A QP whose moves beyond INIT never end.
@@ -111,9 +113,13 @@ impl Verbs for FaultyDriver {
     fn modify_qp(&mut self, qp: Qp, attributes: &QpAttributes) -> Done {
         let is_barred = |(barred, state)| barred == qp && attributes.state(state) == *attributes;
         if self.fails_to_enter.is_some_and(is_barred)
-            || self.fails_to_rearm && attributes.mask().bits() == 0x44000
+            || self.fails_to_rearm == Some(qp) && attributes.mask().bits() == 0x44000
         {
             return Err(BROKEN);
+        }
+        if self.migrates.take_if(|migrating| *migrating == qp).is_some() {
+            let migrated = QpAttributes::new().migration_state(MigrationState::Migrated);
+            self.inner().modify_qp(qp, &migrated)?;
         }
         if !attributes.mask().contains(AttributeMask::PORT) {
             if self.delays == usize::MAX || self.stuck == Some(qp) {
@@ -150,7 +156,8 @@ impl Host {
             rig: SimRig::new(kind),
             delays,
             asked: Vec::new(),
-            fails_to_rearm: false,
+            fails_to_rearm: None,
+            migrates: None,
             fails_to_enter: None,
             stuck: None,
             can_migrate: true,
@@ -181,17 +188,26 @@ impl Host {
 
     /// The next event, with the state that its QP is in when it is told.
     pub(super) fn next(&mut self) -> (CmEvent, Option<QpState>) {
+        self.try_next().expect("an event comes")
+    }
+
+    pub(super) fn try_next(&mut self) -> Option<(CmEvent, Option<QpState>)> {
         for _ in 0..200 {
             self.stack.poll(self.now, &mut self.driver, 16);
             assert!(self.driver.asked.is_empty() || self.stack.next_deadline().is_some());
             if let Some(event) = self.stack.cm().next_event() {
                 let state = event.qp().map(|qp| self.driver.query_qp(qp).unwrap().state());
-                return (event, state);
+                return Some((event, state));
             }
             self.driver.rig.settle();
             self.now += ms(1);
         }
-        panic!("no event came");
+        None
+    }
+
+    /// The kinds of all events until it is quiet.
+    pub(super) fn kinds(&mut self) -> Vec<Kind> {
+        std::iter::from_fn(|| self.try_next()).map(|(event, _)| event.kind()).collect()
     }
 
     pub(super) fn connected(&mut self) -> (CmId, [Qp; 2]) {

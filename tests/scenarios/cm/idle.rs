@@ -14,8 +14,10 @@ on_both_drivers!(
     a_users_withdrawal_does_not_end_the_cms_subscription,
     the_two_ends_may_have_different_lmcs,
     one_that_is_not_armed_ends_when_its_lids_change,
+    a_peer_that_answers_no_lap_is_left_when_its_lids_change,
     one_whose_qp_has_failed_ends_and_asks_no_more,
-    a_lost_rej_ends_with_the_first_send,
+    a_failed_qp_is_noticed_though_its_cq_is_never_polled,
+    a_rej_that_withdraws_a_rep_may_be_lost,
     a_req_tries_the_alternate_path,
     a_late_rep_keeps_the_order_of_the_first_req,
     each_distinct_path_is_asked_for_once,
@@ -157,42 +159,73 @@ fn one_that_is_not_armed_ends_when_its_lids_change(driver: DriverKind) {
     assert_eq!(rig.kinds_after(p.host, ms(0)), [Kind::DisconnectRequest]);
 }
 
-fn one_whose_qp_has_failed_ends_and_asks_no_more(driver: DriverKind) {
-    // In the second, the user never polls its CQ.
-    for polls in [true, false] {
+fn a_peer_that_answers_no_lap_is_left_when_its_lids_change(driver: DriverKind) {
+    // With the REQ's alternate path the QP is armed, and only the LAP's timeouts show that it is in vain.
+    for (has_alternate, limit) in [(false, 300), (true, 3000)] {
         let mut rig = Rig::new(driver);
-        let Link { a, p, .. } = rig.protected();
-        rig.post(a, p, 1);
-        // As after a reboot, the peer has no such QP.
-        rig.modify(p, Ok(mad_core::qp::ToReset::new().into()));
-        if polls {
-            assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
-        }
-        let told = rig.kinds_after(a.host, ms(if polls { 1 } else { 11_000 }));
-        assert!(told.contains(&Kind::QpError), "{told:?}");
-        let queries = rig.queries();
+        let (primary, spare) = (rig.primary, rig.spare);
+        let request = Request::new(SERVICE, &primary).protected();
+        rig.lose(rig.active, AttributeId::CM_LAP, 100);
+        let Link { a, p, .. } =
+            rig.managed(&if has_alternate { request.alternate(&spare) } else { request });
+        rig.fabric.link_down(second(p.host));
+        assert_eq!(rig.kinds_after(a.host, ms(15_000)), []);
+        rig.fabric.change_lid(p.host, Lid::new(100)).unwrap();
+        assert!(rig.kinds_after(a.host, ms(limit)).contains(&Kind::PathLost), "{has_alternate}");
+        assert_eq!(rig.kinds_after(p.host, ms(0))[0], Kind::Disconnected);
         rig.assert_nothing_leaks();
-        assert_eq!(rig.queries(), queries);
     }
 }
 
-fn a_lost_rej_ends_with_the_first_send(driver: DriverKind) {
+fn one_whose_qp_has_failed_ends_and_asks_no_more(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let Link { a, p, .. } = rig.protected();
+    rig.post(a, p, 1);
+    // As after a reboot, the peer has no such QP.
+    rig.modify(p, Ok(mad_core::qp::ToReset::new().into()));
+    assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
+    assert!(rig.kinds_after(a.host, ms(1)).contains(&Kind::QpError));
+    let queries = rig.queries();
+    rig.assert_nothing_leaks();
+    assert_eq!(rig.queries(), queries);
+}
+
+fn a_failed_qp_is_noticed_though_its_cq_is_never_polled(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let (primary, (a, p)) = (rig.primary, rig.ends(QpType::Rc));
-    rig.lose(p.host, AttributeId::CM_REJ, 2);
-    rig.connect(a, &Request::new(SERVICE, &primary)).unwrap();
-    let id = rig.expect(p.host, Kind::Request).id();
-    rig.send_rep(p, id, &Parameters::new()).unwrap();
-    rig.expect(a.host, Kind::Established);
-    rig.cm(p.host).destroy(id).unwrap();
-    rig.lose(p.host, AttributeId::CM_DREQ, 16);
-    rig.fabric.verbs(a.host).post_send(a.qp, &[SendWork::send(WorkId::new(1), &[])]).unwrap();
-    assert_eq!(rig.completion(a, ms(5000)), Some(CompletionStatus::RETRIES_EXCEEDED));
-    assert_eq!(
-        rig.kinds_after(a.host, ms(5000)),
-        [Kind::QpError, Kind::Disconnected, Kind::TimewaitEnded]
-    );
-    rig.assert_nothing_leaks();
+    // The second connection finds the first one's completions in the CQ.
+    for byte in [1, 2] {
+        rig.connect(a, &Request::new(SERVICE, &primary)).unwrap();
+        let id = rig.expect(p.host, Kind::Request).id();
+        rig.accept(p, id, &Parameters::new()).unwrap();
+        rig.expect(p.host, Kind::Established);
+        rig.post(a, p, byte);
+        rig.modify(p, Ok(mad_core::qp::ToReset::new().into()));
+        assert_eq!(
+            rig.kinds_after(a.host, ms(5000)),
+            [Kind::Established, Kind::QpError, Kind::Disconnected, Kind::TimewaitEnded]
+        );
+        assert_eq!(rig.fabric.verbs(a.host).poll_event(), None, "the user has not armed its CQ");
+        rig.assert_nothing_leaks();
+    }
+}
+
+fn a_rej_that_withdraws_a_rep_may_be_lost(driver: DriverKind) {
+    let rejected = Kind::Rejected(RejectReason::CONSUMER);
+    let ended = [Kind::Established, Kind::Disconnected, Kind::TimewaitEnded];
+    for (lost, told) in [(AttributeId::CM_RTU, &ended[..]), (AttributeId::CM_REP, &[rejected])] {
+        let mut rig = Rig::new(driver);
+        let (primary, (a, p)) = (rig.primary, rig.ends(QpType::Rc));
+        rig.lose(p.host, AttributeId::CM_REJ, 1);
+        [a, p].into_iter().for_each(|end| rig.lose(end.host, lost, 1));
+        rig.connect(a, &Request::new(SERVICE, &primary)).unwrap();
+        let id = rig.expect(p.host, Kind::Request).id();
+        rig.accept(p, id, &Parameters::new()).unwrap();
+        rig.fabric.run_for(ms(1));
+        rig.cm(p.host).destroy(id).unwrap();
+        assert_eq!(rig.kinds_after(a.host, ms(5000)), told);
+        rig.assert_nothing_leaks();
+    }
 }
 
 fn a_req_tries_the_alternate_path(driver: DriverKind) {
@@ -228,11 +261,9 @@ fn a_late_rep_keeps_the_order_of_the_first_req(driver: DriverKind) {
 }
 
 fn each_distinct_path_is_asked_for_once(driver: DriverKind) {
-    // The hosts' Tavor cards have few protection domains.
-    let count = if driver == DriverKind::Sim { 2000 } else { 6 };
-    let mut rig = Rig::with(driver, 1, count + 1);
+    let mut rig = Rig::for_many(driver, 2001);
     let (primary, spare) = (rig.primary, rig.spare);
-    for _ in 0..count {
+    for _ in 0..2000 {
         rig.managed(&Request::new(SERVICE, &primary).alternate(&spare).protected());
     }
     rig.fabric.run_for(ms(13_000));

@@ -11,6 +11,7 @@ on_both_drivers!(
     a_passing_shortage_draws_silence_and_the_retry_succeeds,
     events_carry_the_users_context,
     an_ip_listener_takes_only_its_own_address,
+    a_request_leaves_the_backlog_once,
 );
 
 fn a_passing_shortage_draws_silence_and_the_retry_succeeds(driver: DriverKind) {
@@ -92,4 +93,17 @@ fn an_ip_listener_takes_only_its_own_address(driver: DriverKind) {
         rig.expect(rig.active, Kind::Rejected(reason));
     }
     assert_eq!(ask(&mut rig, with(&[]).vlan(1)), Err(CmError::Path(PathError::VlanOnInfiniBand)));
+}
+
+fn a_request_leaves_the_backlog_once(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (path, service, passive) = (rig.primary, ServiceId::new(7), rig.passive);
+    rig.cm(passive).listen(Listen::new(service).backlog(1)).unwrap();
+    let request = Request::new(service, &path);
+    rig.managed(&request);
+    for _ in 0..2 {
+        let end = rig.end_of(rig.active, QpType::Rc);
+        rig.connect(end, &request).unwrap();
+    }
+    assert_eq!(rig.kinds_after(passive, ms(5000)), [Kind::Request]);
 }

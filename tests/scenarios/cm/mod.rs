@@ -9,10 +9,12 @@ mod host;
 mod idle;
 mod listeners;
 mod migration;
+mod path_queries;
 mod protection;
 mod races;
 mod refusals;
 mod repeats;
+mod retries;
 mod scale;
 mod setup;
 mod sharing;
@@ -113,6 +115,22 @@ impl Rig {
         let mut fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), seed).with_driver(driver);
         fabric.bring_up().unwrap();
         Self::on(fabric, slots)
+    }
+
+    /// For this many QPs on each host.
+    fn for_many(driver: DriverKind, count: u32) -> Self {
+        let profile = hca_mthca::Profile::new(mad_core::driver::QueueDepths::new(64, 256))
+            .with_pds(count)
+            .with_qps(count)
+            .with_cqs(count)
+            .with_regions(count)
+            .with_region_pages(count)
+            .with_work_requests(64 * count)
+            .with_queue_pages(4 * count);
+        let fabric = Fabric::new(FABRIC.parse::<Topology>().unwrap(), 1).with_driver(driver);
+        let mut fabric = fabric.with_tavor_profile(profile);
+        fabric.bring_up().unwrap();
+        Self::on(fabric, count as usize)
     }
 
     fn on(mut fabric: Fabric, slots: usize) -> Self {
@@ -319,6 +337,11 @@ impl Rig {
         (0..count).for_each(|_| self.fabric.inject(port, Fault::Drop, next_of(kind)));
     }
 
+    fn silence_manager(&mut self) {
+        let manager = self.fabric.find("manager").unwrap();
+        self.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
+    }
+
     /// Has the stranger send a message, and gives what comes back within 10 ms.
     fn forge(&mut self, to: PortId, message: &Mad) -> Vec<Mad> {
         let (host, agent) = self.stranger;
@@ -398,7 +421,7 @@ fn millis_between(earlier: Instant, later: Instant) -> u128 {
 
 #[test]
 fn seeded_failures_lose_no_message_and_leave_no_slot() {
-    (0..6).for_each(storms::run);
+    (0..6).for_each(|seed| _ = storms::run(seed));
 }
 
 impl Drop for Rig {

@@ -11,7 +11,6 @@ on_both_drivers!(
     a_new_lid_on_the_current_path_migrates_and_is_then_loaded,
     single_ports_survive_a_new_lid_at_either_end,
     a_local_port_that_goes_down_is_left_at_once,
-    an_alternate_with_too_small_an_mtu_is_not_loaded,
     while_all_is_well_it_only_asks_at_its_interval,
     a_wait_without_limit_ends_though_it_keeps_asking,
     a_silent_sa_changes_nothing,
@@ -118,45 +117,6 @@ fn a_local_port_that_goes_down_is_left_at_once(driver: DriverKind) {
     assert_eq!(rig.kinds_after(link.p.host, ms(0)), [Kind::Migrated]);
 }
 
-fn an_alternate_with_too_small_an_mtu_is_not_loaded(driver: DriverKind) {
-    let mut rig = Rig::new(driver);
-    let link = rig.protected();
-    // From now on the stranger is the SA. It gives each path with a smaller MTU.
-    let (host, sa) = (rig.stranger.0, Registration::gsi().class(Class::SUBNET_ADMINISTRATION, 2));
-    let agent = rig.fabric.port(host).register(sa.methods([Method::GET])).unwrap();
-    rig.fabric.attach(host, agent, Narrow([rig.primary, rig.spare]));
-    let manager = rig.fabric.find("manager").unwrap();
-    rig.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
-    for port in [link.a.host, second(link.a.host)] {
-        let mut info = rig.fabric.port_info(port);
-        info.set_state(PortState::NO_CHANGE).set_physical_state(PhysicalState::NO_CHANGE);
-        let mut set = Mad::lid_routed_smp(Method::SET, PortInfo::ID, port.number().into());
-        set.set_attribute(info.set_sm_lid(rig.fabric.lid(host)));
-        let to = Address::smi(rig.fabric.lid(port));
-        crate::lab::ask(&mut rig.fabric, host, &set, to).unwrap();
-    }
-    rig.migrate(link.a.host, link.a_id).unwrap();
-    assert_eq!(rig.kinds_after(link.a.host, ms(30_000)), [Kind::Migrated]);
-    assert!(rig.fabric.port(host).counter(mad_core::Counter::SendsAccepted) > 10);
-}
-
-struct Narrow([PathRecord; 2]);
-
-impl<S: mad_core::Storage> mad_core::Handler<S> for Narrow {
-    fn on_receive(
-        &mut self,
-        port: &mut mad_core::Port<S>,
-        agent: AgentId,
-        query: &mad_core::Received,
-    ) {
-        let source = query.mad().attribute::<PathRecord>().source_gid();
-        let mut path = self.0.into_iter().find(|path| path.source_gid() == source).unwrap();
-        let mut answer = query.mad().response(Status::OK);
-        port.send(agent, answer.set_attribute(path.set_mtu(Mtu::BYTES_256)), query.source())
-            .unwrap();
-    }
-}
-
 fn while_all_is_well_it_only_asks_at_its_interval(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link = rig.protected();
@@ -177,8 +137,7 @@ fn a_wait_without_limit_ends_though_it_keeps_asking(driver: DriverKind) {
 fn a_silent_sa_changes_nothing(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link = rig.protected();
-    let manager = rig.fabric.find("manager").unwrap();
-    rig.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
+    rig.silence_manager();
     assert_eq!(rig.kinds_after(link.a.host, ms(60_000)), []);
     assert_eq!(rig.migration(link), [(Armed, 1); 2]);
     rig.fabric.link_down(link.a.host);

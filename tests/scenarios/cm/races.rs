@@ -11,7 +11,9 @@ on_both_drivers!(
     a_protected_uc_stream_from_the_passive_side_follows_a_migration,
     a_passive_side_that_alone_has_migrated_is_followed,
     a_peer_that_knows_only_the_standard_follows_new_lids,
+    no_lap_overtakes_the_probe_that_has_a_peer_follow,
     a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended,
+    a_peer_that_has_yet_to_follow_a_migration_loads_no_other_path,
 );
 
 impl Rig {
@@ -25,14 +27,14 @@ impl Rig {
     }
 
     /// Protected connections, whose SA then falls silent.
-    fn crowd_without_an_sa(&mut self, count: usize) {
-        let primary = self.primary;
-        for service in 1..=count as u64 {
-            let distinct = *primary.clone().set_service(ServiceId::new(service));
-            self.managed(&Request::new(SERVICE, &distinct).protected_every(ms(1000)));
-        }
-        let manager = self.fabric.find("manager").unwrap();
-        self.fabric.inject(manager, Fault::Drop, Aim::rate(1.0));
+    pub(super) fn crowd_without_an_sa(&mut self, count: u64) -> Vec<Link> {
+        let connect = |service| {
+            let distinct = *self.primary.clone().set_service(ServiceId::new(service));
+            self.managed(&Request::new(SERVICE, &distinct).protected_every(ms(1000)))
+        };
+        let links = (1..=count).map(connect).collect();
+        self.silence_manager();
+        links
     }
 }
 
@@ -53,16 +55,20 @@ fn a_lap_that_a_migration_overtakes_does_not_move_the_passive_side_back(driver: 
 }
 
 fn a_move_to_new_lids_whose_aprs_are_lost_is_finished_later(driver: DriverKind) {
-    let mut rig = Rig::new(driver);
-    let primary = rig.primary;
-    let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).protected());
-    rig.fabric.run_for(ms(10));
-    rig.lose(p.host, AttributeId::CM_APR, 3);
-    rig.fabric.change_lid(p.host, Lid::new(100)).unwrap();
-    rig.fabric.run_for(ms(120_000));
-    assert_eq!(rig.fabric.statistics()["faults_struck"], 3);
-    assert!(rig.carries(a, p, 1));
-    assert_eq!(rig.migration(link), [(MigrationState::Armed, 1); 2]);
+    for is_own_lid in [false, true] {
+        let mut rig = Rig::new(driver);
+        let primary = rig.primary;
+        let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).protected());
+        rig.fabric.run_for(ms(10));
+        rig.lose(p.host, AttributeId::CM_APR, 3);
+        // The peer's probe then comes before any APR, by a path that our QP cannot tell from the old.
+        rig.fabric.inject(p.host, Fault::Delay(ms(1)), next_of(AttributeId::CM_APR));
+        rig.fabric.change_lid(if is_own_lid { a.host } else { p.host }, Lid::new(100)).unwrap();
+        rig.fabric.run_for(ms(120_000));
+        assert_eq!(rig.fabric.statistics()["faults_struck"], 4);
+        assert_eq!(rig.migration(link), [(MigrationState::Armed, 1); 2]);
+        assert!(rig.carries(a, p, 1));
+    }
 }
 
 fn a_lap_whose_aprs_are_lost_leaves_one_alternate(driver: DriverKind) {
@@ -153,6 +159,25 @@ fn a_peer_that_knows_only_the_standard_follows_new_lids(driver: DriverKind) {
     assert!(rig.carries(p, a, 1));
 }
 
+fn no_lap_overtakes_the_probe_that_has_a_peer_follow(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let (a, p) = rig.ends(QpType::Rc);
+    let a_id = rig.connect(a, &Request::new(SERVICE, &primary).alternate(&spare).protected());
+    let id = rig.expect(p.host, Kind::Request).id();
+    rig.send_rep(p, id, &Parameters::new()).unwrap();
+    let setup =
+        [Connection::init_attributes, Connection::rtr_attributes, Connection::rts_attributes];
+    rig.advance(p, id, &setup);
+    rig.expect(p.host, Kind::Established);
+    rig.fabric.run_for(ms(10));
+    rig.fabric.inject(second(a.host), Fault::Drop, Aim::matching(|packet| packet.mad().is_none()));
+    rig.migrate(a.host, a_id.unwrap()).unwrap();
+    // A new alternate would replace the one to which the probe's next copy moves the peer.
+    rig.expect(p.host, Kind::Migrated);
+    rig.expect(p.host, Kind::AlternateProposed);
+}
+
 fn a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended(driver: DriverKind) {
     let mut rig = Rig::new(driver);
     let link @ Link { a, p, a_id, .. } = rig.protected();
@@ -162,5 +187,18 @@ fn a_migration_to_a_path_that_an_open_lap_has_replaced_is_mended(driver: DriverK
     rig.expect(p.host, Kind::AlternateLoaded);
     rig.migrate(a.host, a_id).unwrap();
     rig.fabric.run_for(ms(60_000));
-    assert_eq!((rig.ports_of(link), rig.carries(a, p, 2)), ([2, 2], true));
+    assert_eq!(rig.migration(link), [(MigrationState::Armed, 2); 2]);
+    assert!(rig.carries(a, p, 2) && rig.sent(AttributeId::CM_LAP).len() < 10);
+}
+
+fn a_peer_that_has_yet_to_follow_a_migration_loads_no_other_path(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let link @ Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary).alternate(&spare));
+    assert!(rig.carries(a, p, 1));
+    rig.migrate_in_silence(p);
+    let third = rig.fabric.path(a.host, second(p.host)).unwrap();
+    rig.send_lap(a.host, link.a_id, &third).unwrap();
+    rig.expect(a.host, Kind::AlternateRefused(mad_core::wire::connection::AprStatus::REJECTED));
+    assert_eq!((rig.carries(p, a, 2), rig.ports_of(link)), (true, [2, 2]));
 }

@@ -12,6 +12,7 @@ on_both_drivers!(
     an_unsuitable_req_is_rejected_with_its_reason,
     unsuitable_calls_say_why_and_change_nothing,
     another_cms_id_is_stale,
+    calls_out_of_turn_are_refused,
 );
 
 fn an_unsuitable_req_is_rejected_with_its_reason(driver: DriverKind) {
@@ -123,4 +124,28 @@ fn errors_and_events_pass_on_their_cause() {
         "the path is in a partition that its port is not in"
     );
     assert_eq!(Kind::Rejected(reason).to_string(), format!("rejected: {reason}"));
+}
+
+fn calls_out_of_turn_are_refused(driver: DriverKind) {
+    let is_out_of_turn = |error| matches!(error, Some(CmError::WrongState { .. }));
+    let mut rig = Rig::new(driver);
+    let (primary, spare) = (rig.primary, rig.spare);
+    let request = Request::new(SERVICE, &primary).alternate(&spare);
+    let Link { a, p, a_id, p_id } = rig.requested(&request);
+    assert!(rig.connection(a.host, a_id).init_attributes().is_ok());
+    assert!(is_out_of_turn(rig.connection(a.host, a_id).rts_attributes().err()));
+    assert!(is_out_of_turn(rig.cm(p.host).notify_established(p_id).err()));
+    rig.send_rep(p, p_id, &Parameters::new()).unwrap();
+    assert!(is_out_of_turn(rig.connection(p.host, p_id).reload_attributes().err()));
+    assert_eq!(rig.cm(p.host).disconnect(p_id), Err(CmError::NotManaged));
+
+    // A QP serves one connection.
+    let second = rig.requested(&request).p_id;
+    assert_eq!(rig.send_rep(p, second, &Parameters::new()), Err(CmError::QpInUse));
+
+    let managed = rig.end_of(a.host, QpType::Rc);
+    let id = rig.connect(managed, &request).unwrap();
+    assert!(is_out_of_turn(rig.migrate(a.host, id).err()));
+    let listener = rig.listener;
+    assert!(is_out_of_turn(rig.connection(p.host, listener).init_attributes().err()));
 }

@@ -14,6 +14,7 @@ on_both_drivers!(
     a_late_req_does_not_divert_the_answer_to_a_lap,
     a_qp_that_its_user_moves_may_connect_again_in_timewait,
     only_a_rej_for_a_timeout_may_name_a_node_in_place_of_our_id,
+    a_rep_with_the_id_of_an_open_connection_is_stale,
 );
 
 fn a_repeated_req_raises_no_second_event(driver: DriverKind) {
@@ -154,4 +155,20 @@ fn only_a_rej_for_a_timeout_may_name_a_node_in_place_of_our_id(driver: DriverKin
         let told = Vec::from_iter(ends.then_some(Kind::Rejected(reason)));
         assert_eq!(rig.kinds_after(passive, ms(1)), told);
     }
+}
+
+fn a_rep_with_the_id_of_an_open_connection_is_stale(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (path, active) = (rig.fabric.path(rig.active, rig.stranger.0).unwrap(), rig.active);
+    let rejections = [7, 8].map(|qpn| {
+        let (end, mut rep) = (rig.end_of(active, QpType::Rc), Mad::default());
+        rig.connect(end, &Request::new(SERVICE, &path)).unwrap();
+        let req = Req::of(rig.stranger_hears(ms(1))[0]).unwrap();
+        Rep::write(&mut rep, 0)
+            .set_local_id(1)
+            .set_remote_id(req.local_id())
+            .set_qpn(Qpn::new(qpn));
+        rig.forge(active, &rep).iter().find_map(Rej::of).map(|rej| rej.reason())
+    });
+    assert_eq!(rejections, [None, Some(RejectReason::STALE_CONNECTION)]);
 }

@@ -9,18 +9,19 @@ use super::*;
 on_both_drivers!(
     asking_nobody,
     it_takes_half_of_a_ports_sends,
+    it_can_ask_more_peers_than_it_has_slots,
     it_has_room_for_a_quarter_of_a_ports_receives,
     a_retry_that_waits_for_room_is_sent_later_unless_an_mra_comes,
     timers_keep_to_the_budget_and_the_rest_are_due_at_once,
     detaching_a_port_ends_only_the_connections_that_have_a_path_through_it,
 );
 
-/// A host whose three slots each ask a LID that nobody has, once.
+/// A host whose three slots each ask another LID that nobody has, once.
 fn asking_nobody(kind: DriverKind) -> Host {
     let mut host = Host::new(kind, 0);
-    let path = *host.path.clone().set_destination_lid(Lid::new(900));
     host.stack.cm().destroy(host.listener).unwrap();
-    for _ in 0..3 {
+    for lid in 900..903 {
+        let path = *host.path.clone().set_destination_lid(Lid::new(lid));
         let request = Request::new(SERVICE, &path).max_retries(0);
         host.stack.cm().send_sidr_req(&mut host.driver, &request).unwrap();
     }
@@ -29,6 +30,7 @@ fn asking_nobody(kind: DriverKind) -> Host {
 
 fn it_takes_half_of_a_ports_sends(kind: DriverKind) {
     let mut host = asking_nobody(kind);
+    assert_eq!(host.stack.cm().next_deadline(), Some(host.now));
     host.stack.poll(host.now, &mut host.driver, 16);
     let port = host.stack.port(1).unwrap();
     assert_eq!((port.open_sends(), port.limits().sends()), (2, 4));
@@ -74,7 +76,7 @@ fn a_retry_that_waits_for_room_is_sent_later_unless_an_mra_comes(driver: DriverK
 
 fn timers_keep_to_the_budget_and_the_rest_are_due_at_once(kind: DriverKind) {
     let mut host = asking_nobody(kind);
-    host.stack.poll(host.now, &mut host.driver, 16);
+    assert_eq!(host.kinds(), []);
     host.now += ms(60_000);
     for _ in 0..2 {
         host.stack.poll(host.now, &mut host.driver, 1);
@@ -90,8 +92,29 @@ fn detaching_a_port_ends_only_the_connections_that_have_a_path_through_it(driver
     let on_first = Request::new(SERVICE, &primary);
     let links = [on_first, on_first.alternate(&spare), Request::new(SERVICE, &spare)]
         .map(|request| rig.managed(&request));
+    rig.cm(rig.passive).listen_sidr(SERVICE).unwrap();
+    let (cm, driver) = rig.fabric.cm_and_driver(rig.active);
+    cm.send_sidr_req(driver, &Request::new(SERVICE, &spare)).unwrap();
+    let asked = rig.expect(rig.passive, Kind::SidrRequest).id();
     let (cm, driver) = rig.fabric.cm_and_driver(rig.passive);
     cm.detach(2, driver);
+    assert_eq!(cm.connection(asked).err(), Some(CmError::Stale));
+    let from_there = *spare.clone().set_source_gid(spare.destination_gid());
+    let refused = cm.send_sidr_req(driver, &Request::new(SERVICE, &from_there));
+    assert_eq!(refused, Err(CmError::Path(PathError::UnknownGid)));
     assert_eq!(links.map(|link| cm.connection(link.p_id).is_ok()), [true, false, false]);
     rig.managed(&on_first);
+}
+
+fn it_can_ask_more_peers_than_it_has_slots(kind: DriverKind) {
+    let mut host = Host::new(kind, 0);
+    for lid in 900..905 {
+        let path = *host.path.clone().set_destination_lid(Lid::new(lid));
+        let request = Request::new(SERVICE, &path).max_retries(0);
+        host.stack.cm().send_sidr_req(&mut host.driver, &request).unwrap();
+        assert_ne!(host.stack.cm().next_deadline(), None);
+        assert_eq!(host.kinds(), []);
+        host.now += ms(60_000);
+        assert_eq!(host.kinds(), [Kind::TimedOut]);
+    }
 }

@@ -1,11 +1,11 @@
 //! Finding a UD service.
 
 use mad_core::cm::CmEventKind as Kind;
-use mad_core::wire::connection::SidrStatus;
+use mad_core::wire::connection::{SidrRep, SidrStatus};
 
 use super::*;
 
-on_both_drivers!(a_service_is_found_refused_or_given_up_on);
+on_both_drivers!(a_service_is_found_refused_or_given_up_on, a_sidr_rep_ends_no_connection);
 
 fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
     let mut rig = Rig::new(driver);
@@ -43,4 +43,15 @@ fn a_service_is_found_refused_or_given_up_on(driver: DriverKind) {
     assert!(rig.expect(active, Kind::TimedOut).is_last());
     rig.cm(passive).destroy(listener).unwrap();
     rig.assert_nothing_leaks();
+}
+
+fn a_sidr_rep_ends_no_connection(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let primary = rig.primary;
+    let Link { a, p, .. } = rig.managed(&Request::new(SERVICE, &primary));
+    let (id, mut mad) =
+        (Req::of(&rig.last(AttributeId::CM_REQ)).unwrap().local_id(), Mad::default());
+    SidrRep::write(&mut mad, 1).set_request_id(id);
+    assert_eq!((rig.forge(a.host, &mad), rig.kinds_after(a.host, ms(1))), (vec![], vec![]));
+    assert!(rig.carries(a, p, 1));
 }

@@ -14,10 +14,14 @@ on_both_drivers!(
     a_slow_command_is_repeated_unchanged_and_nothing_is_told_before_it_ends,
     a_move_that_fails_ends_both_sides_with_a_rej_or_after_the_rtu_a_dreq,
     a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection,
+    a_migration_just_before_a_load_is_not_taken_for_one_to_the_new_path,
     a_stack_that_is_opened_again_keeps_its_listeners,
     a_reset_device_gives_no_new_qp_to_an_old_connection,
     a_command_that_never_ends_fails_its_connection,
     a_qp_that_answers_again_delays_no_other,
+    a_message_waits_for_a_qp_that_answers_again,
+    a_peers_dreq_does_not_take_the_place_of_one_that_waits_for_its_qp,
+    an_event_that_is_never_told_gives_its_place_back,
     a_device_that_cannot_migrate_proposes_no_alternate_and_declines_a_peers,
 );
 
@@ -62,7 +66,7 @@ fn a_move_that_fails_ends_both_sides_with_a_rej_or_after_the_rtu_a_dreq(kind: Dr
 fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind) {
     let mut host = Host::new(kind, 0);
     let (id, qps) = host.connected();
-    host.driver.fails_to_rearm = true;
+    host.driver.fails_to_rearm = Some(qps[1]);
     host.path.set_service_level(1);
     host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap();
     for expected in [Kind::AlternateFailed(BROKEN), Kind::AlternateRefused(AprStatus::REJECTED)] {
@@ -70,7 +74,11 @@ fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind)
         assert_eq!((event.kind(), state), (expected, Some(QpState::Rts)));
         assert_eq!(host.stack.cm().connection(event.id()).unwrap().alternate_path(), None);
     }
-    host.driver.fails_to_rearm = false;
+    host.driver.fails_to_rearm = Some(qps[0]);
+    host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap();
+    assert_eq!(host.kinds(), [Kind::AlternateLoaded, Kind::AlternateFailed(BROKEN)]);
+    assert_eq!(host.stack.cm().connection(id).unwrap().alternate_path(), None);
+    host.driver.fails_to_rearm = None;
     host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap();
     assert_eq!([host.next().0.kind(), host.next().0.kind()], [Kind::AlternateLoaded; 2]);
     assert_eq!(
@@ -79,6 +87,18 @@ fn a_rearm_that_fails_refuses_the_lap_and_keeps_the_connection(kind: DriverKind)
         ),
         [true; 2]
     );
+}
+
+fn a_migration_just_before_a_load_is_not_taken_for_one_to_the_new_path(kind: DriverKind) {
+    let mut host = Host::new(kind, 0);
+    let (id, qps) = host.connected();
+    host.stack.cm().send_lap(&mut host.driver, id, host.path.set_service_level(1), &[]).unwrap();
+    assert_eq!(host.kinds(), [Kind::AlternateLoaded; 2]);
+    host.driver.migrates = Some(qps[0]);
+    host.stack.cm().send_lap(&mut host.driver, id, host.path.set_service_level(2), &[]).unwrap();
+    host.kinds();
+    let level = host.driver.query_qp(qps[0]).unwrap().route().service_level();
+    assert_eq!((level, host.stack.cm().connection(id).unwrap().path().service_level()), (1, 1));
 }
 
 fn a_stack_that_is_opened_again_keeps_its_listeners(kind: DriverKind) {
@@ -172,4 +192,57 @@ fn a_qp_that_answers_again_delays_no_other(kind: DriverKind) {
     assert!(host.now.since(start) < ms(20));
     host.driver.stuck = None;
     assert_eq!([host.next().0.kind(), host.next().0.kind()], [Kind::Established; 2]);
+}
+
+fn a_message_waits_for_a_qp_that_answers_again(kind: DriverKind) {
+    for (is_lap, told) in [(true, Kind::AlternateLoaded), (false, Kind::Disconnected)] {
+        let mut host = Host::new(kind, 0);
+        let (qps, request) = ([host.qp(), host.qp()], Request::new(SERVICE, &host.path));
+        let id = host.stack.cm().connect(&mut host.driver, qps[0], &request).unwrap();
+        let asked = host.next().0.id();
+        host.stack.cm().accept(&mut host.driver, asked, qps[1], &Parameters::new()).unwrap();
+        assert_eq!(host.next().0.id(), id);
+        // The RTU is on its way, and the next message comes while the passive QP is not yet in RTS.
+        host.driver.stuck = Some(qps[1]);
+        host.path.set_service_level(1);
+        match is_lap {
+            true => host.stack.cm().send_lap(&mut host.driver, id, &host.path, &[]).unwrap(),
+            false => host.stack.cm().disconnect(id).unwrap(),
+        }
+        assert!(host.try_next().is_none());
+        host.driver.stuck = None;
+        let events = [(); 3].map(|()| host.next().0).map(|event| (event.id(), event.kind()));
+        assert_eq!(events, [(asked, Kind::Established), (asked, told), (id, told)]);
+    }
+}
+
+fn a_peers_dreq_does_not_take_the_place_of_one_that_waits_for_its_qp(kind: DriverKind) {
+    let mut host = Host::new(kind, 0);
+    let (qps, request) = ([host.qp(), host.qp()], Request::new(SERVICE, &host.path));
+    let id = host.stack.cm().connect(&mut host.driver, qps[0], &request).unwrap();
+    let asked = host.next().0.id();
+    host.stack.cm().accept(&mut host.driver, asked, qps[1], &Parameters::new()).unwrap();
+    assert_eq!(host.kinds(), [Kind::Established; 2]);
+    host.driver.stuck = Some(qps[0]);
+    [id, asked].into_iter().for_each(|end| host.stack.cm().disconnect(end).unwrap());
+    assert_eq!(host.kinds(), []);
+    host.driver.stuck = None;
+    let (event, _) = host.next();
+    assert_eq!((event.id(), event.kind()), (asked, Kind::Disconnected));
+    assert_eq!(event.message().unwrap().attribute_id(), AttributeId::CM_DREQ);
+}
+
+fn an_event_that_is_never_told_gives_its_place_back(kind: DriverKind) {
+    let mut host = Host::new(kind, 0);
+    for _ in 0..4 {
+        let (qps, request) = ([host.qp(), host.qp()], Request::new(SERVICE, &host.path));
+        host.driver.stuck = Some(qps[0]);
+        let id = host.stack.cm().connect(&mut host.driver, qps[0], &request).unwrap();
+        let asked = host.next().0.id();
+        host.stack.cm().accept(&mut host.driver, asked, qps[1], &Parameters::new()).unwrap();
+        assert_eq!(host.kinds(), [], "the REP has come, and its event waits for the QP");
+        host.stack.cm().destroy(id).unwrap();
+        assert_eq!(host.kinds(), [Kind::Established, Kind::Disconnected, Kind::TimewaitEnded]);
+        qps.into_iter().for_each(|qp| host.driver.destroy_qp(qp).unwrap());
+    }
 }

@@ -20,6 +20,7 @@ on_both_drivers!(
     events_that_are_not_taken_hold_the_cm_back_and_none_is_lost,
     a_qp_is_flushed_once_and_may_then_be_set_up_anew,
     a_rej_names_the_req_until_the_rep_has_left,
+    detaching_a_port_ends_its_connections_and_no_others,
 );
 
 fn a_dreq_is_answered_ignored_or_repeated_as_the_moment_requires(driver: DriverKind) {
@@ -274,8 +275,21 @@ fn a_rej_names_the_req_until_the_rep_has_left(driver: DriverKind) {
             rig.stranger_hears(ms(1));
         }
         rig.cm(passive).reject(id, RejectReason::CONSUMER, &[]).unwrap();
-        let [rej] = rig.stranger_hears(ms(1))[..] else { panic!("only the REJ is sent") };
-        assert_eq!(Rej::of(&rej).unwrap().subject(), subject);
+        let heard = rig.stranger_hears(ms(1));
+        assert_eq!(Rej::of(&heard[0]).unwrap().subject(), subject);
+        let rest: Vec<_> = heard[1..].iter().map(Mad::attribute_id).collect();
+        assert_eq!(rest, has_left.then_some(AttributeId::CM_DREQ).as_slice());
         assert_eq!(rig.cm(passive).slots_in_use(), slots, "only data calls for TIMEWAIT");
     }
+}
+
+fn detaching_a_port_ends_its_connections_and_no_others(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let [gone, kept] = [rig.primary, rig.spare].map(|it| rig.managed(&Request::new(SERVICE, &it)));
+    let (cm, driver) = rig.fabric.cm_and_driver(rig.active);
+    cm.detach(1, driver);
+    rig.fabric.run_for(ms(1));
+    assert_eq!(rig.cm(rig.active).slots_in_use(), 1);
+    assert_eq!(rig.cm(rig.active).disconnect(gone.a_id), Err(CmError::Stale));
+    assert!(rig.carries(kept.a, kept.p, 1));
 }

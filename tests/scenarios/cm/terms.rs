@@ -17,6 +17,7 @@ on_both_drivers!(
     a_routed_path_keeps_the_lids_that_it_names,
     rc_may_ask_for_all_the_reads_of_the_device_and_uc_offers_none,
     each_connection_starts_at_a_psn_of_its_own,
+    a_rep_lowers_what_the_peer_may_have_open,
 );
 
 fn the_ack_timeout_allows_for_the_peers_delay(driver: DriverKind) {
@@ -252,4 +253,15 @@ fn times_and_counts_beyond_their_bounds_are_the_bounds() {
     assert_eq!(request.response_timeout(32), request.response_timeout(31));
     assert_eq!(request.max_retries(16), request.max_retries(15));
     assert_eq!(request.protected_every(Duration::ZERO), request.protected_every(ms(1)));
+}
+
+fn a_rep_lowers_what_the_peer_may_have_open(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let (path, (a, p)) = (rig.primary, rig.ends(QpType::Rc));
+    let terms = Parameters::new().responder_resources(4);
+    rig.connect(a, &Request::new(SERVICE, &path).parameters(terms)).unwrap();
+    let id = rig.expect(p.host, CmEventKind::Request).id();
+    rig.accept(p, id, &Parameters::new().initiator_depth(1)).unwrap();
+    rig.expect(a.host, CmEventKind::Established);
+    assert_eq!(rig.status(a).responder_resources(), 1);
 }

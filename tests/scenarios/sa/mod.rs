@@ -1,6 +1,5 @@
 //! The SA client, before a subnet administrator whose every answer the test gives.
 
-mod built_in;
 mod fields;
 mod leaks;
 mod notices;

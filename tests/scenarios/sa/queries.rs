@@ -62,7 +62,8 @@ fn a_query_goes_to_the_sm_through_the_default_partition(driver: DriverKind) {
     mock.set_pkeys(&[0x8001, 0x8002]);
     mock.sa().get(1, &query()).unwrap();
     mock.requests_in(1);
-    let packet = packets.borrow().last().unwrap().2.clone();
+    // The SA's port refuses it, and its trap follows.
+    let packet = packets.borrow().iter().rfind(|it| it.1 == mock.client).unwrap().2.clone();
     assert_eq!((packet.bth().destination_qp(), packet.bth().pkey().get()), (Qpn::GSI, 0x8001));
 }
 

@@ -1,5 +1,6 @@
 //! Memberships, services and subscriptions.
 
+use hca_sim::{Aim, Fault};
 use mad_core::sa::SaEventKind::{Failed, InForce, Withdrawn};
 use mad_core::{Errno, SendOptions};
 
@@ -19,6 +20,8 @@ on_both_drivers!(
     a_retried_withdrawal_does_not_undo_a_newer_subscription,
     a_join_that_crosses_a_reregistration_is_not_left_in_force,
     a_subscription_that_crosses_a_reregistration_is_made_again,
+    a_join_whose_answer_is_read_after_the_link_fell_is_not_in_force,
+    a_leaving_member_lends_no_membership_that_a_reregistration_has_ended,
 );
 
 const FULL: JoinState = JoinState::FULL_MEMBER;
@@ -301,6 +304,49 @@ fn a_join_that_crosses_a_reregistration_is_not_left_in_force(driver: DriverKind)
     let is_asked_again = mock.grant_all().is_some();
     let events = mock.events_in(1);
     assert!(is_asked_again || events.contains(&(id, Failed(SaFailure::Reset))), "{events:?}");
+}
+
+fn a_join_whose_answer_is_read_after_the_link_fell_is_not_in_force(driver: DriverKind) {
+    let mut mock = MockSa::new(driver);
+    let subscription = mock.subscribed(TrapNumber::ANY);
+    mock.sa().join(1, &group(0xffff), JoinState::FULL_MEMBER).unwrap();
+    let asked = mock.only_request();
+    // The client reads nothing more until its user has taken this.
+    mock.report(1, 66, 1);
+    mock.answer(&asked, Status::OK);
+    mock.fabric.run_for(ms(1));
+    mock.fabric.link_down(mock.client);
+    assert_eq!(mock.events_in(1), [(subscription, SaEventKind::Notice)]);
+    assert_eq!(mock.events_in(1), []);
+}
+
+fn a_leaving_member_lends_no_membership_that_a_reregistration_has_ended(driver: DriverKind) {
+    let mut mock = MockSa::new(driver);
+    let old = mock.sa().join(1, &group(0xffff), JoinState::FULL_MEMBER).unwrap();
+    mock.grant();
+    assert_eq!(mock.events_in(1), [(old, InForce)]);
+    // These take all the port's sends, so that the next two wait.
+    for number in 0..40 {
+        mock.sa().get(1, &Query::path_to_lid(Lid::new(number + 1)).retries(0)).unwrap();
+    }
+    mock.sa().join(1, &group(0xffff), JoinState::FULL_MEMBER).unwrap();
+    mock.sa().cancel(old).unwrap();
+    mock.change_port(|info| info.set_client_reregister(true));
+    let last = mock.grant_all().unwrap();
+    assert_eq!((last.attribute_id(), last.method()), (AttributeId::MC_MEMBER_RECORD, Method::SET));
+}
+
+/// A Tavor's link is down until QP0 is back, and the card does not say so.
+#[test]
+fn a_membership_ends_with_a_link_that_fell_while_its_port_was_reopened() {
+    let mut mock = MockSa::new(DriverKind::Mthca);
+    let id = mock.sa().join(1, &group(0xffff), JoinState::FULL_MEMBER).unwrap();
+    mock.grant();
+    assert_eq!(mock.events_in(1), [(id, InForce)]);
+    mock.fabric.inject(mock.client, Fault::CqOverrun, Aim::next());
+    mock.fabric.inject(mock.client, Fault::SlowModify(ms(200)), Aim::next());
+    mock.report(1, 66, 1);
+    assert_eq!(mock.events_in(2000), [(id, Failed(SaFailure::Reset))]);
 }
 
 fn a_subscription_that_crosses_a_reregistration_is_made_again(driver: DriverKind) {

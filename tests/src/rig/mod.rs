@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(150);
 /// How long the server runs between two looks at a condition.
 const LOOK_EVERY: Duration = Duration::from_millis(5);
 
-/// A fabric with no subnet manager, and its server. Clones share them.
+/// A fabric and its server. Clones share them.
 #[derive(Clone, Debug)]
 pub struct Lab {
     server: Rc<RefCell<Server<'static>>>,
@@ -34,11 +34,11 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// Serves a fabric that has not been brought up.
+    /// Serves a fabric, which has a subnet manager only if it has been brought up.
     pub fn serve(fabric: Fabric) -> Self {
         let directory = TempDir::new().unwrap();
         let listener = Listener::bind(&directory.path().join("socket")).unwrap();
-        let server = Server::new(Box::leak(fabric.into()), listener, directory.path(), false);
+        let server = Server::new(Box::leak(fabric.into()), listener, directory.path());
         Self { server: Rc::new(server.unwrap().into()), directory: directory.into() }
     }
 

@@ -7,41 +7,78 @@ use mad_core::wire::{
     PortInfo, PortState, SlToVlTable, Status, SwitchInfo,
 };
 
-use super::{Chip, GUID_TABLE_LEN, LinkChange, PKEY_TABLE_LEN};
+use super::{Chip, GUID_TABLE_LEN, LinkChange};
 use crate::topology::LinkSpeed;
 
-const FIRST_MULTICAST_LID: u16 = Lid::LAST_UNICAST.get() + 1;
+/// No port has this number, so its SL to VL table is for those that have none of their own.
+pub(super) const ANY_INPUT: u8 = u8::MAX;
+pub(super) const FIRST_MULTICAST_LID: u16 = Lid::LAST_UNICAST.get() + 1;
+
+/// A [`Block`] that is stored as it is written. Only an SMA can make one of those.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Table {
+    Guids { port: u8, index: u16 },
+    PKeys { port: u8, index: u16 },
+    SlToVl { input: u8, output: u8 },
+    VlArbitration { port: u8, index: u16 },
+    Multicast { index: u16, position: u8 },
+}
+
+impl Table {
+    fn of(block: Block) -> Option<Self> {
+        Some(match block {
+            Block::Guids { port, index, .. } => Self::Guids { port, index },
+            Block::PKeys { port, index, .. } => Self::PKeys { port, index },
+            Block::SlToVl { input, output, .. } => Self::SlToVl { input, output },
+            Block::VlArbitration { port, index, .. } => Self::VlArbitration { port, index },
+            Block::MulticastForwarding { index, position, .. } => {
+                Self::Multicast { index, position }
+            }
+            _ => return None,
+        })
+    }
+}
 
 impl Chip {
-    /// The written block that `wanted` accepts. A node has few, so a scan is quick.
-    fn written(&self, wanted: impl Fn(&Block) -> bool) -> Option<&[u8]> {
-        self.blocks.iter().find(|(block, _)| wanted(block)).map(|(_, data)| &data[..])
+    fn written(&self, table: Table) -> Option<&[u8]> {
+        let shared = || match table {
+            Table::SlToVl { output, .. } => {
+                self.blocks.get(&Table::SlToVl { input: ANY_INPUT, output })
+            }
+            _ => None,
+        };
+        self.blocks.get(&table).or_else(shared).map(|data| &data[..])
+    }
+
+    /// Entries that have never been written are left out, but for the default key.
+    pub(super) fn pkeys(&self, port: u8) -> impl Iterator<Item = (u16, PKey)> {
+        let [first, last] = [0, u16::MAX].map(|index| Table::PKeys { port, index });
+        let written = self.blocks.range(first..=last).flat_map(|(table, data)| {
+            let Table::PKeys { index, .. } = *table else { unreachable!("it is in the range") };
+            let keys = data.as_chunks().0.iter().map(|&key| PKey::new(u16::from_be_bytes(key)));
+            (index * PKeyTable::ENTRIES as u16..=u16::MAX).zip(keys)
+        });
+        self.written(first).is_none().then_some((0, PKey::DEFAULT)).into_iter().chain(written)
     }
 
     pub(crate) fn pkey(&self, port: u8, index: u16) -> Option<PKey> {
         let (block, entry) =
             (index / PKeyTable::ENTRIES as u16, usize::from(index) % PKeyTable::ENTRIES);
-        let is_it = |b: &Block| matches!(*b, Block::PKeys { port: p, index: i, .. } if (p, i) == (port, block));
-        match self.written(is_it) {
+        match self.written(Table::PKeys { port, index: block }) {
+            _ if index >= self.node.partition_capacity().max(1) => None,
             Some(data) => PKeyTable::from_prefix(data)?.entry(entry),
-            None if index == 0 => Some(PKey::DEFAULT),
-            None => (index < PKEY_TABLE_LEN).then_some(PKey::new(0)),
+            None => Some(if index == 0 { PKey::DEFAULT } else { PKey::new(0) }),
         }
-    }
-
-    /// The first entry of the port's table that admits a packet with this key.
-    pub(crate) fn pkey_index(&self, port: u8, key: PKey) -> Option<u16> {
-        (0..PKEY_TABLE_LEN).find(|&index| self.pkey(port, index).is_some_and(|own| own.admits(key)))
     }
 
     /// `None` for an entry that is empty or past the table.
     pub(crate) fn gid(&self, port: u8, index: u8) -> Option<Gid> {
         let (block, entry) =
             (u16::from(index) / GuidInfo::ENTRIES as u16, usize::from(index) % GuidInfo::ENTRIES);
-        let is_it = |b: &Block| matches!(*b, Block::Guids { port: p, index: i, .. } if (p, i) == (port, block));
         let guid = match index {
             0 => self.port(port).guid,
-            _ => GuidInfo::from_prefix(self.written(is_it)?)?.entry(entry)?,
+            _ => GuidInfo::from_prefix(self.written(Table::Guids { port, index: block })?)?
+                .entry(entry)?,
         };
         (guid != Guid::new(0)).then(|| Gid::new(self.port(port).info.gid_prefix(), guid))
     }
@@ -56,16 +93,17 @@ impl Chip {
 
     /// Until the table is written, every service level takes lane 0.
     pub(super) fn lane(&self, input: u8, output: u8, service_level: u8) -> u8 {
-        let is_it = |b: &Block| matches!(*b, Block::SlToVl { input: i, output: o, .. } if (i, o) == (input, output));
-        let table = self.written(is_it).and_then(SlToVlTable::from_prefix);
+        let table =
+            self.written(Table::SlToVl { input, output }).and_then(SlToVlTable::from_prefix);
         table.and_then(|table| table.entry(service_level.into())).unwrap_or(0)
     }
 
     pub(super) fn forwards_multicast(&self, lid: Lid, port: u8) -> bool {
         let offset = usize::from(lid.get() - FIRST_MULTICAST_LID);
-        let wanted = ((offset / MulticastForwardingTable::ENTRIES) as u16, port / 16);
-        let is_it = |b: &Block| matches!(*b, Block::MulticastForwarding { index, position, .. } if (index, position) == wanted);
-        let table = self.written(is_it).and_then(MulticastForwardingTable::from_prefix);
+        let index = (offset / MulticastForwardingTable::ENTRIES) as u16;
+        let table = self
+            .written(Table::Multicast { index, position: port / 16 })
+            .and_then(MulticastForwardingTable::from_prefix);
         let mask = table.and_then(|table| table.entry(offset % MulticastForwardingTable::ENTRIES));
         mask.is_some_and(|mask| mask >> (port % 16) & 1 != 0)
     }
@@ -116,7 +154,7 @@ impl Management for Chip {
 
     fn read_block(&self, block: Block, data: &mut [u8]) -> Result<(), Status> {
         let mut start_with = |bytes: &[u8]| data[..bytes.len()].copy_from_slice(bytes);
-        match (block, self.blocks.get(&block)) {
+        match (block, Table::of(block).and_then(|table| self.written(table))) {
             (_, Some(written)) => start_with(written),
             (Block::LinearForwarding { index, .. }, _) => {
                 let written =
@@ -132,10 +170,12 @@ impl Management for Chip {
             }
             (Block::MlnxExtPortInfo { port, .. }, _) => {
                 let port = self.port(port);
-                let [best, active] = [port.best_rate, port.rate]
+                let [best, active] = [port.supported, port.rate]
                     .map(|rate| u8::from(rate.speed() == LinkSpeed::Fdr10));
                 let mut info = MlnxExtPortInfo::default();
-                info.set_speed_supported(best).set_speed_enabled(best).set_speed_active(active);
+                info.set_speed_supported(best | active)
+                    .set_speed_enabled((best | active) & u8::from(port.enables_fdr10))
+                    .set_speed_active(active);
                 start_with(info.as_bytes());
             }
             _ => {}
@@ -151,10 +191,15 @@ impl Management for Chip {
                 table.resize(table.len().max(end), LinearForwardingTable::NO_ROUTE);
                 table[end - LinearForwardingTable::LEN..end].copy_from_slice(data);
             }
-            // The cable decides whether a link is FDR10.
-            Block::MlnxExtPortInfo { .. } => {}
+            Block::MlnxExtPortInfo { port, .. } => {
+                let info = MlnxExtPortInfo::from_prefix(data).unwrap_or_default();
+                if info.state_change_enable() & 1 != 0 {
+                    self.port_mut(port).enables_fdr10 = info.speed_enabled() & 1 != 0;
+                }
+            }
             _ => {
-                self.blocks.insert(block, data.try_into().map_err(|_| Status::INVALID_FIELD)?);
+                let data = data.try_into().map_err(|_| Status::INVALID_FIELD)?;
+                self.blocks.extend(Table::of(block).map(|table| (table, data)));
             }
         }
         Ok(())
@@ -184,10 +229,10 @@ impl Management for Chip {
     }
 
     fn counter(&self, port: u8, counter: PortCounter) -> u64 {
-        self.port(port).counters[counter as usize]
+        self.port(port).counters.get(counter.into())
     }
 
     fn clear_counter(&mut self, port: u8, counter: PortCounter) {
-        self.port_mut(port).counters[counter as usize] = 0;
+        self.port_mut(port).counters.set(counter.into(), 0);
     }
 }

@@ -4,7 +4,7 @@ use mad_core::wire::{
     Capabilities, Capabilities2, ExtendedSpeeds, ExtendedSpeeds2, LinkSpeeds, LinkWidths, PortInfo,
 };
 
-use super::ChipPort;
+use super::{Chip, ChipPort};
 use crate::topology::{LinkRate, LinkSpeed, LinkWidth};
 
 /// The value of LinkSpeedExtEnabled that is no mask, and turns them all off.
@@ -35,7 +35,7 @@ fn code_of<K: PartialEq + Copy, V: Copy + Default>(table: &[(K, V)], key: K) -> 
     table.iter().find(|(candidate, _)| *candidate == key).map(|&(_, code)| code).unwrap_or_default()
 }
 
-fn set_active(rate: LinkRate, info: &mut PortInfo) {
+pub(super) fn set_active(rate: LinkRate, info: &mut PortInfo) {
     let [speed, extended, extended2] = code_of(&SPEEDS, rate.speed());
     info.set_width_active(code_of(&WIDTHS, rate.width()))
         .set_speed_active(LinkSpeeds::from_bits_retain(speed))
@@ -43,11 +43,24 @@ fn set_active(rate: LinkRate, info: &mut PortInfo) {
         .set_extended_speed2_active(ExtendedSpeeds2::from_bits_retain(extended2));
 }
 
-/// Makes `rate` the port's active one. Every slower speed is supported too, and so are 1x and, on
-/// a wider link, 4x.
-pub(super) fn advertise(rate: LinkRate, info: &mut PortInfo) {
-    set_active(rate, info);
-    let widths = [LinkWidth::X1, LinkWidth::X4.min(rate.width()), rate.width()];
+impl Chip {
+    /// Has a port support and enable this rate, and those below it.
+    pub(crate) fn support(&mut self, number: u8, rate: LinkRate) {
+        let port = self.port_mut(number);
+        port.supported = rate;
+        advertise(rate, &mut port.info);
+        add_capabilities(rate, &mut self.port_mut(self.end_port(number)).info);
+    }
+}
+
+/// Two lanes are for the extended speeds.
+fn has_two_lanes(rate: LinkRate) -> bool {
+    rate.width() == LinkWidth::X2 || rate.width() > LinkWidth::X2 && rate.speed() >= LinkSpeed::Fdr
+}
+
+fn advertise(rate: LinkRate, info: &mut PortInfo) {
+    let narrow = if has_two_lanes(rate) { LinkWidth::X2 } else { LinkWidth::X1 };
+    let widths = [LinkWidth::X1, narrow, LinkWidth::X4.min(rate.width()), rate.width()];
     let widths =
         widths.into_iter().fold(LinkWidths::NONE, |mask, width| mask | code_of(&WIDTHS, width));
     info.set_width_supported(widths).set_width_enabled(widths);
@@ -72,7 +85,11 @@ impl ChipPort {
             mask => mask,
         };
         match code_of(&SPEEDS, speed) {
-            _ if speed == LinkSpeed::Fdr10 && self.best_rate.speed() != speed => false,
+            _ if speed == LinkSpeed::Fdr10
+                && !(self.enables_fdr10 && self.supported.speed() == speed) =>
+            {
+                false
+            }
             [bit, 0, 0] => self.info.speed_enabled().bits() & bit != 0,
             [_, bit, 0] => extended & bit != 0,
             [_, below, bit] => {
@@ -98,10 +115,10 @@ impl ChipPort {
 }
 
 /// Sets the end port's capability bits without which an SM ignores the fields that state `rate`.
-pub(super) fn add_capabilities(rate: LinkRate, info: &mut PortInfo) {
+fn add_capabilities(rate: LinkRate, info: &mut PortInfo) {
     let mut second = info.capabilities2();
     for (needed, flag) in [
-        (rate.width() == LinkWidth::X2, Capabilities2::WIDTH_2X),
+        (has_two_lanes(rate), Capabilities2::WIDTH_2X),
         (rate.speed() >= LinkSpeed::Hdr, Capabilities2::SPEED_HDR),
         (rate.speed() >= LinkSpeed::Ndr, Capabilities2::SPEED_NDR),
         (
@@ -116,9 +133,6 @@ pub(super) fn add_capabilities(rate: LinkRate, info: &mut PortInfo) {
     let mut first = info.capabilities();
     if rate.speed() >= LinkSpeed::Fdr {
         first |= Capabilities::EXTENDED_SPEEDS;
-    }
-    if !second.is_empty() {
-        first |= Capabilities::CAPABILITIES2;
     }
     info.set_capabilities(first).set_capabilities2(second);
 }
@@ -139,4 +153,20 @@ pub(crate) fn active_rate(info: &PortInfo, end_port: &PortInfo) -> Option<LinkRa
     let (width, _) = WIDTHS.iter().find(|(_, code)| *code == info.width_active())?;
     let (speed, _) = SPEEDS.iter().find(|(_, codes)| codes[field] == code)?;
     Some(LinkRate::new(*width, *speed))
+}
+
+/// The widest width and the fastest speed that a port says it has, with FDR10 as QDR.
+pub(crate) fn supported_rate(info: &PortInfo, end_port: &PortInfo) -> Option<LinkRate> {
+    let highest = |mask: u8| mask.checked_ilog2().map_or(0, |bit| 1 << bit);
+    let widths = WIDTHS.iter().filter(|(_, bit)| info.width_supported().contains(*bit));
+    let mut best = *info;
+    best.set_width_active(widths.max_by_key(|(width, _)| width)?.1)
+        .set_speed_active(LinkSpeeds::from_bits_retain(highest(info.speed_supported().bits())))
+        .set_extended_speed_active(ExtendedSpeeds::from_bits_retain(highest(
+            info.extended_speed_supported().bits(),
+        )))
+        .set_extended_speed2_active(ExtendedSpeeds2::from_bits_retain(highest(
+            info.extended_speed2_supported().bits(),
+        )));
+    active_rate(&best, end_port)
 }

@@ -1,24 +1,19 @@
 //! The simulated HCA's memory and queues, as the transport engine sees them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
-use mad_core::driver::{CompletionStatus, Completions};
+use mad_core::driver::CompletionStatus;
 use mad_core::qp::Access;
 use mad_core::verbs::{AsyncEvent, DeviceLimits, Notify, Pd, Qp};
 use mad_core::wire::{Gid, Mtu, NodeInfo, Qpn};
 
-use super::mad::{MadPort, mad_qp};
 use super::objects::{Memory, Tables};
 use crate::device::chip::PKEY_TABLE_LEN;
 use crate::device::transport::{Done, Host, QpEvent, Queue, Span};
 
-/// The key of the one buffer into which every MAD is received, on its way to its completion.
-const INBOX_KEY: u32 = 0;
-/// Above the numbers of the management QPs.
 const FIRST_DATA_QPN: u32 = 0x400;
 
-fn limits(port_count: u8) -> DeviceLimits {
+pub(super) fn limits(port_count: u8) -> DeviceLimits {
     DeviceLimits::new(port_count)
         .with_max_mtu(Mtu::BYTES_4096)
         .with_max_queue_depth(1 << 16)
@@ -36,11 +31,6 @@ fn limits(port_count: u8) -> DeviceLimits {
 }
 
 pub(super) struct Resources {
-    pub(super) mad_ports: Vec<MadPort>,
-    /// A receive's completion takes it along, and the poll of that brings it back.
-    pub(super) inbox: Vec<u8>,
-    /// The scatter list of every MAD's receive.
-    pub(super) inbox_spans: Rc<[Span]>,
     pub(super) tables: Tables,
     pub(super) numbers: BTreeMap<Qpn, Qp>,
     last_qpn: u32,
@@ -55,13 +45,6 @@ impl Resources {
         // Nodes differ in their handles and QP numbers, so that a test cannot pass by mixing them up.
         let salt = (node.node_guid().get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
         Self {
-            mad_ports: Vec::new(),
-            inbox: Vec::new(),
-            inbox_spans: Rc::new([Span {
-                key: INBOX_KEY,
-                address: 0,
-                len: Completions::BUFFER_LEN as u32,
-            }]),
             tables: Tables::new(limits(node.port_count()), salt),
             last_tag: 0,
             numbers: BTreeMap::new(),
@@ -69,10 +52,6 @@ impl Resources {
             groups: BTreeSet::new(),
             doomed: Vec::new(),
         }
-    }
-
-    pub(super) fn mad_port(&mut self, number: u8) -> Option<&mut MadPort> {
-        self.mad_ports.iter_mut().find(|port| port.number == number)
     }
 
     pub(super) fn unused_qpn(&mut self) -> Qpn {
@@ -89,26 +68,25 @@ impl Resources {
         self.last_tag
     }
 
-    pub(super) fn memory(&mut self, key: u32, address: u64, len: usize) -> Option<&mut [u8]> {
-        let (bytes, offset) = if key == INBOX_KEY {
-            self.inbox.resize(Completions::BUFFER_LEN, 0);
-            (&mut self.inbox[..], address)
-        } else {
-            let region = self.tables.regions.get_mut(Memory::index_of(key) as usize)?.object()?;
-            let start = Some(region.id().remote()).filter(|start| start.key() == key)?;
-            (region.device.bytes(), address.checked_sub(start.address())?)
-        };
-        bytes.get_mut(usize::try_from(offset).ok()?..)?.get_mut(..len)
+    /// The region that has these bytes, and their offset in it.
+    fn memory(&mut self, key: u32, address: u64, len: usize) -> Option<(&mut Memory, usize)> {
+        let region = self.tables.regions.get_mut(Memory::index_of(key) as usize)?.object()?;
+        let start = Some(region.id().remote()).filter(|start| start.key() == key)?;
+        let offset = usize::try_from(address.checked_sub(start.address())?).ok()?;
+        region.check_bounds(offset, len).ok()?;
+        Some((&mut region.device, offset))
     }
 
     fn is_open_to(&mut self, pd: Option<Pd>, span: Span, need: Access) -> bool {
-        let Some(pd) = pd else { return span.key == INBOX_KEY };
+        let Some(pd) = pd else { return false };
         let mut objects = self.tables.objects();
         objects
             .regions
             .at(Memory::index_of(span.key))
             .is_some_and(|region| region.permits(pd, need))
-            && self.memory(span.key, span.address, span.len as usize).is_some()
+            && self
+                .memory(span.key, span.address, span.len as usize)
+                .is_some_and(|(memory, _)| memory.is_present())
     }
 
     fn complete_data(&mut self, qpn: Qpn, done: Done) -> Option<()> {
@@ -162,11 +140,11 @@ impl Host for Resources {
     }
 
     fn read(&mut self, key: u32, address: u64, into: &mut [u8]) -> bool {
-        self.memory(key, address, into.len()).map(|memory| into.copy_from_slice(memory)).is_some()
+        self.memory(key, address, into.len()).is_some_and(|(memory, at)| memory.read(at, into))
     }
 
     fn write(&mut self, key: u32, address: u64, from: &[u8]) -> bool {
-        self.memory(key, address, from.len()).map(|memory| memory.copy_from_slice(from)).is_some()
+        self.memory(key, address, from.len()).is_some_and(|(memory, at)| memory.write(at, from))
     }
 
     fn is_big_endian(&self) -> bool {
@@ -174,12 +152,7 @@ impl Host for Resources {
     }
 
     fn complete(&mut self, qpn: Qpn, done: Done) {
-        if let Some(qp) = mad_qp(qpn) {
-            let buffer = done.source.map(|_| std::mem::take(&mut self.inbox));
-            if let Some(port) = self.mad_port(qp.port()) {
-                port.complete(qp.interface(), &done, buffer);
-            }
-        } else if done.signaled || done.status != CompletionStatus::SUCCESS {
+        if done.signaled || done.status != CompletionStatus::SUCCESS {
             self.complete_data(qpn, done);
         }
     }
@@ -189,16 +162,9 @@ impl Host for Resources {
             return;
         };
         let wants_drain = objects.qps.get(qp).is_ok_and(|qp| qp.device.notify_when_drained);
-        objects.raise(match event {
-            QpEvent::Established => AsyncEvent::Established(qp),
-            QpEvent::Migrated => AsyncEvent::PathMigrated(qp),
-            QpEvent::MigrationFailed => AsyncEvent::MigrationFailed(qp),
-            QpEvent::SendQueueDrained if !wants_drain => return,
-            QpEvent::SendQueueDrained => AsyncEvent::SendQueueDrained(qp),
-            QpEvent::InvalidRequest => AsyncEvent::InvalidRequest(qp),
-            QpEvent::AccessError => AsyncEvent::AccessError(qp),
-            QpEvent::LastReceive => AsyncEvent::LastReceive(qp),
-        });
+        if wants_drain || event != QpEvent::SendQueueDrained {
+            objects.raise(event.of(qp));
+        }
     }
 
     fn members(&mut self, group: Gid) -> Vec<Qpn> {

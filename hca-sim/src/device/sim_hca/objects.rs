@@ -1,6 +1,7 @@
 //! What the simulated HCA keeps for each object of verbs, in tables that grow.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use mad_core::Route;
 use mad_core::driver::WorkId;
@@ -11,16 +12,54 @@ use mad_core::verbs::{
 
 use crate::device::transport::{Done, Queue, Receive};
 
+/// Memory that another process owns. Offsets count from the start of its region, and are within it.
+// Not API: it is for `hca-sim-cli`, which pins this crate's version.
+#[doc(hidden)]
+pub trait ForeignMemory {
+    /// While it is not, the region's key opens nothing.
+    fn is_present(&self) -> bool;
+
+    /// Says whether it succeeded.
+    fn read(&self, offset: u64, into: &mut [u8]) -> bool;
+
+    /// Says whether it succeeded.
+    fn write(&self, offset: u64, from: &[u8]) -> bool;
+}
+
 pub(super) enum Memory {
     Allocated(Vec<u8>),
     Registered(&'static mut [u8]),
+    Foreign(Rc<dyn ForeignMemory>),
 }
 
 impl Memory {
-    pub(super) fn bytes(&mut self) -> &mut [u8] {
+    /// `None` if they are another process's.
+    pub(super) fn bytes(&mut self) -> Option<&mut [u8]> {
         match self {
-            Self::Allocated(bytes) => bytes,
-            Self::Registered(bytes) => bytes,
+            Self::Allocated(bytes) => Some(bytes),
+            Self::Registered(bytes) => Some(bytes),
+            Self::Foreign(_) => None,
+        }
+    }
+
+    pub(super) fn is_present(&self) -> bool {
+        !matches!(self, Self::Foreign(memory) if !memory.is_present())
+    }
+
+    /// The bytes must be within the region, here and in `write`.
+    pub(super) fn read(&mut self, offset: usize, into: &mut [u8]) -> bool {
+        match self {
+            Self::Foreign(memory) => memory.read(offset as u64, into),
+            own => {
+                own.bytes().map(|it| into.copy_from_slice(&it[offset..][..into.len()])).is_some()
+            }
+        }
+    }
+
+    pub(super) fn write(&mut self, offset: usize, from: &[u8]) -> bool {
+        match self {
+            Self::Foreign(memory) => memory.write(offset as u64, from),
+            own => own.bytes().map(|it| it[offset..][..from.len()].copy_from_slice(from)).is_some(),
         }
     }
 

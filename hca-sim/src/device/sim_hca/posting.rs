@@ -1,5 +1,6 @@
 //! Hands the transport a data QP's work requests, and takes back their ends.
 
+use mad_core::Address;
 use mad_core::driver::{CompletionStatus, DriverError};
 use mad_core::qp::QpType;
 use mad_core::verbs::provider::Objects;
@@ -8,33 +9,28 @@ use mad_core::verbs::{
     WorkKind,
 };
 
-use super::SimHca;
-use super::mad::VENDOR_CODE;
-use super::objects::{Memory, Posted, Tables};
-use crate::device::transport::{
-    Action, Destination, Done, Piece, Pieces, Queue, Receive, Send, Span,
-};
+use super::mad_port::VENDOR_CODE;
+use super::objects::{Posted, Tables};
+use super::{DataQps, SimHca};
+use crate::device::transport::{Action, Done, Piece, Pieces, Queue, Receive, Send, Span};
 
 /// The tag of a probe, which no work request has.
 pub(super) const PROBE: u64 = u64::MAX;
 
-/// How many of `offered` fit in a queue; an error if some are offered and none does.
-pub(super) fn room(
-    depth: usize,
-    used: usize,
-    offered: usize,
-    queue: &'static str,
-) -> Result<usize, DriverError> {
-    match depth.max(1) - used {
-        0 if offered > 0 => Err(DriverError::Exhausted(queue)),
-        room => Ok(room.min(offered)),
-    }
+fn check_room(depth: usize, used: usize, queue: &'static str) -> Result<(), DriverError> {
+    if used < depth.max(1) { Ok(()) } else { Err(DriverError::Exhausted(queue)) }
 }
 
-fn spans(segments: &[Segment]) -> impl Iterator<Item = Span> {
+/// A stale region gives a key that opens nothing, but the request is refused before that matters.
+fn spans<'a>(
+    objects: &'a mut Objects<'_, Tables>,
+    segments: &'a [Segment],
+) -> impl Iterator<Item = Span> {
     segments.iter().map(|segment| {
-        let start = Memory::start(segment.region()).plus(segment.offset() as u64);
-        Span { key: start.key(), address: start.address(), len: segment.size() }
+        let region = objects.regions.at(segment.region().index());
+        let start = region.map_or(RemoteAddress::new(0, u32::MAX), |region| region.id().remote());
+        let address = start.plus(segment.offset() as u64).address();
+        Span { key: start.key(), address, len: segment.size() }
     })
 }
 
@@ -47,7 +43,7 @@ fn action_of(
         (Operation::Send, Some(to)) => {
             let route = objects.address_handles.get(to.address_handle())?.device;
             let (qpn, qkey) = (to.qpn(), to.qkey());
-            Action::Datagram(Destination { route, qpn, qkey, pkey_index: None, exit_port: None })
+            Action::Datagram(Address::new(route, qpn, qkey))
         }
         (Operation::Write(to), _) => Action::Write(to),
         (Operation::Read(from), _) => Action::Read(from),
@@ -61,12 +57,15 @@ fn action_of(
 
 impl SimHca {
     pub(super) fn post_one_send(&mut self, qp: Qp, work: &SendWork<'_>) -> Result<(), DriverError> {
-        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let DataQps { engine, resources } = self.data();
+        let (tag, mut objects) = (resources.next_tag(), resources.tables.with_room());
         let object = objects.qps.get(qp)?;
         let (qpn, depth) = (object.id().number(), object.config().send_depth());
-        room(depth, object.device.posted(Queue::Send).len(), 1, "the send queue")?;
+        check_room(depth, object.device.posted(Queue::Send).len(), "the send queue")?;
         let pieces = match work.payload() {
-            Payload::Segments(segments) => spans(segments).map(Piece::Memory).collect(),
+            Payload::Segments(segments) => {
+                spans(&mut objects, segments).map(Piece::Memory).collect()
+            }
             Payload::Inline(bytes) => Pieces::from([Piece::Inline(bytes.to_vec())]),
             _ => return Err(DriverError::Unsupported("this kind of payload")),
         };
@@ -79,17 +78,17 @@ impl SimHca {
         };
         let posted = Posted { tag, id: work.id(), holds: objects.hold_send(qp, work)? };
         objects.qps.get(qp)?.device.posted(Queue::Send).push_back(posted);
-        self.engine.post_send(qpn, send);
+        engine.post_send(qpn, send);
         Ok(())
     }
 
     pub(super) fn post_probe(&mut self, qp: Qp) -> Result<(), DriverError> {
-        self.resources.tables.objects().check_probe(qp)?;
-        if self.engine.has_send(qp.number(), PROBE) {
+        self.data().resources.tables.objects().check_probe(qp)?;
+        if self.data().engine.has_send(qp.number(), PROBE) {
             return Err(DriverError::Exhausted("the room for a probe"));
         }
         let write = Action::Write(RemoteAddress::new(0, 0));
-        self.engine.post_send(qp.number(), Send::new(PROBE, write, Pieces::new()));
+        self.data().engine.post_send(qp.number(), Send::new(PROBE, write, Pieces::new()));
         Ok(())
     }
 
@@ -98,13 +97,17 @@ impl SimHca {
         qp: Qp,
         work: &ReceiveWork<'_>,
     ) -> Result<(), DriverError> {
-        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let DataQps { engine, resources } = self.data();
+        let (tag, mut objects) = (resources.next_tag(), resources.tables.with_room());
         let object = objects.qps.get(qp)?;
         let (qpn, depth) = (object.id().number(), object.config().receive_depth());
-        room(depth, object.device.posted(Queue::Receive).len(), 1, "the receive queue")?;
+        check_room(depth, object.device.posted(Queue::Receive).len(), "the receive queue")?;
         let posted = Posted { tag, id: work.id(), holds: objects.hold_receive(qp, work)? };
         objects.qps.get(qp)?.device.posted(Queue::Receive).push_back(posted);
-        self.engine.post_receive(qpn, Receive { tag, spans: spans(work.segments()).collect() });
+        engine.post_receive(
+            qpn,
+            Receive { tag, spans: spans(&mut objects, work.segments()).collect() },
+        );
         Ok(())
     }
 
@@ -113,21 +116,23 @@ impl SimHca {
         srq: Srq,
         work: &ReceiveWork<'_>,
     ) -> Result<(), DriverError> {
-        let (tag, mut objects) = (self.resources.next_tag(), self.resources.tables.with_room());
+        let DataQps { engine, resources } = self.data();
+        let (tag, mut objects) = (resources.next_tag(), resources.tables.with_room());
         let queue = &objects.srqs.get(srq)?.device;
-        room(queue.depth, queue.posted.len(), 1, "the shared receive queue")?;
+        check_room(queue.depth, queue.posted.len(), "the shared receive queue")?;
         let posted = Posted { tag, id: work.id(), holds: objects.hold_srq_receive(srq, work)? };
-        let receive = Receive { tag, spans: spans(work.segments()).collect() };
+        let receive = Receive { tag, spans: spans(&mut objects, work.segments()).collect() };
         let queue = &mut objects.srqs.get(srq)?.device;
         queue.posted.insert(tag, (posted, receive.clone()));
         queue.waiting += 1;
-        self.engine.post_shared(srq.handle().index(), receive);
+        engine.post_shared(srq.handle().index(), receive);
         Ok(())
     }
 
     /// Forgets a QP's posted work and unpolled completions. A shared queue gets its receives back.
     pub(super) fn discard_work(&mut self, qp: Qp) -> Result<(), DriverError> {
-        let objects = &mut self.resources.tables.objects();
+        let DataQps { engine, resources } = self.data();
+        let objects = &mut resources.tables.objects();
         retire(objects, qp, Queue::Send, u64::MAX)?;
         retire(objects, qp, Queue::Receive, u64::MAX)?;
         let config = *objects.qps.get(qp)?.config();
@@ -139,7 +144,7 @@ impl SimHca {
             let queue = &mut objects.srqs.get(srq)?.device;
             for (_, done) in own.iter().filter(|(_, done)| done.queue == Queue::Receive) {
                 queue.waiting += 1;
-                self.engine.post_shared(srq.handle().index(), queue.posted[&done.tag].1.clone());
+                engine.post_shared(srq.handle().index(), queue.posted[&done.tag].1.clone());
             }
         }
         Ok(())

@@ -1,18 +1,22 @@
 //! The simulated HCA's data queue pairs.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use mad_core::Route;
 use mad_core::driver::DriverError;
 use mad_core::qp::{Access, QpAttributes, QpState, QpType};
 use mad_core::verbs::provider::{Backing, Objects, post_each, require};
 use mad_core::verbs::{
-    AddressHandle, AsyncEvent, Cq, DeviceLimits, Notify, Pd, Qp, QpConfig, QpStatus, ReceiveWork,
-    Region, RegisterError, SendWork, Srq, SrqConfig, Verbs, WorkCompletion,
+    AddressHandle, AsyncEvent, Cq, DeviceLimits, Handle, Notify, Pd, Qp, QpConfig, QpStatus,
+    ReceiveWork, Region, RegisterError, RemoteAddress, SendWork, Srq, SrqConfig, Verbs,
+    WorkCompletion,
 };
 use mad_core::wire::{Gid, Lid, Qpn};
 
 use super::SimHca;
 use super::host::wakes;
-use super::objects::{CompletionQueue, Memory, QueuePair, SharedQueue, Tables};
+use super::objects::{CompletionQueue, ForeignMemory, Memory, QueuePair, SharedQueue, Tables};
 use super::posting::report;
 use super::transition::check_route;
 use crate::arena::zeros;
@@ -24,7 +28,7 @@ const MAX_REGION_LEN: usize = 1 << 31;
 
 impl SimHca {
     fn objects(&mut self) -> Objects<'_, Tables> {
-        self.resources.tables.objects()
+        self.data().resources.tables.objects()
     }
 
     fn create_region(
@@ -34,13 +38,42 @@ impl SimHca {
     ) -> Result<Region> {
         require(len <= MAX_REGION_LEN, "a region has at most 2 GiB")?;
         let make = |handle| Ok((Memory::start(handle), memory()?));
-        self.resources.tables.with_room().create_region(pd, len, access, backing, make)
+        self.data().resources.tables.with_room().create_region(pd, len, access, backing, make)
     }
 
-    fn range(&mut self, region: Region, offset: usize, len: usize) -> Result<&mut [u8]> {
-        self.objects().regions.get(region)?.check_bounds(offset, len)?;
-        let start = Memory::start(region.handle()).plus(offset as u64);
-        self.resources.memory(start.key(), start.address(), len).ok_or(DriverError::Stale("region"))
+    /// A region that peers know by these addresses. [`Verbs::free_region`] releases it.
+    pub(crate) fn register_foreign(
+        &mut self,
+        pd: Pd,
+        addresses: Range<u64>,
+        access: Access,
+        memory: Rc<dyn ForeignMemory>,
+    ) -> Result<Region> {
+        let len = usize::try_from(addresses.end.saturating_sub(addresses.start)).unwrap_or(0);
+        let make = |handle: Handle| {
+            let key = Memory::start(handle).key();
+            let has_key = Memory::index_of(key) == handle.index();
+            let made = (RemoteAddress::new(addresses.start, key), Memory::Foreign(memory));
+            has_key.then_some(made).ok_or(DriverError::Exhausted("the table of keys"))
+        };
+        self.data().resources.tables.with_room().create_region(
+            pd,
+            len,
+            access,
+            Backing::Allocated,
+            make,
+        )
+    }
+
+    fn copy(
+        &mut self,
+        (region, offset, len): (Region, usize, usize),
+        copy: impl FnOnce(&mut Memory) -> bool,
+    ) -> Result {
+        let mut objects = self.objects();
+        let region = objects.regions.get(region)?;
+        region.check_bounds(offset, len)?;
+        require(copy(&mut region.device), "the region's memory has gone")
     }
 
     /// Has a QP give up a receive that it is filling from its SRQ, which a reset would lose.
@@ -59,11 +92,11 @@ impl SimHca {
 
 impl Verbs for SimHca {
     fn limits(&self) -> DeviceLimits {
-        self.resources.tables.state.limits()
+        super::host::limits(self.chip.node.port_count())
     }
 
     fn alloc_pd(&mut self) -> Result<Pd> {
-        self.resources.tables.with_room().alloc_pd()
+        self.data().resources.tables.with_room().alloc_pd()
     }
 
     fn dealloc_pd(&mut self, pd: Pd) -> Result {
@@ -95,25 +128,28 @@ impl Verbs for SimHca {
     fn deregister_memory(&mut self, region: Region) -> Result<&'static mut [u8]> {
         match self.objects().destroy_region(region, Backing::Registered)? {
             Memory::Registered(bytes) => Ok(bytes),
-            Memory::Allocated(_) => unreachable!("the table has checked its backing"),
+            _ => unreachable!("the table has checked its backing"),
         }
     }
 
     fn region_part(&mut self, region: Region, offset: usize, len: usize) -> Result<&mut [u8]> {
-        Ok(&mut self.objects().idle_part(region, offset, len)?.bytes()[offset..][..len])
+        let bytes = self.objects().idle_part(region, offset, len)?.bytes();
+        Ok(&mut bytes.ok_or(DriverError::Invalid("the bytes are another process's"))?[offset..]
+            [..len])
     }
 
     fn read_region(&mut self, region: Region, offset: usize, into: &mut [u8]) -> Result {
-        self.range(region, offset, into.len()).map(|bytes| into.copy_from_slice(bytes))
+        self.copy((region, offset, into.len()), |memory| memory.read(offset, into))
     }
 
     fn write_region(&mut self, region: Region, offset: usize, from: &[u8]) -> Result {
-        self.range(region, offset, from.len()).map(|bytes| bytes.copy_from_slice(from))
+        self.copy((region, offset, from.len()), |memory| memory.write(offset, from))
     }
 
     fn create_ah(&mut self, pd: Pd, port: u8, route: &Route) -> Result<AddressHandle> {
-        let make = || check_route(&self.chip, port, route).map(|()| *route);
-        self.resources.tables.with_room().create_ah(pd, port, make)
+        let (data, chip) = self.data_and_chip();
+        let make = || check_route(chip, port, route).map(|()| *route);
+        data.resources.tables.with_room().create_ah(pd, port, make)
     }
 
     fn destroy_ah(&mut self, handle: AddressHandle) -> Result {
@@ -122,7 +158,7 @@ impl Verbs for SimHca {
 
     fn create_cq(&mut self, entries: usize) -> Result<Cq> {
         let queue = CompletionQueue { capacity: entries.max(1), ..Default::default() };
-        self.resources.tables.with_room().create_cq(entries, |_| Ok(queue))
+        self.data().resources.tables.with_room().create_cq(entries, |_| Ok(queue))
     }
 
     fn destroy_cq(&mut self, cq: Cq) -> Result {
@@ -159,14 +195,14 @@ impl Verbs for SimHca {
 
     fn create_srq(&mut self, config: &SrqConfig) -> Result<Srq> {
         let queue = SharedQueue { depth: config.depth(), ..Default::default() };
-        self.resources.tables.with_room().create_srq(config, |_| Ok(queue))
+        self.data().resources.tables.with_room().create_srq(config, |_| Ok(queue))
     }
 
     fn destroy_srq(&mut self, srq: Srq) -> Result {
         for (posted, _) in self.objects().destroy_srq(srq)?.posted.into_values() {
             self.objects().release(posted.holds);
         }
-        self.engine.destroy_shared(srq.handle().index());
+        self.data().engine.destroy_shared(srq.handle().index());
         Ok(())
     }
 
@@ -179,16 +215,16 @@ impl Verbs for SimHca {
     }
 
     fn create_qp(&mut self, config: &QpConfig) -> Result<Qp> {
-        let qpn = self.resources.unused_qpn();
+        let qpn = self.data().resources.unused_qpn();
         let make = |_| Ok((qpn, QueuePair::default()));
-        let qp = self.resources.tables.with_room().create_qp(config, make)?;
-        self.resources.numbers.insert(qpn, qp);
+        let qp = self.data().resources.tables.with_room().create_qp(config, make)?;
+        self.data().resources.numbers.insert(qpn, qp);
         let service = match config.qp_type() {
             QpType::Rc => Service::Rc,
             QpType::Uc => Service::Uc,
             _ => Service::Ud,
         };
-        self.engine.create(qpn, service);
+        self.data().engine.create(qpn, service);
         Ok(qp)
     }
 
@@ -197,8 +233,8 @@ impl Verbs for SimHca {
         self.leave_srq(qp)?;
         self.discard_work(qp)?;
         let qpn = self.objects().qps.get(qp)?.id().number();
-        self.engine.destroy(qpn);
-        self.resources.numbers.remove(&qpn);
+        self.data().engine.destroy(qpn);
+        self.data().resources.numbers.remove(&qpn);
         self.objects().destroy_qp(qp).map(drop)
     }
 
@@ -215,15 +251,16 @@ impl Verbs for SimHca {
         self.carry_out(qpn, &change)?;
         self.objects().qps.get(qp)?.set_state(change.to());
         if let Some(srq) = srq {
-            self.engine.share_receives(qpn, srq.handle().index());
+            self.data().engine.share_receives(qpn, srq.handle().index());
         }
         if change.to() == QpState::Reset { self.discard_work(qp) } else { Ok(()) }
     }
 
     fn query_qp(&mut self, qp: Qp) -> Result<QpStatus> {
-        let mut objects = self.resources.tables.objects();
+        let data = self.data();
+        let mut objects = data.resources.tables.objects();
         let object = objects.qps.get(qp)?;
-        let status = self.engine.status(object.id().number()).ok_or(DriverError::Stale("QP"))?;
+        let status = data.engine.status(object.id().number()).ok_or(DriverError::Stale("QP"))?;
         object.set_state(status.state());
         Ok(status)
     }
@@ -242,16 +279,19 @@ impl Verbs for SimHca {
 
     fn attach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result {
         let membership = (group, self.objects().check_multicast(qp, group, lid)?.number());
-        if !self.resources.groups.contains(&membership) {
+        if !self.data().resources.groups.contains(&membership) {
             self.objects().count_group(qp, 1)?;
-            self.resources.groups.insert(membership);
+            self.data().resources.groups.insert(membership);
         }
         Ok(())
     }
 
     fn detach_multicast(&mut self, qp: Qp, group: Gid, lid: Lid) -> Result {
         let membership = (group, self.objects().check_multicast(qp, group, lid)?.number());
-        require(self.resources.groups.remove(&membership), "the QP is not attached to that group")?;
+        require(
+            self.data().resources.groups.remove(&membership),
+            "the QP is not attached to that group",
+        )?;
         self.objects().count_group(qp, -1)
     }
 
@@ -260,7 +300,7 @@ impl Verbs for SimHca {
     }
 
     fn claim_connection(&mut self, qpn: Qpn) {
-        if let Some(&qp) = self.resources.numbers.get(&qpn)
+        if let Some(&qp) = self.data().resources.numbers.get(&qpn)
             && let Ok(object) = self.objects().qps.get(qp)
         {
             object.claim_connection();

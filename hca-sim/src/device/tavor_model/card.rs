@@ -215,7 +215,7 @@ impl Card {
         self.faults.health == Health::Running
     }
 
-    pub(crate) fn receive(&mut self, bus: &mut dyn Bus, arrival: Arrival) {
+    pub(crate) fn receive(&mut self, bus: &mut dyn Bus, arrival: &Arrival) {
         if self.is_running() {
             let io = &mut self.board.io(bus);
             self.firmware.hca.receive(io, arrival);

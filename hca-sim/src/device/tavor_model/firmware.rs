@@ -159,7 +159,7 @@ impl Firmware {
                 was_busy |= self.hca.eqs.raise(io, Event::Port { number, is_active });
             }
             while let Some(trap) = self.ports.next_trap(io, number) {
-                self.hca.receive(io, port::trap_arrival(io.chip, number, &trap));
+                self.hca.receive(io, &port::trap_arrival(io.chip, number, &trap));
                 was_busy = true;
             }
         }

@@ -68,8 +68,8 @@ impl Hca {
         call(&mut self.work.engine, &mut Env { now: io.now, chip: io.chip, host: &mut backend })
     }
 
-    pub(super) fn receive(&mut self, io: &mut Io<'_>, mut arrival: Arrival) {
-        self.with_engine(io, |engine, env| engine.receive(env, &mut arrival));
+    pub(super) fn receive(&mut self, io: &mut Io<'_>, arrival: &Arrival) {
+        self.with_engine(io, |engine, env| engine.receive(env, arrival));
     }
 
     pub(super) fn run(&mut self, io: &mut Io<'_>) -> bool {
@@ -183,7 +183,7 @@ impl Hca {
             }
             QpEvent::SendQueueDrained => QpEventType::Drained,
             QpEvent::Established => QpEventType::Established,
-            QpEvent::Migrated => QpEventType::Migrated,
+            QpEvent::PathMigrated => QpEventType::Migrated,
             QpEvent::MigrationFailed => QpEventType::MigrationFailed,
             QpEvent::InvalidRequest => QpEventType::InvalidRequest,
             QpEvent::AccessError => QpEventType::AccessError,

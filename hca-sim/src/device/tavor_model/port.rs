@@ -43,10 +43,13 @@ impl Ports {
     /// Holds every link down.
     pub(super) fn power_on(chip: &mut Chip) -> Self {
         let numbers = 1..=chip.node.port_count();
+        // A copy of another card may have tables of other sizes.
+        chip.node.set_partition_capacity(PKEY_TABLE_LEN);
         for number in numbers.clone() {
             chip.set_powered(number, false);
             chip.port_mut(number)
                 .info
+                .set_guid_capacity(GUID_TABLE_LEN)
                 .set_mtu_capability(Mtu::BYTES_2048)
                 .set_neighbor_mtu(Mtu::BYTES_2048);
         }
@@ -131,6 +134,9 @@ impl Ports {
         let source = Address::smi(Lid::new((command.modifier >> 16) as u16));
         let (incoming, sma) = (&Incoming::new(request, source, number), &mut self.port(number).sma);
         let outcome = match (request.smp(), bit(command.op_modifier, SKIP_M_KEY)) {
+            _ if io.chip.process_mad(number, incoming, &mut reply) == MadOutcome::Reply => {
+                MadOutcome::Reply
+            }
             (None, _) => Pma::respond(io.chip, number, incoming, &mut reply),
             (_, true) => sma.respond_without_key(io.chip, incoming, &mut reply),
             (_, false) => sma.respond(io.now, io.chip, incoming, &mut reply),

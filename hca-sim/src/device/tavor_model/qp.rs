@@ -1,5 +1,6 @@
 //! The table of queue pairs, and the checks of the commands that change them.
 
+use hca_soft::transport::check_migration_state;
 use mad_core::driver::Interface;
 use mad_core::qp::QpState;
 use mad_core::verbs::QpStatus;
@@ -14,7 +15,7 @@ use super::port::offers_port;
 use super::query::QPS;
 use super::table::Table;
 use super::work_queue::Work;
-use crate::device::transport::{Service, check_migration_state};
+use crate::device::transport::Service;
 
 /// Bits of a command's input modifier, above the QP's number.
 const IS_EE_CONTEXT: u32 = 24;

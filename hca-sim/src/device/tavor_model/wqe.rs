@@ -7,7 +7,7 @@ use mad_core::wire::{QKey, Qpn};
 
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, quad, word};
-use crate::device::transport::{Action, Destination, Piece, Send, Service, Span};
+use crate::device::transport::{Action, Piece, Send, Service, Span};
 
 /// Sizes are in these units, and the first one is the header.
 pub(super) const UNIT: usize = 16;
@@ -165,13 +165,11 @@ pub(super) fn decode_send(
         },
         (SEND | SEND_WITH_IMMEDIATE, Service::Ud) => {
             let segment = segments.take(3 * UNIT)?;
-            Action::Datagram(Destination {
-                route: look_up(word(segment, 4), quad(segment, 8))?,
-                qpn: Qpn::new(word(segment, 32)),
-                qkey: QKey::new(word(segment, 36)),
-                pkey_index: None,
-                exit_port: None,
-            })
+            Action::Datagram(mad_core::Address::new(
+                look_up(word(segment, 4), quad(segment, 8))?,
+                Qpn::new(word(segment, 32)),
+                QKey::new(word(segment, 36)),
+            ))
         }
         (SEND | SEND_WITH_IMMEDIATE, _) => Action::Send,
         (WRITE | WRITE_WITH_IMMEDIATE, Service::Rc | Service::Uc) => {

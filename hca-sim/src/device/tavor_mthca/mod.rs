@@ -15,8 +15,9 @@ use mad_core::driver::{Driver, DriverError, QueueDepths};
 
 use self::dma::DmaMemory;
 use crate::device::Device;
-use crate::device::chip::{Arrival, Chip};
+use crate::device::chip::Chip;
 use crate::device::tavor_model::{Breach, Card, CardCounts, CardFault, Ddr};
+use crate::packet::Packet;
 
 /// Every host of a large fabric has one, so it is smaller than a real host's (policy).
 const PROFILE: Profile = Profile::new(QueueDepths::new(64, 256))
@@ -46,11 +47,17 @@ pub(crate) struct Setup {
     ddr: Ddr,
     interrupts: Interrupts,
     has_write64: bool,
+    pub profile: Profile,
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { ddr: Ddr::Visible, interrupts: Interrupts::MsiX, has_write64: true }
+        Self {
+            ddr: Ddr::Visible,
+            interrupts: Interrupts::MsiX,
+            has_write64: true,
+            profile: PROFILE,
+        }
     }
 }
 
@@ -172,7 +179,8 @@ pub struct Tavor(Mthca<Machine, Box<[u8]>>);
 
 impl Tavor {
     pub(crate) fn new(chip: Chip, setup: Setup) -> Self {
-        Self::start(Machine::new(chip, setup), PROFILE).expect("a fresh card with no faults starts")
+        Self::start(Machine::new(chip, setup), setup.profile)
+            .unwrap_or_else(|refusal| panic!("the card does not start: {}", refusal.error()))
     }
 
     #[expect(clippy::result_large_err, reason = "the error gives the machine back")]
@@ -222,8 +230,8 @@ impl Tavor {
 }
 
 impl Device for Tavor {
-    fn driver(&mut self) -> &mut dyn Driver {
-        &mut self.0
+    fn driver(&mut self) -> Option<&mut dyn Driver> {
+        Some(&mut self.0)
     }
 
     fn chip(&self) -> &Chip {
@@ -238,9 +246,9 @@ impl Device for Tavor {
         self.machine().card.set_time(now);
     }
 
-    fn receive(&mut self, arrival: Arrival) {
+    fn receive(&mut self, port: u8, packet: Packet) {
         let Machine { card, memory, .. } = self.machine();
-        card.receive(memory, arrival);
+        card.receive(memory, &card.chip().arrival(port, packet));
     }
 
     fn run(&mut self) -> bool {

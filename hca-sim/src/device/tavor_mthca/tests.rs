@@ -14,12 +14,17 @@ fn setups() -> impl Iterator<Item = Setup> {
             ddr,
             interrupts,
             has_write64,
+            profile: PROFILE,
         })
     })
 }
 
 fn fabric(setup: Setup) -> Fabric {
-    let mut fabric = Fabric::new(Topology::fat_tree(2).unwrap(), 0).with_driver(DriverKind::Mthca);
+    with_tavors(Fabric::new(Topology::fat_tree(2).unwrap(), 0), setup)
+}
+
+fn with_tavors(fabric: Fabric, setup: Setup) -> Fabric {
+    let mut fabric = fabric.with_driver(DriverKind::Mthca);
     fabric.set_tavor_setup(setup);
     fabric
 }
@@ -43,11 +48,15 @@ impl Rig for Watched {
     fn fail_next_send(&mut self) {
         self.0.fail_next_send();
     }
+
+    fn peer(&mut self) -> Option<&mut dyn conformance::Peer> {
+        self.0.peer()
+    }
 }
 
 impl Drop for Watched {
     fn drop(&mut self) {
-        let breaches = self.0.fabric.tavor(self.0.port).unwrap().breaches();
+        let breaches = self.0.fabric.tavor(self.0.fabric.first_host()).unwrap().breaches();
         // One case overruns a queue on purpose.
         let is_clean = breaches.iter().all(|breach| breach.name() == "cq-overrun");
         assert!(is_clean || std::thread::panicking(), "{breaches:?}");
@@ -57,7 +66,7 @@ impl Drop for Watched {
 #[test]
 fn every_setup_conforms_without_a_breach() {
     for setup in setups() {
-        let report = conformance::run(|| Watched(SimRig::on(fabric(setup))));
+        let report = conformance::run(|| Watched(SimRig::on(|it| with_tavors(it, setup))));
         assert!(report.passed(), "{setup:?}\n{report}");
     }
 }

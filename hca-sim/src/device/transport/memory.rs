@@ -17,22 +17,27 @@ fn overlap(span: Span, start: u64, offset: u64, len: usize) -> Option<(Span, usi
     })
 }
 
-/// `len` bytes from `offset` of a gather list that has them.
+/// Copies from `offset` of a gather list that has that many bytes.
+#[inline]
 pub(super) fn gather(
     host: &mut dyn Host,
     qpn: Qpn,
     pieces: &[Piece],
     offset: u64,
-    len: usize,
-) -> Result<Vec<u8>, CompletionStatus> {
-    let mut bytes = vec![0; len];
+    bytes: &mut [u8],
+) -> Result<(), CompletionStatus> {
+    // A MAD, which most sends are.
+    if let [Piece::Inline(inline)] = pieces {
+        bytes.copy_from_slice(&inline[offset as usize..][..bytes.len()]);
+        return Ok(());
+    }
     let mut start = 0;
     for piece in pieces {
         let whole = match piece {
             Piece::Memory(span) => *span,
             Piece::Inline(inline) => Span { key: 0, address: 0, len: inline.len() as u32 },
         };
-        if let Some((part, at)) = overlap(whole, start, offset, len) {
+        if let Some((part, at)) = overlap(whole, start, offset, bytes.len()) {
             let into = &mut bytes[at..][..part.len as usize];
             match piece {
                 Piece::Inline(inline) => {
@@ -46,10 +51,11 @@ pub(super) fn gather(
         }
         start += piece.len();
     }
-    Ok(bytes)
+    Ok(())
 }
 
 /// Writes `bytes` at `offset` of a scatter list. Nothing is written if they do not fit.
+#[inline]
 pub(super) fn scatter(
     host: &mut dyn Host,
     (qpn, queue): (Qpn, Queue),
@@ -75,12 +81,4 @@ pub(super) fn scatter(
         start += u64::from(span.len);
     }
     Ok(())
-}
-
-/// Turns an atomic's number from the wire's byte order to the host's, or back.
-pub(super) fn reorder(host: &dyn Host, mut bytes: [u8; 8]) -> [u8; 8] {
-    if !host.is_big_endian() {
-        bytes.reverse();
-    }
-    bytes
 }

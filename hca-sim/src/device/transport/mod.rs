@@ -1,24 +1,18 @@
-//! The transport engine: queue pairs that turn work requests into packets, and packets into
-//! completions.
+//! The engine: a node's queue pairs, each on `hca-soft`'s transport, with their timers and faults.
 //!
 //! It is the part of an HCA behind the doorbells. A front end, the simulated HCA or a card model,
 //! hands it decoded work requests and is the [`Host`] that gives it memory and takes its results.
 //! It checks no transition: the front end does.
 
-mod datagram;
-mod frame;
+mod link;
 mod memory;
-mod migration;
-mod pacing;
 mod qp;
-mod reading;
-mod requester;
-mod responder;
-mod shared;
+mod queues;
 mod work;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
+pub(crate) use hca_soft::transport::Event as QpEvent;
 use mad_core::Instant;
 use mad_core::driver::Interface;
 use mad_core::qp::Psn;
@@ -26,10 +20,10 @@ use mad_core::qp::{Access, QpState};
 use mad_core::verbs::QpStatus;
 use mad_core::wire::{Gid, Qpn};
 
-pub(crate) use self::migration::check_migration_state;
 use self::qp::Qp;
+use self::queues::SharedQueues;
 pub(crate) use self::work::{
-    Action, Destination, Done, Piece, Pieces, QpEvent, Queue, Receive, Send, Service, Span,
+    Action, Done, Piece, Pieces, Queue, Receive, ReceiveQueue, Send, Service, Span,
 };
 use crate::device::chip::{Arrival, Chip};
 
@@ -75,7 +69,7 @@ pub(crate) struct Engine {
     qps: BTreeMap<Qpn, Box<Qp>>,
     /// The QPs that stand for a port's QP0 and QP1.
     management: Vec<(u8, Interface, Qpn)>,
-    shared: BTreeMap<u32, VecDeque<Receive>>,
+    shared: SharedQueues,
     /// QPs with posted work that has not been looked at.
     rung: Vec<Qpn>,
     timers: BTreeSet<(Instant, Qpn)>,
@@ -101,53 +95,67 @@ impl Engine {
 
     /// The QP's state and attributes now.
     pub(crate) fn status(&self, qpn: Qpn) -> Option<QpStatus> {
-        self.qps.get(&qpn).map(|qp| qp.status())
+        self.qps.get(&qpn).map(|qp| qp.transport.status())
     }
 
     /// The PSN before the oldest that an RC QP has not had acknowledged.
     pub(crate) fn last_acknowledged(&self, qpn: Qpn) -> Psn {
-        Psn::new(self.qps.get(&qpn).map_or(0, |qp| qp.requester.unacknowledged.0.wrapping_sub(1)))
+        self.qps.get(&qpn).map(|qp| qp.transport.last_acknowledged()).unwrap_or_default()
     }
 
     /// Whether the QP has a send with this tag that has not ended.
     pub(crate) fn has_send(&self, qpn: Qpn, tag: u64) -> bool {
         let qp = self.qps.get(&qpn);
-        qp.is_some_and(|qp| qp.requester.begun().chain(&qp.sends).any(|send| send.tag == tag))
+        qp.is_some_and(|qp| qp.queues.sends.iter().any(|send| send.tag == tag))
     }
 
     /// Gives the QP a changed copy of its [`status`](Self::status). The receive PSN counts only on
     /// entering RTR and the send PSN only on going from RTR to RTS. RESET discards posted work,
     /// and ERR flushes it. MIGRATED moves an armed QP to its alternate path.
     pub(crate) fn modify(&mut self, env: &mut Env<'_>, qpn: Qpn, status: &QpStatus) {
-        self.with_qp(qpn, |qp| {
-            // Work that was posted in SQE or ERR is flushed, not carried into the next state.
-            if matches!(qp.state(), QpState::Sqe | QpState::Error) {
-                qp.advance(env);
-            }
-            qp.modify(env, status);
-            qp.advance(env);
-        });
+        self.with_qp(qpn, |qp, shared| qp.modify(env, shared, status));
     }
 
     /// Puts the QP in ERR for a reason of the front end's.
     pub(crate) fn fail(&mut self, env: &mut Env<'_>, qpn: Qpn) {
-        self.with_qp(qpn, |qp| qp.enter_error(env));
+        self.with_qp(qpn, |qp, shared| qp.fail(env, shared));
     }
 
     /// Queues a send for the next [`run`](Self::run).
     pub(crate) fn post_send(&mut self, qpn: Qpn, send: Send) {
         if let Some(qp) = self.qps.get_mut(&qpn) {
-            qp.sends.push_back(send);
+            qp.queues.sends.push_back(send);
             self.ring(qpn);
         }
     }
 
     pub(crate) fn post_receive(&mut self, qpn: Qpn, receive: Receive) {
         let Some(qp) = self.qps.get_mut(&qpn) else { return };
-        qp.receives.push(receive);
-        if qp.state() == QpState::Error {
+        qp.queues.receives.push(receive, 1);
+        if qp.transport.state() == QpState::Error {
             self.ring(qpn);
         }
+    }
+
+    /// Has a QP take its receives from the shared queue with this number.
+    pub(crate) fn share_receives(&mut self, qpn: Qpn, queue: u32) {
+        if let Some(qp) = self.qps.get_mut(&qpn) {
+            qp.queues.shared_queue = Some(queue);
+        }
+    }
+
+    pub(crate) fn post_shared(&mut self, queue: u32, receive: Receive) {
+        self.shared.entry(queue).or_default().push_back(receive);
+    }
+
+    /// The receives that no message has taken.
+    pub(crate) fn shared_len(&self, queue: u32) -> usize {
+        self.shared.get(&queue).map_or(0, |receives| receives.len())
+    }
+
+    /// Discards its receives without completions.
+    pub(crate) fn destroy_shared(&mut self, queue: u32) {
+        self.shared.remove(&queue);
     }
 
     fn ring(&mut self, qpn: Qpn) {
@@ -168,7 +176,7 @@ impl Engine {
         let mut rung = std::mem::take(&mut self.rung);
         let was_busy = !rung.is_empty();
         for qpn in rung.drain(..) {
-            self.with_qp(qpn, |qp| qp.advance(env));
+            self.with_qp(qpn, |qp, shared| qp.advance(env, shared));
         }
         self.rung = rung;
         was_busy
@@ -179,21 +187,14 @@ impl Engine {
     }
 
     /// Gives a packet to the QPs that it is for.
-    pub(crate) fn receive(&mut self, env: &mut Env<'_>, arrival: &mut Arrival) {
-        let packet = &arrival.packet;
-        let (number, group) =
-            (packet.bth().destination_qp(), packet.grh().map(|grh| grh.destination()));
-        if packet.is_management() != (number == Qpn::SMI) {
+    pub(crate) fn receive(&mut self, env: &mut Env<'_>, arrival: &Arrival) {
+        let (Some(number), grh) = (env.chip.destination(arrival), arrival.packet.grh()) else {
             return;
-        }
-        if packet.lrh().destination().is_multicast() {
-            let group = group.filter(|_| number == Qpn::MULTICAST);
-            for member in group.map(|group| env.host.members(group)).unwrap_or_default() {
-                self.with_receiver(member, |qp| qp.receive_multicast(env, arrival));
+        };
+        if let (Qpn::MULTICAST, Some(grh)) = (number, &grh) {
+            for member in env.host.members(grh.destination()) {
+                self.with_qp(member, |qp, shared| qp.receive_multicast(env, shared, arrival, grh));
             }
-            return;
-        }
-        if group.is_some_and(|gid| env.chip.gid_index(arrival.end_port, gid).is_none()) {
             return;
         }
         let stands_in = |&&(port, interface, own): &&(u8, Interface, Qpn)| {
@@ -205,14 +206,14 @@ impl Engine {
             Some(&(_, _, own)) => own,
             None => number,
         };
-        self.with_receiver(qpn, |qp| qp.receive(env, arrival));
+        self.with_qp(qpn, |qp, shared| qp.receive(env, shared, arrival, grh.as_ref()));
     }
 
     /// Acts on a QP, and keeps the timers in step with it.
-    fn with_qp(&mut self, qpn: Qpn, action: impl FnOnce(&mut Qp)) {
+    fn with_qp(&mut self, qpn: Qpn, action: impl FnOnce(&mut Qp, &mut SharedQueues)) {
         let Some(qp) = self.qps.get_mut(&qpn) else { return };
         let before = qp.deadline();
-        action(qp);
+        action(qp, &mut self.shared);
         if qp.deadline() != before {
             if let Some(deadline) = before {
                 self.timers.remove(&(deadline, qpn));

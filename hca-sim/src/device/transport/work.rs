@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use mad_core::Route;
+use hca_soft::transport::{self, Request};
+use mad_core::Address;
 use mad_core::driver::{CompletionStatus, Interface, ReceiveInfo};
 use mad_core::verbs::{RemoteAddress, WorkKind};
-use mad_core::wire::{QKey, Qpn};
 use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,21 +46,10 @@ impl Piece {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Destination {
-    pub(crate) route: Route,
-    pub(crate) qpn: Qpn,
-    pub(crate) qkey: QKey,
-    /// For a management QP, which chooses for each send; any other uses its own.
-    pub(crate) pkey_index: Option<u16>,
-    /// For a switch's directed SMP.
-    pub(crate) exit_port: Option<u8>,
-}
-
-#[derive(Clone, Copy, Debug)]
 pub(crate) enum Action {
     /// A message on a connected QP.
     Send,
-    Datagram(Destination),
+    Datagram(Address),
     /// On a management QP: the gather list is the whole packet, through the place of its ICRC.
     /// Its lane is 15 if `management_lane` and otherwise comes from the SL to VL table. Unless
     /// `keeps_source`, its SLID holds only path bits and the port adds its LID.
@@ -109,31 +98,39 @@ impl Send {
         }
     }
 
+    #[inline]
     pub(super) fn len(&self) -> u64 {
-        self.pieces.iter().map(Piece::len).sum()
+        match &self.pieces[..] {
+            [only] => only.len(),
+            pieces => pieces.iter().map(Piece::len).sum(),
+        }
     }
 
-    /// Whether the peer answers it with data.
-    pub(super) fn fetches(&self) -> bool {
-        matches!(
-            self.action,
-            Action::Read(_) | Action::CompareSwap { .. } | Action::FetchAdd { .. }
-        )
+    #[inline(always)]
+    pub(super) fn request(&self) -> Request {
+        let action = match self.action {
+            Action::Send | Action::Datagram(_) | Action::Raw { .. } => transport::Action::Send,
+            Action::Write(to) => transport::Action::Write(to),
+            Action::Read(from) => transport::Action::Read(from),
+            Action::CompareSwap { target, expected, new } => {
+                transport::Action::CompareSwap { target, expected, new }
+            }
+            Action::FetchAdd { target, addend } => transport::Action::FetchAdd { target, addend },
+            Action::Invalid(status) => transport::Action::Fail(status),
+        };
+        let mut request = Request::new(action, self.len().try_into().unwrap_or(u32::MAX));
+        (request.immediate, request.is_solicited) = (self.immediate, self.solicited);
+        request.is_fenced = self.fenced;
+        request
     }
 
     pub(super) fn done(&self, status: CompletionStatus) -> Done {
-        let kind = match self.action {
-            Action::Write(_) => WorkKind::Write,
-            Action::Read(_) => WorkKind::Read,
-            Action::CompareSwap { .. } => WorkKind::CompareSwap,
-            Action::FetchAdd { .. } => WorkKind::FetchAdd,
-            _ => WorkKind::Send,
-        };
+        let request = self.request();
         Done {
             signaled: self.signaled,
-            length: self.len() as u32,
+            length: request.len,
             immediate: self.immediate,
-            ..Done::new(self.tag, Queue::Send, kind, status)
+            ..Done::new(self.tag, Queue::Send, request.action.kind(), status)
         }
     }
 }
@@ -147,35 +144,35 @@ pub(crate) struct Receive {
 
 /// Posted receives. A run of equal ones is kept as a count, so that an idle node's thousand cost
 /// nothing.
-pub(super) struct ReceiveQueue(VecDeque<(Receive, usize)>);
+pub(crate) struct ReceiveQueue<T>(VecDeque<(T, usize)>);
 
-impl Default for ReceiveQueue {
+impl<T> Default for ReceiveQueue<T> {
     fn default() -> Self {
         Self(VecDeque::with_capacity(1))
     }
 }
 
-impl ReceiveQueue {
-    pub(super) fn push(&mut self, receive: Receive) {
+impl<T: Clone + PartialEq> ReceiveQueue<T> {
+    pub(crate) fn push(&mut self, receive: T, copies: usize) {
         match self.0.back_mut() {
-            Some((last, count)) if *last == receive => *count += 1,
-            _ => self.0.push_back((receive, 1)),
+            Some((last, count)) if *last == receive => *count += copies,
+            _ => self.0.push_back((receive, copies)),
         }
     }
 
-    pub(super) fn front(&self) -> Option<&Receive> {
+    pub(super) fn front(&self) -> Option<&T> {
         self.0.front().map(|(receive, _)| receive)
     }
 
-    /// Removes the oldest, and gives its tag.
-    pub(super) fn pop(&mut self) -> Option<u64> {
-        let (receive, count) = self.0.front_mut()?;
-        let tag = receive.tag;
-        *count -= 1;
-        if *count == 0 {
-            self.0.pop_front();
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        match self.0.front_mut()? {
+            (_, 1) => self.0.pop_front().map(|(receive, _)| receive),
+            (receive, count) => {
+                *count -= 1;
+                Some(receive.clone())
+            }
         }
-        Some(tag)
     }
 }
 
@@ -217,18 +214,4 @@ impl Done {
             source: None,
         }
     }
-}
-
-/// What happens to a QP outside any work request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum QpEvent {
-    Established,
-    Migrated,
-    MigrationFailed,
-    /// It is raised whether or not the front end was asked to pass it on.
-    SendQueueDrained,
-    InvalidRequest,
-    AccessError,
-    /// It has entered ERR, and will take no more from its shared receive queue.
-    LastReceive,
 }

@@ -80,6 +80,7 @@ pub(super) struct PortDetails {
     pub(super) address: Option<Address>,
     pub(super) peer_lid: Option<Lid>,
     pub(super) rate: PortRate,
+    pub(super) vl_capability: Option<u8>,
 }
 
 /// Reads the rest of a port's line: `w=2 # lid 4 lmc 0 "peer" lid 6 4xEDR s=4 w=2 v=4`.
@@ -92,7 +93,7 @@ pub(super) fn port_details(mut cursor: Cursor<'_>, dumped: bool) -> Result<PortD
     while !cursor.is_at_end() && !cursor.eat("#") {
         if cursor.is_at_digit() {
             printed = Some(PortRate::parse(cursor.word())?);
-        } else if !read_option(&mut cursor, &mut enabled)? {
+        } else if !read_option(&mut cursor, &mut enabled, &mut details)? {
             return Err(cursor.expected("w=, s=, e=, a rate or a # comment"));
         }
     }
@@ -116,7 +117,9 @@ pub(super) fn port_details(mut cursor: Cursor<'_>, dumped: bool) -> Result<PortD
             } else {
                 details.address = Some(address);
             }
-        } else if printed.is_some() || !read_option(&mut cursor, &mut enabled)? {
+        } else if (printed.is_some() && !cursor.rest().starts_with(b"v="))
+            || !read_option(&mut cursor, &mut enabled, &mut details)?
+        {
             let word = cursor.word();
             if dumped && word == b"lid" {
                 return Err(cursor.expected("a LID"));
@@ -130,8 +133,12 @@ pub(super) fn port_details(mut cursor: Cursor<'_>, dumped: bool) -> Result<PortD
     Ok(details)
 }
 
-/// Reads an option if one comes next. `v=`, the VLs, is not kept.
-fn read_option(cursor: &mut Cursor<'_>, enabled: &mut Enabled) -> Result<bool> {
+/// Reads an option if one comes next.
+fn read_option(
+    cursor: &mut Cursor<'_>,
+    enabled: &mut Enabled,
+    details: &mut PortDetails,
+) -> Result<bool> {
     let mut ahead = *cursor;
     let mask = match ahead.take_while(u8::is_ascii_alphabetic) {
         b"w" => Some(Mask::Width),
@@ -144,8 +151,12 @@ fn read_option(cursor: &mut Cursor<'_>, enabled: &mut Enabled) -> Result<bool> {
         return Ok(false);
     }
     let value = ahead.integer("a number")?;
-    if let Some(mask) = mask {
-        enabled.set(mask, value)?;
+    match mask {
+        Some(mask) => enabled.set(mask, value)?,
+        // A port that reports none has 0.
+        None => {
+            details.vl_capability = Some(value.try_into().unwrap_or(u8::MAX)).filter(|&it| it != 0);
+        }
     }
     ahead.eat(",");
     *cursor = ahead;

@@ -2,10 +2,14 @@
 //!
 //! `source` turns bytes into lines, `noise` undoes what terminals and mail did to them, and
 //! `syntax` says what each line states. `records` and `wiring` make a fabric of ibnetdiscover's
-//! usual output and of ibsim's files; `report` makes one of `ibnetdiscover -p`.
+//! usual output and of ibsim's files; `report` makes one of `ibnetdiscover -p`, and
+//! `link_list` of iblinkinfo's output and OpenSM's list. `json` needs none of them.
 
 mod comment;
 mod cursor;
+mod json;
+mod link_list;
+mod link_syntax;
 mod name;
 mod noise;
 mod port_rate;
@@ -20,6 +24,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use self::link_list::LinkList;
 use self::records::Records;
 use self::report::Report;
 use self::source::SizeLimit;
@@ -32,7 +37,8 @@ use super::text::{excerpt, printable};
 use super::{Builder, Command, Topology, TopologyError};
 
 impl Topology {
-    /// Loads ibnetdiscover's output or an ibsim file, whichever it is.
+    /// Loads the output of ibnetdiscover or iblinkinfo, OpenSM's `opensm-subnet.lst`, an ibsim file
+    /// or our JSON, whichever it is.
     ///
     /// # Errors
     ///
@@ -44,8 +50,7 @@ impl Topology {
         let text = reader.size_limit.read_file(path).map_err(|error| error.at(&file))?;
         reader.files.push(path.into());
         reader.open_files.push(identity(path));
-        reader.read_lines(&text, &file, path.parent())?;
-        reader.finish(&file)
+        reader.parse(&text, &file, path.parent())
     }
 
     /// Like [`Topology::load`], from a stream. Messages call it `name`, and its includes are
@@ -58,8 +63,7 @@ impl Topology {
         let mut reader = Reader::default();
         let file = whole_file(name.as_bytes());
         let text = reader.size_limit.read(input).map_err(|error| error.at(&file))?;
-        reader.read_lines(&text, &file, None)?;
-        reader.finish(&file)
+        reader.parse(&text, &file, None)
     }
 }
 
@@ -76,15 +80,26 @@ struct Reader {
     builder: Builder,
     records: Records,
     report: Report,
+    link_list: LinkList,
     commands: Vec<Command>,
     size_limit: SizeLimit,
     files: Vec<PathBuf>,
     open_files: Vec<PathBuf>,
     include_depth: usize,
     include_count: usize,
+    has_exact_rates: bool,
 }
 
 impl Reader {
+    fn parse(mut self, text: &[u8], file: &Location, directory: Option<&Path>) -> Result<Topology> {
+        let Some(object) = json::object(text) else {
+            self.read_lines(text, file, directory)?;
+            return self.finish(file);
+        };
+        let read = json::read(object, &mut self.builder, file).and_then(|()| self.builder.build());
+        Ok(Topology { files: self.files, ..read.map_err(|error| error.at(file))? })
+    }
+
     fn read_lines(&mut self, text: &[u8], file: &Location, directory: Option<&Path>) -> Result<()> {
         let mut location = file.clone();
         // The start of a line that standard error broke into.
@@ -140,7 +155,8 @@ impl Reader {
         match line {
             Line::Nothing | Line::Unrecognized => {}
             Line::Signature => self.records.set_generated(),
-            Line::Origin(guid) => self.records.set_origin(guid),
+            Line::Origin(node, port) => self.records.set_origin(node, port),
+            Line::ExactRates => self.has_exact_rates = true,
             Line::ExactDescription(exact) => {
                 self.records.set_exact_description(&mut self.builder, exact);
             }
@@ -150,12 +166,16 @@ impl Reader {
             Line::Alias(alias) => self.records.add_alias(&self.builder, &alias)?,
             Line::Row(row) => self.report.add_row(row, location)?,
             Line::DrPath(dr_path) => self.report.add_dr_path(dr_path, location)?,
+            Line::Heading(heading) => self.link_list.set_heading(heading),
+            Line::LinkRow(row) => self.link_list.add_row(*row, location)?,
             Line::Include(name) => self.include(name, directory)?,
             Line::Command(text) => self.keep_command(text, location)?,
         }
-        if self.report.has_rows() && !self.builder.nodes.is_empty() {
+        let forms =
+            [self.report.has_rows(), self.link_list.has_rows(), !self.builder.nodes.is_empty()];
+        if forms.into_iter().filter(|&is_there| is_there).count() > 1 {
             return Err(TopologyError::new(
-                "the file has both node records and the rows of `ibnetdiscover -p`; keep one form",
+                "the file mixes node records, rows of `ibnetdiscover -p` or lists of links; keep one form",
             ));
         }
         Ok(())
@@ -175,7 +195,8 @@ impl Reader {
                 format!("the command is longer than the limit of {MAX_COMMAND_BYTES} bytes");
             return Err(location.error(cause));
         }
-        let text = String::from_utf8_lossy(text).into_owned();
+        let text =
+            String::from_utf8_lossy(&self.records.spell_out(&self.builder, text)).into_owned();
         self.commands.push(Command { text, location: location.clone() });
         Ok(())
     }
@@ -221,15 +242,20 @@ impl Reader {
     fn finish(mut self, file: &Location) -> Result<Topology> {
         let names = if self.report.has_rows() {
             self.report.finish(&mut self.builder, file)?;
+            self.builder.is_measured = true;
+            Vec::new()
+        } else if self.link_list.has_rows() {
+            self.link_list.finish(&mut self.builder, file)?;
             Vec::new()
         } else if self.builder.nodes.is_empty() {
             return Err(self.report.last_dr_path().or(self.records.unused_setting()).map_or_else(
-                || file.error("no nodes: expected ibnetdiscover's output or an ibsim file"),
+                || file.error("no nodes: expected the output of ibnetdiscover or iblinkinfo, OpenSM's subnet list, an ibsim file or JSON"),
                 |location| location.error("the file is cut off before its first node"),
             ));
         } else {
             self.records.finish(&mut self.builder)?
         };
+        self.builder.is_measured &= !self.has_exact_rates;
         Ok(Topology { names, commands: self.commands, files: self.files, ..self.builder.build()? })
     }
 }

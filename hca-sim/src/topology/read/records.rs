@@ -42,6 +42,7 @@ pub(super) struct Records {
     /// The node that the next port lines belong to.
     open: Option<usize>,
     origin: Option<Guid>,
+    origin_port: Option<Guid>,
     /// Whether hca-sim wrote the file. With no hosts, it names its last node in "Initiated from".
     is_generated: bool,
     /// The latest line of the latest record, if ibnetdiscover wrote that record.
@@ -50,8 +51,8 @@ pub(super) struct Records {
 }
 
 impl Records {
-    pub(super) fn set_origin(&mut self, guid: Guid) {
-        self.origin = Some(guid);
+    pub(super) fn set_origin(&mut self, node: Guid, port: Option<Guid>) {
+        (self.origin, self.origin_port) = (Some(node), port);
     }
 
     pub(super) fn set_generated(&mut self) {
@@ -138,6 +139,7 @@ impl Records {
 
         let declaration = Declaration { location: location.clone(), dumped, enabled: self.enabled };
         self.wiring.declare(name, line.port_count, declaration);
+        builder.is_measured |= dumped;
         self.open = Some(index);
         self.end_of_dump = dumped.then(|| location.clone());
         Ok(())
@@ -191,6 +193,9 @@ impl Records {
         if let Some(address) = line.details.address.filter(|_| !is_on_switch(builder, port)) {
             builder.set_port_lid(port, address.lid, address.lmc);
         }
+        if let Some(code) = line.details.vl_capability {
+            builder.set_vl_capability(port, code)?;
+        }
         self.wiring.add_port(port, peer, &line, location)
     }
 
@@ -198,6 +203,25 @@ impl Records {
         let port = self.open_port(builder, line.number)?;
         let name = Name::new(&self.module, &[b"@", line.name].concat());
         self.wiring.add_alias(name, port, line.details.rate)
+    }
+
+    /// A command with the full names of its two nodes, and the ports of aliases.
+    pub(super) fn spell_out(&self, builder: &Builder, command: &[u8]) -> Vec<u8> {
+        let mut parts = command.splitn(5, |&byte| byte == b'"');
+        let mut whole = parts.next().unwrap_or_default().to_vec();
+        while let Some(given) = parts.next() {
+            let Some(rest) = parts.next() else { return command.into() };
+            let name = Name::new(&self.module, given);
+            if let Some(port) = self.wiring.alias(&name) {
+                let id = builder.nodes[port.node()].id();
+                whole.extend(format!("\"{id}\"[{}]", port.number()).bytes());
+            } else {
+                let full = name.text().filter(|_| self.wiring.check_unused(&name).is_err());
+                whole.extend([b"\"", full.unwrap_or(given), b"\""].concat());
+            }
+            whole.extend(rest);
+        }
+        whole
     }
 
     fn open_port(&self, builder: &Builder, number: u8) -> Result<PortId> {
@@ -214,7 +238,18 @@ impl Records {
         if let Some(end) = &self.end_of_dump {
             self.check_complete(builder, end)?;
         }
+        builder.origin = self.find_origin(&builder.nodes);
         Ok(self.wiring.into_names())
+    }
+
+    fn find_origin(&self, nodes: &[Node]) -> Option<PortId> {
+        let index = nodes.iter().position(|node| Some(node.guid()) == self.origin)?;
+        if nodes[index].is_switch() {
+            return Some(PortId::new(index, 0));
+        }
+        let linked = nodes[index].end_ports().filter(|(_, port)| port.peer().is_some());
+        let (number, _) = linked.min_by_key(|(_, port)| Some(port.guid()) != self.origin_port)?;
+        Some(PortId::new(index, number))
     }
 
     /// Detects a truncated dump in which every link still has both ends. Such a dump ends in its

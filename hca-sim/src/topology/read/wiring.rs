@@ -71,6 +71,10 @@ impl Wiring {
         Ok(())
     }
 
+    pub(super) fn alias(&self, name: &Name) -> Option<PortId> {
+        self.aliases.get(name).map(|&(port, _)| port)
+    }
+
     pub(super) fn add_port(
         &mut self,
         port: PortId,

@@ -5,15 +5,30 @@ use std::io::{self, Write};
 use mad_core::wire::NodeType;
 use serde_json::{Value, json};
 
+use crate::topology::node::DEFAULT_VLS;
 use crate::topology::text::{hexadecimal_digits, printable};
-use crate::topology::{Link, Node, Topology};
+use crate::topology::{Link, Node, PortId, Topology};
 
 /// Changes only if a key is removed or changes its meaning.
-const SCHEMA_VERSION: u32 = 1;
+pub(in crate::topology) const SCHEMA_VERSION: u32 = 1;
 
 pub(super) fn write(topology: &Topology, out: &mut impl Write) -> io::Result<()> {
-    write!(out, "{{\n  \"version\": {SCHEMA_VERSION},\n  \"nodes\": ")?;
-    write_array(topology.nodes().iter().map(node), out)?;
+    writeln!(out, "{{\n  \"version\": {SCHEMA_VERSION},")?;
+    if let Some(origin) = topology.origin() {
+        writeln!(out, "  \"origin\": {},", end(topology, origin))?;
+    }
+    if topology.has_exact_rates() {
+        writeln!(out, "  \"exact_rates\": true,")?;
+    }
+    write!(out, "  \"nodes\": ")?;
+    let nodes = topology.nodes().iter().enumerate().map(|(index, each)| {
+        let mut value = node(each);
+        if let Some(state) = topology.state.get(&index) {
+            value["state"] = json!(state);
+        }
+        value
+    });
+    write_array(nodes, out)?;
     write!(out, ",\n  \"links\": ")?;
     write_array(topology.links().map(|each| link(topology, each)), out)?;
     writeln!(out, "\n}}")
@@ -60,10 +75,17 @@ fn node(node: &Node) -> Value {
     value
 }
 
+fn end(topology: &Topology, port: PortId) -> Value {
+    let node = &topology.nodes()[port.node()];
+    let mut value = json!({ "node": node.id(), "port": port.number() });
+    if let Some(port) = node.port(port.number()).filter(|it| it.vl_capability() != DEFAULT_VLS) {
+        value["vl_capability"] = port.vl_capability().into();
+    }
+    value
+}
+
 fn link(topology: &Topology, link: Link) -> Value {
-    let ends = link
-        .ends()
-        .map(|end| json!({ "node": topology.nodes()[end.node()].id(), "port": end.number() }));
+    let ends = link.ends().map(|port| end(topology, port));
     let rate = link.rate();
     json!({
         "ends": ends,

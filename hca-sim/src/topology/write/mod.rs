@@ -7,6 +7,7 @@ mod json;
 use std::io::{self, BufWriter, Write};
 
 pub(super) use self::ibnetdiscover::dumped_description;
+pub(super) use self::json::SCHEMA_VERSION;
 use super::Topology;
 
 /// A form in which a [`Topology`] can be written. Each is UTF-8, with no terminal codes.
@@ -16,7 +17,7 @@ pub enum Format {
     /// What ibnetdiscover prints, less the date. [`Topology::load`] and ibsim read it.
     #[default]
     Ibnetdiscover,
-    /// One JSON object, whose schema is in `docs/topologies.md`.
+    /// One JSON object, whose schema is in `docs/topologies.md`. [`Topology::load`] reads it.
     Json,
     /// An undirected Graphviz graph.
     Dot,

@@ -6,6 +6,7 @@ use super::receiver::{Receiver, Verdict};
 use super::{Context, Geometry, PAYLOAD_LEN, outbound};
 use crate::driver::Incoming;
 use crate::port::blocks::Chain;
+use crate::port::config;
 use crate::port::slot::{Phase, Progress, SendFlags, Slot};
 use crate::slots::NIL;
 use crate::wire::{Mad, RmppStatus};
@@ -53,8 +54,9 @@ pub(super) fn first_window(rmpp: &mut Context<'_, '_>, mad: &Mad, peer: &Address
 
 /// How many more blocks the agent's limit and the pool both allow.
 fn room_of(rmpp: &mut Context<'_, '_>, agent: u32) -> u32 {
-    let own =
-        rmpp.sends.agents.get(agent).map_or(0, |it| it.block_limit.saturating_sub(it.blocks_held));
+    let own = rmpp.sends.agents.get(agent).map_or(0, |it| {
+        config::blocks_for(it.reassembly_limit as usize).saturating_sub(it.blocks_held)
+    });
     own.min(rmpp.blocks.available())
 }
 

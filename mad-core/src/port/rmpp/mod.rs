@@ -12,19 +12,24 @@ mod sender;
 
 use core::fmt;
 
+use zerocopy::IntoBytes;
+
 use self::control::Control;
 use self::inbound::Inbound;
 use self::outbound::Outbound;
 use self::reading::Cursor;
-use super::arena::Layout;
+use super::arena::{Layout, Tables};
 use super::blocks::{Blocks, Chain, Pool};
 use super::device::Device;
+use super::dispatcher::Dispatcher;
+use super::shrunk_storage;
 use super::slot::{Phase, QUEUE, SendFlags, Slot};
 use super::transactions::Transactions;
 use crate::driver::Incoming;
 use crate::slots::List;
+use crate::wire::field::copy_prefix;
 use crate::wire::{Class, Mad, Rmpp, RmppStatus, RmppType};
-use crate::{Address, AgentId, Counter, Error, Event, Received, RmppMode, SendFailure};
+use crate::{AgentId, Counter, Error, Event, Received, RmppMode, SendFailure, SendId, SendOptions};
 
 /// The bytes of a segment that follow the RMPP header: the class's header, and data.
 const PAYLOAD_LEN: u32 = 220;
@@ -86,25 +91,7 @@ struct Transfers {
     cursor: Cursor,
 }
 
-/// RMPP's state, and the bytes of its tables.
-pub(super) struct Area<'a> {
-    pub state: &'a mut State,
-    pub bytes: &'a mut [u8],
-}
-
-impl Area<'_> {
-    pub(super) fn open<'c, 'a>(
-        &'c mut self,
-        sends: &'c mut Transactions<'a>,
-        device: &'c Device,
-    ) -> Option<Context<'c, 'a>> {
-        let (transfers, table) = Layout::cut_rest(&device.config.limits(), self.bytes)?;
-        let blocks = Blocks { pool: &mut self.state.pool, table };
-        Some(Context { sends, device, state: &mut self.state.transfers, transfers, blocks })
-    }
-}
-
-pub(super) struct Context<'c, 'a> {
+struct Context<'c, 'a> {
     sends: &'c mut Transactions<'a>,
     device: &'c Device,
     state: &'c mut Transfers,
@@ -112,7 +99,14 @@ pub(super) struct Context<'c, 'a> {
     blocks: Blocks<'c>,
 }
 
-impl Context<'_, '_> {
+impl<'c, 'a> Context<'c, 'a> {
+    fn of(port: &'c mut Dispatcher<'a>) -> Option<Self> {
+        let (transfers, table) = port.layout.cut_rest(port.rest)?;
+        let (state, blocks) =
+            (&mut port.rmpp.transfers, Blocks { pool: &mut port.rmpp.pool, table });
+        Some(Self { sends: &mut port.sends, device: port.device, state, transfers, blocks })
+    }
+
     /// The slot with this MAD's TID and class that `is_wanted` accepts.
     fn find(&mut self, mad: &Mad, is_wanted: &dyn Fn(&Slot) -> bool) -> Option<u32> {
         self.sends.find(mad.tid(), mad.class(), is_wanted)
@@ -127,34 +121,46 @@ impl Context<'_, '_> {
     }
 }
 
-type Check =
-    for<'m> fn(&mut Context<'_, '_>, AgentId, &Mad, &'m [u8], &Address) -> Result<&'m [u8], Error>;
-type SegmentEnded = fn(&mut Context<'_, '_>, u32, Result<(), SendFailure>) -> Option<()>;
+type Send = fn(&mut Dispatcher<'_>, AgentId, &Mad, &[&[u8]], &SendOptions) -> Result<SendId, Error>;
+type SegmentEnded = fn(&mut Dispatcher<'_>, u32, Result<(), SendFailure>) -> Option<()>;
+type Arena<'t, 'a> = (&'t Layout, &'t mut Tables<'a>);
 
 /// The ways into RMPP, as pointers, so that a program without it does not link its code.
 pub(super) struct Engine {
-    pub check: Check,
-    pub start: fn(&mut Context<'_, '_>, u32, &[u8]) -> Option<()>,
+    pub send: Send,
     pub segment_ended: SegmentEnded,
-    pub take: fn(&mut Context<'_, '_>, &Incoming, Option<u32>) -> Option<()>,
-    pub expire: fn(&mut Context<'_, '_>, u32) -> Option<()>,
-    pub release: fn(&mut Context<'_, '_>, u32, bool) -> Option<()>,
-    pub discard_messages: fn(&mut Context<'_, '_>, u32) -> Option<()>,
-    pub next_event: fn(&mut Context<'_, '_>, u32) -> Option<Event>,
-    pub read: fn(&mut Context<'_, '_>, &Received, usize, &mut [u8]) -> Option<()>,
+    pub take: fn(&mut Dispatcher<'_>, &Incoming, Option<u32>) -> Option<()>,
+    pub expire: fn(&mut Dispatcher<'_>, u32) -> Option<()>,
+    pub release: fn(&mut Dispatcher<'_>, u32, bool) -> Option<()>,
+    pub discard_messages: fn(&mut Dispatcher<'_>, u32) -> Option<()>,
+    pub next_event: fn(&mut Dispatcher<'_>, u32) -> Option<Event>,
+    pub read: fn(&mut Dispatcher<'_>, &Received, usize, &mut [u8]) -> Option<()>,
+    pub move_tables: fn(&mut State, Arena<'_, '_>, Arena<'_, '_>) -> Option<()>,
 }
 
 /// Only [`Limits`](super::Limits) with room for long messages may name it.
 pub(super) static ENGINE: Engine = Engine {
-    check: outbound::check,
-    start: outbound::start,
-    segment_ended: outbound::segment_ended,
-    take,
-    expire,
-    release,
-    discard_messages: inbound::discard_messages,
-    next_event: reading::next_event,
-    read: reading::read,
+    send: |port, agent, headers, data, options| {
+        outbound::send(
+            &mut Context::of(port).ok_or_else(shrunk_storage)?,
+            agent,
+            headers,
+            data,
+            options,
+        )
+    },
+    segment_ended: |port, at, result| outbound::segment_ended(&mut Context::of(port)?, at, result),
+    take: |port, incoming, request| take(&mut Context::of(port)?, incoming, request),
+    expire: |port, index| expire(&mut Context::of(port)?, index),
+    release: |port, index, is_answered| {
+        let flags = port.sends.slots.get(index)?.flags;
+        flags.intersects(SendFlags::SEGMENTED | SendFlags::SUSPENDED).then_some(())?;
+        release(&mut Context::of(port)?, index, is_answered)
+    },
+    discard_messages: |port, agent| inbound::discard_messages(&mut Context::of(port)?, agent),
+    next_event: |port, agent| reading::next_event(&mut Context::of(port)?, agent),
+    read: |port, message, from, into| reading::read(&mut Context::of(port)?, message, from, into),
+    move_tables,
 };
 
 /// There is only one.
@@ -170,6 +176,21 @@ impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Engine")
     }
+}
+
+fn move_tables(
+    state: &mut State,
+    (old_layout, old): Arena<'_, '_>,
+    (new_layout, new): Arena<'_, '_>,
+) -> Option<()> {
+    let ((transfers, blocks), to) =
+        (old_layout.cut_rest(old.rest)?, new_layout.cut_rest(new.rest)?);
+    if state.pool.in_use == 0 {
+        state.pool = Pool::EMPTY;
+    }
+    copy_prefix(to.1.as_mut_bytes(), blocks.get(..state.pool.touched as usize)?.as_bytes());
+    copy_prefix(to.0.as_mut_bytes(), transfers.get(..old.slots.touched() as usize)?.as_bytes());
+    Some(())
 }
 
 fn expire(rmpp: &mut Context<'_, '_>, index: u32) -> Option<()> {

@@ -4,12 +4,13 @@ use super::control::{Control, opposite};
 use super::sender::Sender;
 use super::{Context, Geometry, PAYLOAD_LEN, inbound};
 use crate::driver::Incoming;
+use crate::port::admission::admit;
 use crate::port::blocks::Chain;
 use crate::port::slot::{Phase, SendFlags, Slot};
 use crate::service::UNLIMITED_RETRIES;
 use crate::wire::field::copy_prefix;
 use crate::wire::{Mad, Method, RmppStatus, RmppType};
-use crate::{Address, AgentId, Counter, Error, RmppMode, SendFailure};
+use crate::{Address, AgentId, Counter, Error, RmppMode, SendFailure, SendId, SendOptions};
 
 /// How long a receiver may be silent (policy). It is less than the time for which one remembers a
 /// finished transfer, so that no repeat is taken for a new message.
@@ -27,47 +28,41 @@ record! {
     }
 }
 
-/// Checks that a message with these headers can be sent now, and gives its data.
-pub(super) fn check<'m>(
+/// Takes a copy of a message that can be sent now, and begins its transfer.
+pub(super) fn send(
     rmpp: &mut Context<'_, '_>,
     agent: AgentId,
     mad: &Mad,
-    message: &'m [u8],
-    to: &Address,
-) -> Result<&'m [u8], Error> {
+    data: &[&[u8]],
+    options: &SendOptions,
+) -> Result<SendId, Error> {
     let mode = rmpp.sends.agents.get_open(agent)?.rmpp;
     let geometry = Geometry::of(mad.class()).ok_or(Error::ClassHasNoRmpp(mad.class()))?;
     if mode != RmppMode::ByService {
         return Err(Error::AgentHasNoRmpp);
     }
-    let data =
-        message.get(geometry.header_len..).ok_or(Error::MessageTooShort(geometry.header_len))?;
+    let len = data.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
     let segment_len = (geometry.data_len() as usize).max(1);
     let free = rmpp.blocks.available() as usize;
-    if data.len().div_ceil(segment_len).max(1) > free {
+    if len.div_ceil(segment_len).max(1) > free {
         let free = free.saturating_mul(segment_len);
-        return Err(Error::NoRoomForMessage { needed: data.len(), free });
+        return Err(Error::NoRoomForMessage { needed: len, free });
     }
     // The ACKs of two such transfers could not be told apart.
-    if mad.is_response() && find(rmpp, mad, mad.method(), to).is_some() {
+    if mad.is_response() && find(rmpp, mad, mad.method(), &options.address).is_some() {
         return Err(Error::DuplicateTid(mad.tid()));
     }
-    Ok(data)
+    let id = admit(rmpp.sends, rmpp.device, agent, mad, options, SendFlags::SEGMENTED, None)?;
+    let chain = rmpp.blocks.gather(data, segment_len);
+    start(rmpp, id.index, chain, len as u32);
+    Ok(id)
 }
 
-/// Begins the transfer of a send that has just been admitted.
-pub(super) fn start(rmpp: &mut Context<'_, '_>, index: u32, data: &[u8]) -> Option<()> {
+fn start(rmpp: &mut Context<'_, '_>, index: u32, chain: Chain, data_len: u32) -> Option<()> {
     let Incoming { mad, source: to, .. } = rmpp.sends.slots.get(index)?.packet;
-    let segment_len = (Geometry::of(mad.class())?.data_len() as usize).max(1);
-    let mut chain = Chain::EMPTY;
-    let pieces = data.chunks(segment_len).chain(data.is_empty().then_some(data));
-    for (segment, piece) in (1..=u32::MAX).zip(pieces) {
-        let last = chain.last;
-        rmpp.blocks.insert(&mut chain, last, segment, piece);
-    }
     let sender = Sender::new(chain.len, inbound::first_window(rmpp, &mad, &to));
     let transfer = rmpp.transfers.get_mut(index as usize)?;
-    (transfer.chain, transfer.data_len) = (chain, data.len() as u32);
+    (transfer.chain, transfer.data_len) = (chain, data_len);
     transfer.outbound = Outbound { sender, base: chain.first, cursor: chain.first, errors: 0 };
     carry_on(rmpp, index)
 }

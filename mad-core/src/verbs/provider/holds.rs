@@ -33,6 +33,11 @@ pub struct Holds {
     pub(super) address_handle: Option<Index>,
 }
 
+impl Holds {
+    /// Nothing.
+    pub const NONE: Self = Self { first: None, address_handle: None };
+}
+
 #[derive(Debug)]
 pub(super) struct FreeList {
     free: Option<Index>,
@@ -78,6 +83,15 @@ impl HoldTable<'_> {
         let held = core::mem::replace(slot, HoldSlot { next, ..HoldSlot::EMPTY });
         holds.first = held.next;
         Some((held.region, held.is_counted))
+    }
+
+    pub(super) fn locate(&self, holds: &Holds, mut offset: u32) -> Option<(u32, Range<usize>)> {
+        let mut slot = self.slots.get(holds.first?.get() as usize)?;
+        while let Some(later) = offset.checked_sub(slot.len) {
+            (offset, slot) = (later, self.slots.get(slot.next?.get() as usize)?);
+        }
+        let at = |offset: u32| slot.offset.wrapping_add(offset as usize);
+        Some((slot.region, at(offset)..at(slot.len)))
     }
 
     /// Whether a posted segment has any of these bytes of the region at an index.

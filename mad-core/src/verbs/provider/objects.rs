@@ -1,7 +1,5 @@
 //! A device's tables together, and the rules that span them.
 
-use core::fmt;
-
 use super::checks::{self, require};
 use super::events;
 use super::holds::{FreeList, HoldSlot, HoldTable, Holds};
@@ -375,7 +373,8 @@ impl<'a, P: Provider> Objects<'a, P> {
         let fits = segments.len() <= most.max(1);
         require(fits, "the request has more segments than its queue's max_segments")?;
         let (mut holds, mut total) = (Holds::default(), 0u32);
-        let held = segments.iter().enumerate().try_for_each(|(position, &segment)| {
+        // The last first, which leaves the list in the request's order.
+        let held = segments.iter().enumerate().rev().try_for_each(|(position, &segment)| {
             let region = self.regions.find(segment.region())?;
             require(region.info.pd == pd, "the region is in another protection domain")?;
             let is_allowed = region.info.access.contains(need);
@@ -396,6 +395,12 @@ impl<'a, P: Provider> Objects<'a, P> {
                 Err(error)
             }
         }
+    }
+
+    /// For a device that keeps no copy of a request's list: the index of the region that has the
+    /// byte at this offset of the message, and the bytes there from that one to its segment's end.
+    pub fn locate(&self, holds: &Holds, offset: u32) -> Option<(u32, core::ops::Range<usize>)> {
+        self.holds.locate(holds, offset)
     }
 
     /// Lets go of what a work request held, once the device has finished with it.
@@ -462,8 +467,4 @@ impl<'a, P: Provider> Objects<'a, P> {
     }
 }
 
-impl<P: Provider> fmt::Debug for Objects<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Objects").field("limits", self.limits).finish_non_exhaustive()
-    }
-}
+debug_with!([P: Provider] Objects<'_, P>, |it| limits: it.limits);

@@ -378,3 +378,149 @@ fn a_repeat_of_a_responses_first_segment_keeps_what_has_come() {
     assert_eq!(feed(&mut rig, &all, [1, 2, 1, 3]), [Ack(1, 65), Ack(2, 65), Ack(3, 65)]);
     assert_eq!(rig.messages(agent), [data(600)]);
 }
+
+#[test]
+fn a_transfer_that_is_forgotten_gives_its_place_back() {
+    let mut rig = Rig::with(Mock::default(), PortConfig::new(1, Limits::DEFAULT.with_transfers(2)));
+    let agent = rig.port.register(server(SA, &[GET_TABLE]).rmpp(1)).unwrap();
+    for tid in 0..5 {
+        feed(&mut rig, &segments(GET_TABLE, tid, 300), [1, 2]);
+        rig.run_for(ms(10_000));
+        assert_eq!(rig.messages(agent), [data(300)]);
+    }
+}
+
+#[test]
+fn a_long_request_counts_against_its_agents_quota() {
+    let (mut rig, _) = serving(|registration| registration.receive_quota(1));
+    let answers = [1, 2].map(|tid| feed(&mut rig, &segments(GET_TABLE, tid, 300), [1]));
+    assert_eq!(answers, [[Ack(1, 65)], [Stop(1)]]);
+    assert_eq!(rig.port.counter(Counter::TransfersRefused), 1);
+}
+
+#[test]
+fn an_agent_that_leaves_spares_the_transfers_of_others() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let other = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    let all = segments(GET_TABLE, TID, 300);
+    feed(&mut rig, &all, [1]);
+    rig.port.unregister(other).unwrap();
+    assert_eq!(
+        (feed(&mut rig, &all, [2]), rig.messages(agent)),
+        (vec![Ack(2, 65)], vec![data(300)])
+    );
+}
+
+#[test]
+fn a_second_responder_cannot_start_on_a_request_that_is_being_answered() {
+    let (mut rig, agent, all) = asking(Registration::gsi().rmpp(1), 300);
+    feed(&mut rig, &all, [1]);
+    let mut other = all[0];
+    rig.arrive(other.set_class_version(all[0].class_version() + 1));
+    assert_eq!(
+        (feed(&mut rig, &all, [2]), rig.messages(agent)),
+        (vec![Ack(2, 65)], vec![data(300)])
+    );
+}
+
+#[test]
+fn strays_and_aborted_transfers_are_counted() {
+    let (mut rig, _) = serving(|registration| registration);
+    let all = segments(GET_TABLE, TID, 70 * 200);
+    feed(&mut rig, &all, [2, 1, 2, 2, 66]);
+    rig.run_for(ms(40_000));
+    let counts = [Counter::DroppedSegments, Counter::TransfersAborted];
+    assert_eq!(counts.map(|counter| rig.port.counter(counter)), [3, 1]);
+}
+
+#[test]
+fn a_lone_segment_needs_room_for_itself_alone() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let lone = segments(GET_TABLE, TID, 200)[0];
+    rig.arrive(&edited(lone, |header| _ = header.set_length_or_window(1 << 30)));
+    assert_eq!((rig.seen(), rig.events(agent)), (vec![Abort(119)], vec![]));
+}
+
+#[test]
+fn an_ack_that_fails_to_leave_is_sent_again_three_times() {
+    for (errors, seen) in [(3, Some(Ack(1, 1))), (4, None)] {
+        let (mut rig, _) = serving(|registration| registration);
+        rig.arrive(&segments(GET_TABLE, TID, 10)[0]);
+        for _ in 0..errors {
+            rig.mock.send_error(Gsi);
+            rig.poll();
+        }
+        let flags = rig.mock.qp(Gsi).sends.front().map(|sent| sent.mad.as_bytes()[26] & 7);
+        assert_eq!((rig.seen(), flags), (Vec::from_iter(seen), seen.map(|_| 1)));
+    }
+}
+
+#[test]
+fn a_transfer_goes_on_when_its_port_grows() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let all = segments(GET_TABLE, TID, 900);
+    feed(&mut rig, &all, [1, 2, 4]);
+    let limits = rig.port.limits().with_sends(3000);
+    rig.port.grow(limits, arena(limits)).unwrap();
+    feed(&mut rig, &all, [3, 5]);
+    assert_eq!(rig.messages(agent), [data(900)]);
+}
+
+#[test]
+fn an_agent_that_leaves_frees_its_unread_messages_and_no_others() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let other = rig.port.register(server(SA, &[Method::new(0x14)]).rmpp(1)).unwrap();
+    feed(&mut rig, &segments(Method::new(0x14), TID, 500), 1..=3);
+    let held = rig.port.long_bytes_in_use();
+    rig.arrive(&mad(SA, GET_TABLE));
+    feed(&mut rig, &segments(GET_TABLE, TID, 500), 1..=3);
+    rig.port.unregister(agent).unwrap();
+    assert_eq!((rig.port.long_bytes_in_use(), rig.messages(other)), (held, vec![data(500)]));
+}
+
+#[test]
+fn a_response_that_ends_before_its_request_has_left_is_waited_for_again() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    rig.port.send(agent, &mad(SA, GET_TABLE), to_peer().timeout(ms(100)).retries(1)).unwrap();
+    rig.poll();
+    let response = segments(GET_TABLE.response(), rig.mock.qp(Gsi).sends[0].mad.tid(), 500);
+    rig.arrive(&response[0]);
+    rig.arrive(&edited(response[1], |header| _ = header.set_last(true)));
+    rig.run();
+    assert_eq!((rig.events(agent), rig.port.counter(Counter::Retries)), (vec![], 0));
+    feed(&mut rig, &response, 1..=3);
+    assert_eq!((rig.messages(agent), rig.port.open_sends()), (vec![data(500)], 0));
+}
+
+#[test]
+fn an_agent_that_leaves_frees_a_transfer_that_began_among_finished_ones() {
+    let (mut rig, agent) = serving(|registration| registration);
+    let [first, open, last] = [1, 2, 3].map(|tid| segments(GET_TABLE, tid, 300));
+    feed(&mut rig, &first, [1]);
+    feed(&mut rig, &open, [1]);
+    feed(&mut rig, &first, [2]);
+    feed(&mut rig, &last, [1, 2]);
+    rig.port.unregister(agent).unwrap();
+    assert_eq!((rig.seen(), rig.port.long_bytes_in_use()), (vec![Abort(127)], 0));
+}
+
+#[test]
+fn room_that_has_been_lowered_can_all_be_used() {
+    let (mut rig, agent) = serving(|registration| registration);
+    (1..=2).for_each(|tid| _ = feed(&mut rig, &segments(GET_TABLE, tid, 1000), 1..=5));
+    assert_eq!(rig.messages(agent).len(), 2);
+    let limits = rig.port.limits().with_long_bytes(5 * 192);
+    rig.port.grow(limits, arena(limits)).unwrap();
+    feed(&mut rig, &segments(GET_TABLE, 3, 1000), 1..=5);
+    assert_eq!(rig.messages(agent), [data(1000)]);
+}
+
+#[test]
+fn a_last_segment_below_another_is_aborted_though_no_length_was_announced() {
+    let (mut rig, _) = serving(|registration| registration);
+    let mut all = segments(GET_TABLE, TID, 1000);
+    all[0] = edited(all[0], |header| _ = header.set_length_or_window(0));
+    all[2] = edited(all[2], |header| _ = header.set_last(true));
+    assert_eq!(feed(&mut rig, &all, [1, 4, 3]), [Ack(1, 65), Abort(119)]);
+}

@@ -257,6 +257,29 @@ fn a_response_starts_with_the_window_that_the_requester_gave() {
 }
 
 #[test]
+fn a_long_reply_is_gathered_from_slices_of_any_length() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(server(SA, &[GET_TABLE]).rmpp(1)).unwrap();
+    let request = segments(GET_TABLE, TID, 10)[0];
+    rig.arrive(&request);
+    rig.arrive(&control(&request.response(Status::OK), RmppType::ACK, 0, 0, 9));
+    assert_eq!(rig.seen(), [Ack(1, 1)]);
+    let Some(Event::Received(received)) = rig.port.next_event(agent) else { panic!() };
+
+    let whole = data(901);
+    let slices = [&whole[..1], &[], &whole[1..200], &whole[200..650], &whole[650..], &[]];
+    rig.port.reply_long(agent, &received, &slices).unwrap();
+    rig.run();
+    let sent: Vec<_> = rig.mock.wire.iter().map(|sent| sent.mad).collect();
+    let expected = segments(GET_TABLE.response(), TID, whole.len());
+    assert_eq!(sent.len(), expected.len());
+    for (sent, expected) in sent.iter().zip(&expected) {
+        assert_eq!((sent.method(), sent.tid()), (expected.method(), TID));
+        assert_eq!(sent.as_bytes()[28..], expected.as_bytes()[28..]);
+    }
+}
+
+#[test]
 fn a_segment_that_fails_to_leave_is_sent_again_seven_times() {
     for errors in [7, 8] {
         let (mut rig, agent, first) = started(GET_TABLE.response(), 1000, to_peer());
@@ -364,4 +387,116 @@ fn an_ack_that_only_opens_the_window_lets_more_segments_go() {
     let (mut rig, _, first) = started(GET_TABLE.response(), 1000, to_peer());
     assert_eq!(ack(&mut rig, &first, 1, 1), []);
     assert_eq!(ack(&mut rig, &first, 1, 3), data_from(2..=3));
+}
+
+#[test]
+fn the_data_is_freed_however_a_transfer_ends() {
+    let endings: [fn(&mut Rig, &Mad); 5] = [
+        |rig, first| _ = ack(rig, first, 1, 1),
+        |rig, first| rig.arrive(&control(first, RmppType::ABORT, 118, 0, 0)),
+        |rig, first| rig.arrive(&control(first, RmppType::STOP, 1, 0, 0)),
+        // Its response is too long for the port.
+        |rig, first| {
+            let segment = segments(GET_TABLE.response(), first.tid(), 300)[0];
+            rig.arrive(&edited(segment, |header| _ = header.set_length_or_window(1 << 30)));
+        },
+        |_, _| {},
+    ];
+    for method in [GET_TABLE, GET_TABLE.response()] {
+        for (number, end) in endings.iter().enumerate() {
+            let options = if method == GET_TABLE { to_peer().timeout(ms(100)) } else { to_peer() };
+            let (mut rig, agent, first) = started(method, 10, options);
+            assert_ne!(rig.port.long_bytes_in_use(), 0);
+            end(&mut rig, &first);
+            rig.run_for(ms(20_000));
+            assert_eq!((rig.ends(agent).len(), rig.port.long_bytes_in_use()), (1, 0), "{number}");
+        }
+    }
+}
+
+#[test]
+fn repeats_timeouts_and_aborts_are_counted() {
+    let (mut rig, _, first) = started(GET_TABLE.response(), 400, to_peer());
+    rig.arrive(&control(&first, RmppType::ACK, 0, 1, 9));
+    rig.mock.send_error(Gsi);
+    rig.run_for(ms(10_000));
+    let repeats = rig.seen().iter().filter(|&&seen| seen == Data(1)).count() as u64;
+    let counts = [Counter::Retries, Counter::Timeouts, Counter::TransfersAborted];
+    assert_eq!(counts.map(|counter| rig.port.counter(counter)), [repeats + 1, 1, 1]);
+
+    let (mut rig, _, first) = started(GET_TABLE.response(), 400, to_peer());
+    rig.arrive(&control(&first, RmppType::ABORT, 118, 0, 0));
+    assert_eq!(rig.port.counter(Counter::TransfersAborted), 1);
+}
+
+#[test]
+fn a_request_whose_receiver_has_begun_outlasts_its_timeout() {
+    let (mut rig, agent, first) = started(GET_TABLE, 1000, to_peer().timeout(ms(100)));
+    ack(&mut rig, &first, 1, 2);
+    rig.run_for(ms(7000));
+    assert_eq!(rig.events(agent), []);
+}
+
+#[test]
+fn only_a_short_repeat_to_the_responder_is_dropped_while_its_response_is_under_way() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(server(SA, &[GET_TABLE]).rmpp(1)).unwrap();
+    let (other, request) =
+        (rig.port.register(Registration::gsi().rmpp(1)).unwrap(), *mad(SA, GET_TABLE).set_tid(TID));
+    for (responder, requests, dropped) in [(other, 2, 0), (agent, 0, 2)] {
+        let response = message(SA, GET_TABLE.response(), 1000);
+        let id = rig.port.send_long(responder, &response, to_peer()).unwrap();
+        (0..2).for_each(|_| rig.arrive(&request));
+        assert_eq!(rig.received(agent).len(), requests);
+        assert_eq!(rig.port.counter(Counter::DroppedRepeats), dropped);
+        rig.arrive(&segments(GET_TABLE, TID, 10)[0]);
+        assert_eq!(rig.messages(agent), [data(10)]);
+        rig.port.cancel(id).unwrap();
+        rig.run_for(ms(10_000));
+    }
+}
+
+#[test]
+fn an_ack_that_comes_while_a_segment_is_leaving_sends_none_twice() {
+    let mut rig = Rig::new();
+    let agent = rig.port.register(Registration::gsi().rmpp(1)).unwrap();
+    rig.port.send_long(agent, &message(SA, GET_TABLE, 400), to_peer().timeout(ms(100))).unwrap();
+    rig.poll();
+    let first = rig.mock.qp(Gsi).sends[0].mad;
+    rig.arrive(&control(&first, RmppType::ACK, 0, 1, 9));
+    rig.mock.transmit(Gsi);
+    rig.poll();
+    assert_eq!(ack(&mut rig, &first, 2, 9), [Data(1), Data(2), Ack(0, 1)]);
+    rig.run_for(ms(100));
+    assert_eq!(
+        (rig.ends(agent), rig.port.open_sends()),
+        (vec![(0, Err(SendFailure::TimedOut))], 0)
+    );
+}
+
+#[test]
+fn an_ack_that_answers_a_repeat_measures_no_round_trip() {
+    let (mut rig, _, first) = started(GET_TABLE.response(), 2000, to_peer());
+    rig.run_for(ms(40));
+    rig.seen();
+    assert_eq!(ack(&mut rig, &first, 1, 2), [Data(2)]);
+    assert_eq!(rig.port.next_deadline(), Some(rig.now + ms(32)));
+}
+
+#[test]
+fn a_message_with_no_data_needs_room_too() {
+    let limits = Limits::SMALL.with_long_bytes(192);
+    let mut rig = Rig::with(Mock::default(), PortConfig::new(1, limits));
+    let (agent, empty) =
+        (rig.port.register(Registration::gsi().rmpp(1)).unwrap(), message(SA, GET_TABLE, 0));
+    rig.port.send_long(agent, &empty, to_peer()).unwrap();
+    let refused = rig.port.send_long(agent, &empty, to_peer());
+    assert!(matches!(refused, Err(Error::NoRoomForMessage { .. })), "{refused:?}");
+}
+
+#[test]
+fn a_last_ack_that_the_response_has_overtaken_is_still_turned_around() {
+    let (mut rig, _, first) = started(GET_TABLE, 10, to_peer().timeout(ms(100)));
+    rig.arrive(&segments(GET_TABLE.response(), first.tid(), 700)[0]);
+    assert_eq!(ack(&mut rig, &first, 1, 1), [Ack(1, 65), Ack(0, 1)]);
 }

@@ -15,7 +15,7 @@ use rustdoc_types::{
 
 use crate::image::target_dir;
 
-const CRATES: [&str; 2] = ["mad_core", "hca_mthca"];
+const CRATES: [&str; 3] = ["mad_core", "hca_mthca", "hca_soft"];
 const OTHER_FORMAT: &str = "rustdoc's JSON has another format; update rustdoc-types";
 const IMAGE_SOURCE: &str = "tests/footprint/image/src";
 
@@ -39,6 +39,7 @@ pub(crate) struct Api {
 pub(crate) fn list() -> Result<Api> {
     let mut rustdoc = Command::new(env!("CARGO"));
     rustdoc.args(["doc", "--locked", "--quiet", "--no-deps", "-p", "mad-core", "-p", "hca-mthca"]);
+    rustdoc.args(["-p", "hca-soft", "--features", "hca-soft/ethernet"]);
     rustdoc.args(["--profile", "image", "--target-dir"]).arg(target_dir()?);
     rustdoc.env("RUSTC_BOOTSTRAP", CRATES.join(","));
     rustdoc.env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json");
@@ -166,7 +167,11 @@ impl<'a> Docs<'a> {
 
     fn type_path(&self, of: &Type) -> Option<String> {
         match of {
-            Type::BorrowedRef { type_, .. } => Some(format!("&{}", self.type_path(type_)?)),
+            Type::BorrowedRef { type_, is_mutable, .. } => Some(format!(
+                "&{}{}",
+                if *is_mutable { "mut " } else { "" },
+                self.type_path(type_)?
+            )),
             Type::Slice(element) => Some(format!("[{}]", self.type_path(element)?)),
             Type::ResolvedPath(path) => self.paths.get(&path.id).cloned(),
             Type::Primitive(name) => Some(name.clone()),

@@ -21,6 +21,9 @@ pub(crate) const SMALLEST: Build = Build { target: "thumbv7em-none-eabihf", opt_
 pub(crate) enum Contents<'a> {
     Dispatcher,
     MadNode,
+    Roce,
+    CmOnly,
+    PlainCm,
     WithRmpp,
     WithConnections,
     Everything,
@@ -54,6 +57,9 @@ impl Build {
         match contents {
             Contents::Dispatcher => &mut cargo,
             Contents::MadNode => cargo.arg("--features=mad-node"),
+            Contents::PlainCm => cargo.arg("--features=plain-cm"),
+            Contents::Roce => cargo.arg("--features=roce"),
+            Contents::CmOnly => cargo.arg("--features=cm-only"),
             Contents::WithRmpp => cargo.arg("--features=rmpp"),
             Contents::WithConnections => cargo.arg("--features=connections"),
             Contents::Everything => cargo.arg("--features=everything"),

@@ -13,33 +13,44 @@ const FRAMES_SHOWN: usize = 5;
 
 pub(crate) fn report() -> Result<()> {
     // What is inlined, and so each frame, differs from one image to the next.
-    let mut frames = BTreeMap::new();
+    let (mut frames, mut endpoint_memory) = (BTreeMap::new(), 0);
     let mut measure = |contents| {
         let bytes = SMALLEST.link(contents)?;
         let image = object::File::parse(&bytes[..])?;
         add_frames(&image, &mut frames)?;
-        if matches!(contents, Contents::MadNode) {
+        if matches!(contents, Contents::MadNode | Contents::CmOnly) {
             require_no_data_path(&image)?;
         }
-        let small_port = image.symbol_by_name("SMALL_PORT").context("no SMALL_PORT")?.size();
-        anyhow::Ok((code_len(&image), small_port))
+        if matches!(contents, Contents::Roce) {
+            endpoint_memory = image.symbol_by_name("ENDPOINT").context("no ENDPOINT")?.size();
+        }
+        let size_of = |name| anyhow::Ok(image.symbol_by_name(name).context(name)?.size());
+        anyhow::Ok((code_len(&image), (size_of("SMALL_PORT")?, size_of("CM_SLOT")?)))
     };
     let api = api::list()?;
-    let (dispatcher, small_port) = measure(Contents::Dispatcher)?;
+    let (dispatcher, (small_port, cm_slot)) = measure(Contents::Dispatcher)?;
     let (mad_node, _) = measure(Contents::MadNode)?;
+    let (plain_cm, _) = measure(Contents::PlainCm)?;
     let (with_rmpp, _) = measure(Contents::WithRmpp)?;
     let (with_connections, _) = measure(Contents::WithConnections)?;
     let (everything, _) = measure(Contents::Everything)?;
+    let (roce, _) = measure(Contents::Roce)?;
+    let (cm_only, _) = measure(Contents::CmOnly)?;
     measure(Contents::WholeApi(&api))?;
 
     let mut frames: Vec<_> = frames.into_iter().map(|(name, bytes)| (bytes, name)).collect();
     frames.sort_by(|a, b| b.cmp(a));
     let figures = [
-        ("Code: dispatcher, SMA and PMA", dispatcher, 30 * KIB),
+        ("Code: dispatcher, SMA and PMA", dispatcher, 24 * KIB),
         ("Code: and RMPP", with_rmpp, 40 * KIB),
-        ("Code: and the SA client, CM and Stack", with_connections, 102 * KIB),
-        ("Code: and hca-mthca with its verbs", everything, 170 * KIB),
-        ("Code: a MAD-only node with hca-mthca", mad_node, 63 * KIB),
+        ("Code: and the SA client, CM and Stack", with_connections, 94 * KIB),
+        ("Code: and hca-mthca with its verbs", everything, 162 * KIB),
+        ("Code: a MAD-only node with hca-mthca", mad_node, 56 * KIB),
+        ("Code: a CM without failover, alone", plain_cm - dispatcher, 26 * KIB),
+        ("Code: a RoCE endpoint with the CM", roce, 80 * KIB),
+        ("Code: the same with no QP of its own", cm_only, 52 * KIB),
+        ("Memory: that endpoint, with one QP", endpoint_memory, 24 * KIB),
+        ("Memory: a slot of the CM", cm_slot, 5 * KIB / 2),
         ("Memory: a small port with SMA and PMA", small_port, 8 * KIB),
         ("Stack: the largest frame", frames.first().context("no frames")?.0, KIB),
     ];
@@ -61,8 +72,18 @@ pub(crate) fn report() -> Result<()> {
 fn require_no_data_path(image: &object::File<'_>) -> Result<()> {
     for symbol in image.symbols() {
         let name = format!("{:#}", rustc_demangle::demangle(symbol.name()?));
-        let parts = ["hca_mthca::data", "hca_mthca::verbs", "provider::objects", "provider::table"];
-        ensure!(!parts.iter().any(|part| name.contains(part)), "the MAD-only node links {name}");
+        let parts = [
+            "hca_mthca::data",
+            "hca_mthca::verbs",
+            "provider::objects",
+            "provider::table",
+            "transport::requester",
+            "transport::responder",
+        ];
+        ensure!(
+            !parts.iter().any(|part| name.contains(part)),
+            "an image with no data QPs links {name}"
+        );
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 
 use core::mem::MaybeUninit;
 
+use mad_core::cm::CmSlot;
 use mad_core::{Limits, Pma, Sma};
 
 use crate::dispatcher::Port;
@@ -15,8 +16,18 @@ const SMALL_PORT_LEN: usize = Limits::SMALL.arena_len() + size_of::<(Port, Sma, 
 static mut SMALL_PORT: MaybeUninit<[u8; SMALL_PORT_LEN]> = MaybeUninit::uninit();
 
 #[unsafe(no_mangle)]
+static mut CM_SLOT: MaybeUninit<CmSlot> = MaybeUninit::uninit();
+
+/// The same for a RoCE endpoint.
+#[unsafe(no_mangle)]
+static mut ENDPOINT: MaybeUninit<[u8; crate::roce::MEMORY_LEN]> = MaybeUninit::uninit();
+
+#[unsafe(no_mangle)]
 extern "C" fn _start() {
-    core::hint::black_box(&raw const SMALL_PORT);
+    if cfg!(feature = "roce") {
+        core::hint::black_box(&raw const ENDPOINT);
+    }
+    core::hint::black_box((&raw const SMALL_PORT, &raw const CM_SLOT));
     crate::main();
 }
 

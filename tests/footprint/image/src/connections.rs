@@ -34,6 +34,7 @@ pub(crate) fn reach() {
         SaEvent::record::<PathRecord>,
         read_table,
         Cm::new,
+        Cm::without_failover,
         Cm::capacity,
         Cm::slots_in_use,
         Cm::attach,

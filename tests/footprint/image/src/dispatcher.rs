@@ -40,6 +40,7 @@ pub(crate) fn reach_rmpp() {
         Registration::rmpp,
         Port::long_bytes_in_use,
         Port::send_long as fn(_, _, _, SendOptions) -> _,
+        Port::reply_long,
         Port::read_message
     ];
 }

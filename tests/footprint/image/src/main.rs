@@ -7,7 +7,7 @@
 
 macro_rules! reach {
     ($($function:expr),* $(,)?) => {
-        $(core::hint::black_box($function as *const ());)*
+        core::hint::black_box::<&[_]>(const { &[$($function as *const ()),*] });
     };
 }
 
@@ -17,15 +17,24 @@ mod connections;
 mod dispatcher;
 mod driver;
 mod mad_node;
+mod plain_cm;
 mod provider;
+mod roce;
 mod sharing;
 mod small_parts;
+mod soft;
 
 fn main() {
     if cfg!(feature = "mad-node") {
         return mad_node::reach();
     }
+    if cfg!(feature = "roce") {
+        return roce::reach();
+    }
     dispatcher::reach();
+    if cfg!(feature = "plain-cm") {
+        plain_cm::reach();
+    }
     if cfg!(feature = "rmpp") {
         dispatcher::reach_rmpp();
     }
@@ -39,6 +48,7 @@ fn main() {
     if cfg!(feature = "whole-api") {
         small_parts::reach();
         provider::reach();
+        soft::reach();
     }
     #[cfg(all(feature = "whole-api", target_os = "none"))]
     include!(env!("WHOLE_API"));

@@ -41,6 +41,7 @@ pub(crate) fn reach() {
         Objects::hold_send,
         Objects::hold_receive,
         Objects::hold_srq_receive,
+        Objects::locate,
         Objects::release,
         Objects::raise,
         Objects::note_failure,

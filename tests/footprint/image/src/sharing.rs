@@ -2,6 +2,8 @@
 
 use core::hint::black_box;
 
+use mad_core::cm::Cm;
+use mad_core::sa::SaClient;
 use mad_core::{AgentId, CriticalSection, Error, Event, Handler, SendId, SendOptions};
 
 use crate::connections::{CmSlots, SaSlots};
@@ -22,9 +24,9 @@ impl CriticalSection for Masked {
 }
 
 pub(crate) fn reach() {
-    reach_builders();
     reach![
         StackPort::new,
+        assemble,
         Stack::sa,
         Stack::cm,
         Stack::open,
@@ -45,11 +47,7 @@ pub(crate) fn reach() {
     ];
 }
 
-fn reach_builders() {
+fn assemble(ports: Ports, sa: SaClient<SaSlots>, cm: Cm<CmSlots>) -> Stack {
     use mad_core::Stack;
-    reach![
-        Stack::new as fn(Ports) -> Stack<Bytes, Ports>,
-        Stack::with_sa as fn(Stack<Bytes, Ports>, _) -> Stack<Bytes, Ports, SaSlots>,
-        Stack::with_cm as fn(Stack<Bytes, Ports, SaSlots>, _) -> self::Stack,
-    ];
+    Stack::with_cm(Stack::with_sa(Stack::new(ports), sa), cm)
 }

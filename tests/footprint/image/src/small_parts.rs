@@ -4,13 +4,14 @@ use mad_core::verbs::{Payload, SendWork};
 use mad_core::wire::{Lid, Mad, Method, NodeDescription, PathRecord, PortInfo};
 use mad_core::{Address, Registration, Route};
 
-use crate::dispatcher::Bytes;
+use crate::dispatcher::{Bytes, Port};
 
 type Query = mad_core::sa::Query<PathRecord>;
 type StorageError = mad_core::StorageError<Bytes>;
 
 pub(crate) fn reach() {
     reach![
+        Port::tid,
         StorageError::error,
         StorageError::into_storage,
         Registration::methods as fn(_, &'static mut dyn Iterator<Item = Method>) -> _,

@@ -243,7 +243,7 @@ impl Host {
     }
 
     pub(super) fn arrive(&mut self, port: u8, packet: Packet) {
-        self.card.receive(&mut self.ram, Arrival { end_port: port, physical_port: port, packet });
+        self.card.receive(&mut self.ram, &Arrival { end_port: port, physical_port: port, packet });
     }
 
     pub(super) fn replay(&mut self, phases: &[&str]) {
