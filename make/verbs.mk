@@ -1,6 +1,6 @@
 # Unmodified RDMA programs on simulated hosts.
 
-PACKAGES += ibverbs-providers ibverbs-utils libfabric-bin libibverbs-dev libopenmpi-dev openmpi-bin perftest \
+PACKAGES += ibverbs-providers ibverbs-utils iproute2 libfabric-bin libibverbs-dev libopenmpi-dev openmpi-bin perftest \
 	prometheus-node-exporter python3-pyverbs rdmacm-utils ucx-utils
 
 # Where a plain user can read it, which the build directory may not be.
@@ -10,7 +10,7 @@ NEWEST_RDMA_CORE ?= /var/tmp/hca-sim-rdma-core-$(shell id -u)
 
 # One test at a time, since the programs listen on fixed TCP ports and spin. TESTS picks tests by name.
 test-verbs: $(NEWEST_RDMA_CORE)/bin/rping
-	$(call require,cc fi_pingpong ib_write_bw ibv_devinfo mpicc opensm prometheus-node-exporter rping tshark ucx_perftest)
+	$(call require,cc fi_pingpong ib_write_bw ibv_devinfo mpicc opensm prometheus-node-exporter rping ss tshark ucx_perftest)
 	$(MAKE) programs
 	HCA_SIM=$(TARGET_DIR)/debug/hca-sim NEWEST_RDMA_CORE=$(NEWEST_RDMA_CORE) \
 		$(CARGO) test $(SHARED) --test verbs -- --test-threads=1 $(TESTS)

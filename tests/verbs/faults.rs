@@ -5,9 +5,12 @@ use crate::process::{Process, wait_for};
 
 /// A server and a client that have moved data, and would go on for long.
 fn busy_pair(lab: &Lab, server: &str, client: &str) -> (Process, Process) {
-    let (before, mut server) = (lab.received("port_rcv_packets")[0], lab.start("server", server));
-    let client =
-        lab.call(&mut server, client, || lab.received("port_rcv_packets")[0] > before + 200);
+    let (before, server) = (lab.received("port_rcv_packets")[0], lab.listen(server));
+    let mut client = lab.start("client", client);
+    wait_for("data", || {
+        client.assert_running();
+        (lab.received("port_rcv_packets")[0] > before + 200).then_some(())
+    });
     (server, client)
 }
 
@@ -82,13 +85,25 @@ fn a_reboot_is_fatal_to_the_nodes_programs_and_new_ones_work() {
     let lab = Lab::serve("");
     let mut watcher = lab.start("server", "ibv_asyncwatch");
     watcher.await_output("async event FD");
-    let (listener, (server, writer)) = (lab.start("server", "rping -s"), writers(&lab));
+    let (listener, (server, writer)) = (lab.listen("rping -s"), writers(&lab));
     lab.ctl("reboot server");
     watcher.await_output("IBV_EVENT_DEVICE_FATAL");
     assert_retries_exceeded(writer);
     drop((listener, server));
     wait_for("the port", || lab.run("server", "ibstatus").contains("ACTIVE").then_some(()));
     lab.pair("rping -s -V -C 3", "rping -c -a $A -V -C 3", 20);
+}
+
+#[test]
+fn a_listener_is_listed_while_its_program_lives() {
+    let lab = Lab::serve("");
+    let server = lab.listen("rping -s -a $A -p 7000");
+    let listed: serde_json::Value = serde_json::from_str(&lab.ctl("listeners")).unwrap();
+    assert_eq!(listed.as_array().unwrap().len(), 1);
+    assert_eq!(listed[0]["description"], "server");
+    assert_eq!(listed[0]["address"], format!("{}:7000", lab.ctl("address server").trim()));
+    drop(server);
+    wait_for("the listener to go", || (lab.ctl("listeners").trim() == "[]").then_some(()));
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::Value;
 use stack_tests::RPINGS_EXIT_RACE;
 use tempfile::TempDir;
 
@@ -34,18 +35,6 @@ Hca 2 "duo mlx5_1"
 
 Switch 8 "edge"
 "#;
-
-/// What clients say if their server is not listening yet.
-const TOO_EARLY: [&str; 8] = [
-    "Couldn't connect to",
-    "Connection refused",
-    "RDMA_CM_EVENT_REJECTED",
-    "RDMA_CM_EVENT_UNREACHABLE",
-    "Unexpected CM event",
-    "rdma_connect",
-    "failed to connect",
-    "connect() failed",
-];
 
 /// What a program printed, once it has done its work.
 #[track_caller]
@@ -138,34 +127,29 @@ impl Lab {
         ["server", "client"].map(|node| self.run(node, &file).trim().parse().unwrap())
     }
 
-    /// Starts a client until its server is there, and gives it once it has ended or `has_begun`.
+    /// Starts a program on `server`, and gives it once it listens by librdmacm or by TCP.
+    ///
+    /// Trying the client again would not do. One that is refused on its first connection ends the
+    /// others, and with them a server that has just begun to listen.
     #[track_caller]
-    pub(crate) fn call(
-        &self,
-        server: &mut Process,
-        line: &str,
-        has_begun: impl Fn() -> bool,
-    ) -> Process {
+    pub(crate) fn listen(&self, line: &str) -> Process {
+        let mut server = self.start("server", line);
+        let pid = server.child.id();
+        let has_port = || self.shell("ss -Hltnp").succeed().contains(&format!(",pid={pid},"));
         wait_for(line, || {
-            let mut client = self.start("client", line);
-            let has_failed = wait_for(line, || match client.child.try_wait().unwrap() {
-                Some(status) => Some(!status.success()),
-                None => has_begun().then_some(false),
-            });
-            if has_failed && TOO_EARLY.iter().any(|words| client.output().contains(words)) {
-                server.assert_running();
-                return None;
-            }
-            Some(client)
-        })
+            server.assert_running();
+            let listeners: Vec<Value> = serde_json::from_str(&self.ctl("listeners")).unwrap();
+            (listeners.iter().any(|it| it["process"] == pid) || has_port()).then_some(())
+        });
+        server
     }
 
     /// Both must succeed, with at least so many packets on their cables. Gives what they printed.
     #[track_caller]
     pub(crate) fn pair(&self, server: &str, client: &str, packets: u64) -> String {
         let before: u64 = self.received("port_rcv_packets").iter().sum();
-        let mut server = self.start("server", server);
-        let output = finish(self.call(&mut server, client, || false)) + &finish(server);
+        let server = self.listen(server);
+        let output = finish(self.start("client", client)) + &finish(server);
         let crossed = self.received("port_rcv_packets").iter().sum::<u64>() - before;
         assert!(
             crossed >= packets,

@@ -155,7 +155,7 @@ impl Control {
             Self::Stats => return Ok(serde_json::to_string_pretty(&fabric.statistics())?),
             Self::Card(Node { node }) => return card_counts(fabric, node),
             // The server answers these itself.
-            Self::Clients | Self::Disconnect { .. } => {}
+            Self::Clients | Self::Listeners | Self::Disconnect { .. } => {}
             Self::Stop => signal_hook::low_level::raise(SIGTERM)?,
         }
         Ok(String::new())

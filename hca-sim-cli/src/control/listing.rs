@@ -1,5 +1,7 @@
 //! Lists a fabric's nodes and what is wrong with it, and undoes that.
 
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use hca_sim::__private::printable;
 use hca_sim::topology::LinkRate;
@@ -88,6 +90,16 @@ pub(crate) fn clients(
 ) -> String {
     array(files.map(|(process, node, file)| {
         naming(fabric, node, json!({ "process": process, "file": file }))
+    }))
+}
+
+/// Takes each listener's process, node and address.
+pub(crate) fn listeners(
+    fabric: &Fabric,
+    listeners: impl Iterator<Item = (i32, usize, SocketAddr)>,
+) -> String {
+    array(listeners.map(|(process, node, address)| {
+        naming(fabric, node, json!({ "process": process, "address": address }))
     }))
 }
 

@@ -12,7 +12,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 use hca_sim::PmaCounter;
 use mad_core::wire::{Guid, Lid};
 
-pub(crate) use self::listing::clients;
+pub(crate) use self::listing::{clients, listeners};
 pub(crate) use self::operands::{Change, fraction, node_name, node_name_or_none, number, time};
 use self::operands::{PartialRate, base_lid, bit_rate, change, guid, partial_rate};
 pub(crate) use self::target::{Node, Ports, Target, find_node};
@@ -180,6 +180,8 @@ pub(crate) enum Control {
     Card(Node),
     /// Print the device files that programs have open, as JSON
     Clients,
+    /// Print the addresses at which programs listen through librdmacm, as JSON
+    Listeners,
     /// Close the device files that a process has opened, so that its calls fail
     Disconnect {
         /// Its id, as `clients` prints it

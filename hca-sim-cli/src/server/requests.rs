@@ -63,6 +63,7 @@ impl Context<'_> {
     fn control(&mut self, Request { control, .. }: &Request) -> Result<Option<OwnedFd>> {
         let text = match *control {
             Control::Clients => Ok(control::clients(self.fabric, self.hosts.open_files())),
+            Control::Listeners => Ok(control::listeners(self.fabric, self.hosts.listeners())),
             Control::Disconnect { process } => {
                 self.hosts.disconnect(self.fabric, process).map(|()| String::new())
             }

@@ -31,7 +31,7 @@ const IOCTL: u64 = 3;
 const MAP: u64 = 4;
 const SEND_LONG: u64 = 5;
 const REGISTER_AGENT2: u64 = 4;
-const WORDS: [&str; 26] = [
+const WORDS: [&str; 27] = [
     "node",
     "host",
     "umad0",
@@ -42,6 +42,7 @@ const WORDS: [&str; 26] = [
     "umad1",
     "stats",
     "clients",
+    "listeners",
     "reboot",
     "drop",
     "link-down",

@@ -11,6 +11,7 @@ mod umad;
 mod uverbs;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -161,6 +162,12 @@ impl Hosts {
             };
             (file.opener, file.device.node(), kind)
         })
+    }
+
+    /// The process, the node and the address of each.
+    pub(super) fn listeners(&self) -> impl Iterator<Item = (i32, usize, SocketAddr)> {
+        let listeners = self.cm.listeners();
+        listeners.map(|(file, node, address)| (self.files[file].opener, node, address))
     }
 
     pub(super) fn disconnect(&mut self, fabric: &mut Fabric, process: i32) -> Result<()> {

@@ -95,6 +95,13 @@ impl CmFiles {
         removed.into_iter().for_each(|handle| self.raise(handle, Event::new(Kind::DeviceRemoval)));
     }
 
+    /// The channel, the node and the address of each. One on the wildcard address is on every adapter.
+    pub(super) fn listeners(&self) -> impl Iterator<Item = (FileId, usize, SocketAddr)> {
+        self.ids.values().flat_map(|id| {
+            id.listening_nodes().filter_map(|node| Some((id.channel, node, id.source?)))
+        })
+    }
+
     fn new_handle(&mut self) -> u32 {
         loop {
             self.last_handle = self.last_handle.wrapping_add(1);
