@@ -37,15 +37,14 @@ static ssize_t finish(int fd, struct call *command, size_t length)
 	return length;
 }
 
-/* Fails where pinning the pages would: /proc/self/mem itself writes even to those that are read-only. */
-static int check_pages(const struct ib_uverbs_reg_mr *region)
+int check_pages(uint64_t start, uint64_t length, bool is_written)
 {
-	int advice = region->access_flags & WRITING_ACCESS ? POPULATE_WRITE : POPULATE_READ;
-	uintptr_t offset = region->start % sysconf(_SC_PAGESIZE);
+	int advice = is_written ? POPULATE_WRITE : POPULATE_READ;
+	uintptr_t offset = start % sysconf(_SC_PAGESIZE);
 
-	if (!region->length || madvise(NULL, 0, advice))
+	if (!length || madvise(NULL, 0, advice))
 		return 0;
-	return madvise((void *)(uintptr_t)(region->start - offset), region->length + offset, advice) ? fail(EFAULT) : 0;
+	return madvise((void *)(uintptr_t)(start - offset), length + offset, advice) ? fail(EFAULT) : 0;
 }
 
 /* Tells this process from the one that it forked from, and from what ran here before an exec. */
@@ -73,10 +72,17 @@ ssize_t write_verbs_command(int fd, const void *from, size_t length)
 	case IB_USER_VERBS_EX_CMD_CREATE_CQ | IB_USER_VERBS_CMD_FLAG_EXTENDED:
 		given = PART(struct ib_uverbs_create_cq, EXTENDED_BODY - sizeof(uint64_t)).comp_channel;
 		break;
+	case IB_USER_VERBS_CMD_MODIFY_QP:
+		if (finish(fd, &command, length) < 0)
+			return -1;
+		mend_provider(command.address, PART(struct ib_uverbs_modify_qp, BODY).qp_handle);
+		return length;
 	case IB_USER_VERBS_CMD_REG_MR: {
 		struct ib_uverbs_reg_mr region = PART(struct ib_uverbs_reg_mr, BODY);
 
-		if (check_pages(&region) || (given = open("/proc/self/mem", O_RDWR | O_CLOEXEC)) < 0)
+		/* /proc/self/mem itself writes even to pages that are read-only. */
+		if (check_pages(region.start, region.length, region.access_flags & WRITING_ACCESS) ||
+		    (given = open("/proc/self/mem", O_RDWR | O_CLOEXEC)) < 0)
 			return -1;
 		command.given = &given;
 		command.argument = process_number();

@@ -85,7 +85,14 @@ ssize_t read_mad(int fd, struct rings *rings, void *into, size_t room);
 /* Whether a MAD waits, or with `may_spin` comes in a moment. If not, the descriptor will tell. */
 bool has_mad(struct rings *rings, bool may_spin);
 
+/* provider.c */
+
+/* Takes the program's name for a QP that has just been modified, and the server's. */
+void mend_provider(uint64_t user_handle, uint32_t handle);
+
 /* commands.c */
 
+/* Fails where pinning the pages would. */
+int check_pages(uint64_t start, uint64_t length, bool is_written);
 ssize_t write_verbs_command(int fd, const void *from, size_t length);
 ssize_t write_cm_command(int fd, const void *from, size_t length);

@@ -3,12 +3,14 @@
  * release 55 an extended CQ that was polled until empty gave stale entries, and before 64 a list of
  * inline data was sent as no bytes. The replacements are right with any release.
  *
+ * They go in when a QP is modified, which comes before any of its work. No function of the library is
+ * hooked, so it may be linked statically or reached by dlsym.
+ *
  * It also has a program that spins on a CQ pause, since its adapter is a process that needs a core.
  *
  * The structures are the starts of those in verbs.h, whose layout is part of the library's ABI.
  */
 
-#include <link.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -34,10 +36,18 @@ struct data {
 	size_t length;
 };
 
+struct context {
+	void *device, *others[11];
+	int (*poll_cq)(void *cq, int room, void *into);
+};
+
 struct qp {
 	struct {
-		void *objects[6];
-		uint32_t numbers[4];
+		struct context *context;
+		void *owners[2];
+		struct cq *send_cq, *receive_cq;
+		void *srq;
+		uint32_t handle, numbers[3];
 		pthread_mutex_t mutex;
 		pthread_cond_t condition;
 		uint32_t count;
@@ -49,21 +59,6 @@ struct qp {
 	void (*set_inline_data_list)(struct qp *qp, size_t count, const struct data *list);
 };
 
-/* It ends where the context starts. */
-struct functions {
-	struct cq *(*create_cq)(void *context, void *attributes);
-	void *others[7];
-	struct qp *(*create_qp)(void *context, void *attributes);
-	void *more[4];
-	uint64_t reserved;
-	size_t size;
-};
-
-struct context {
-	void *device, *others[11];
-	int (*poll_cq)(void *cq, int room, void *into);
-};
-
 /* Policy: some microseconds of spinning, and no cost to a program that works between its polls. */
 enum { POLLS_PER_PAUSE = 1024 };
 /* More than any QP takes. */
@@ -72,7 +67,6 @@ enum { MAX_INLINE = 1024 };
 enum { MAX_NESTED = 32 };
 
 /* The provider's own, which are the same for every context. */
-static struct functions provided;
 static int (*provided_poll_cq)(void *cq, int room, void *into);
 static int (*provided_start_poll)(struct cq *cq, uint32_t *attributes);
 static void (*provided_end_poll)(struct cq *cq);
@@ -140,20 +134,6 @@ static void end_poll(struct cq *cq)
 		provided_end_poll(cq);
 }
 
-static struct cq *create_cq(void *context, void *attributes)
-{
-	struct cq *cq = provided.create_cq(context, attributes);
-
-	if (cq) {
-		provided_start_poll = cq->start_poll;
-		provided_end_poll = cq->end_poll;
-		cq->start_poll = start_poll;
-		cq->next_poll = next_poll;
-		cq->end_poll = end_poll;
-	}
-	return cq;
-}
-
 static void set_inline_data_list(struct qp *qp, size_t count, const struct data *list)
 {
 	char bytes[MAX_INLINE];
@@ -166,42 +146,36 @@ static void set_inline_data_list(struct qp *qp, size_t count, const struct data 
 	qp->set_inline_data(qp, bytes, length);
 }
 
-static struct qp *create_qp(void *context, void *attributes)
+/* Other threads may be calling it, or replacing it too. */
+#define REPLACE(object, name) \
+	({ \
+		__auto_type found = __atomic_load_n(&(object)->name, __ATOMIC_ACQUIRE); \
+		if (found != name) { \
+			provided_##name = found; \
+			__atomic_store_n(&(object)->name, name, __ATOMIC_RELEASE); \
+		} \
+	})
+
+/* The provider leaves the functions of a plain CQ or QP zero. */
+static void mend_cq(struct cq *cq)
 {
-	struct qp *qp = provided.create_qp(context, attributes);
-
-	if (qp && qp->set_inline_data)
-		qp->set_inline_data_list = set_inline_data_list;
-	return qp;
-}
-
-/* A library that was loaded privately, perhaps under another name, is not among those that come next. */
-static int find_library(struct dl_phdr_info *object, size_t size, void *name)
-{
-	(void)size;
-	return strstr(object->dlpi_name, "libibverbs") && (*(const char **)name = object->dlpi_name);
-}
-
-HOOK(void *, ibv_open_device, void *device)
-{
-	void *(*open_device)(void *), *library = RTLD_NEXT;
-	struct context *context;
-	struct functions *functions;
-	const char *name;
-
-	if (dl_iterate_phdr(find_library, &name))
-		library = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-	open_device = library ? dlvsym(library, "ibv_open_device", "IBVERBS_1.1") : NULL;
-	if (!open_device)
-		return fail(ENODEV), NULL;
-	context = open_device(device);
-	functions = (struct functions *)context - 1;
-	if (context && functions->create_cq && functions->create_qp) {
-		provided = *functions;
-		provided_poll_cq = context->poll_cq;
-		context->poll_cq = poll_cq;
-		functions->create_cq = create_cq;
-		functions->create_qp = create_qp;
+	if (cq && cq->start_poll) {
+		REPLACE(cq, end_poll);
+		REPLACE(cq, start_poll);
+		__atomic_store_n(&cq->next_poll, next_poll, __ATOMIC_RELEASE);
 	}
-	return context;
+}
+
+void mend_provider(uint64_t user_handle, uint32_t handle)
+{
+	struct qp *qp = (struct qp *)(uintptr_t)user_handle;
+
+	/* In libibverbs the name is the address. A program that makes its own commands may use any number. */
+	if (check_pages(user_handle, sizeof(*qp), true) || qp->base.handle != handle)
+		return;
+	REPLACE(qp->base.context, poll_cq);
+	mend_cq(qp->base.send_cq);
+	mend_cq(qp->base.receive_cq);
+	if (qp->set_inline_data)
+		qp->set_inline_data_list = set_inline_data_list;
 }

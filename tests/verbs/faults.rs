@@ -53,6 +53,15 @@ fn a_pulled_cable_ends_a_writer_and_shows_as_an_event() {
 }
 
 #[test]
+fn a_new_manager_asks_programs_to_register_again() {
+    let lab = Lab::serve("");
+    let mut watcher = lab.start("client", "ibv_asyncwatch");
+    watcher.await_output("async event FD");
+    let _opensm = lab.start("admin", "env OSM_TMP_DIR=. OSM_CACHE_DIR=. opensm -f opensm.log");
+    watcher.await_output("IBV_EVENT_CLIENT_REREGISTER (17), port 1");
+}
+
+#[test]
 fn the_peer_of_a_program_that_dies_runs_out_of_retries() {
     let lab = Lab::serve("");
     let (server, writer) = writers(&lab);

@@ -1,6 +1,7 @@
 /* probe CHECK: connects mlx5_0 to mlx5_1, and exits with 0 only if all goes as on real cards. */
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
@@ -40,11 +41,13 @@ static char *map(int access)
 static void open_end(struct end *end, const char *name)
 {
 	struct ibv_device **device = ibv_get_device_list(NULL);
+	/* As NCCL finds it, past any hook. */
+	struct ibv_context *(*open_device)(struct ibv_device *) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_open_device");
 	struct ibv_port_attr port;
 
 	while (strcmp(ibv_get_device_name(*device), name))
 		CHECK(*++device);
-	CHECK((end->context = ibv_open_device(*device)) && (end->pd = ibv_alloc_pd(end->context)));
+	CHECK((end->context = open_device(*device)) && (end->pd = ibv_alloc_pd(end->context)));
 	CHECK(end->channel = ibv_create_comp_channel(end->context));
 	CHECK(end->mr = ibv_reg_mr(end->pd, end->bytes = map(PROT_READ | PROT_WRITE), LEN, ALL));
 	for (int i = 0; i < 2; i++) {

@@ -5,7 +5,7 @@ use crate::lab::Lab;
 #[test]
 fn the_probe_passes_each_check() {
     let lab = Lab::serve("");
-    lab.build("cc", "probe", "-pthread -libverbs -lrdmacm");
+    lab.build("cc", "probe", "-pthread -ldl -libverbs -lrdmacm");
     for check in [
         "provider",
         "keys",

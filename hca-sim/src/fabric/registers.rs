@@ -21,6 +21,13 @@ impl Fabric {
         self.chip_with(port).port(port.number()).refused_field
     }
 
+    /// A count that changes when a manager asks the port's clients to register again.
+    // Not API: it is for `hca-sim-cli`, which pins this crate's version.
+    #[doc(hidden)]
+    pub fn reregistrations(&self, port: PortId) -> u8 {
+        self.chip_port(port).reregistrations
+    }
+
     /// The rate to which the port's link last trained.
     #[track_caller]
     pub fn link_rate(&self, port: PortId) -> LinkRate {

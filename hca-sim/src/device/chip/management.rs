@@ -149,7 +149,11 @@ impl Management for Chip {
     }
 
     fn raise(&mut self, port: u8, event: PortEvent) {
-        self.port_mut(port).events.raise(event);
+        let port = self.port_mut(port);
+        port.events.raise(event);
+        if event == PortEvent::ClientReregister {
+            port.reregistrations = port.reregistrations.wrapping_add(1);
+        }
     }
 
     fn read_block(&self, block: Block, data: &mut [u8]) -> Result<(), Status> {

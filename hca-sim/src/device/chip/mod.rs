@@ -78,6 +78,8 @@ pub(crate) struct ChipPort {
     pub(crate) info: PortInfo,
     pub(crate) guid: Guid,
     pub(crate) events: PortEvents,
+    /// The one event that leaves no trace in the registers.
+    pub(crate) reregistrations: u8,
     pub(crate) refused_field: Option<InvalidField>,
     pub(crate) counters: Counters,
     /// The widest width and the fastest speed that it has.
@@ -139,6 +141,7 @@ impl Chip {
                 info: initial_port_info(source, number, port),
                 guid: port.guid(),
                 events: PortEvents::new(),
+                reregistrations: 0,
                 refused_field: None,
                 counters: Counters::default(),
                 supported: IDLE_RATE,

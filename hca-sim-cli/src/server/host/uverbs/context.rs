@@ -190,9 +190,9 @@ impl Context {
             MODIFY_QP => {
                 let modify: ModifyQp = read(body)?;
                 let attributes = modify.attributes(fabric, node)?;
-                queues
-                    .modify_qp(fabric.verbs(*port), modify.qp, &attributes)
-                    .map(|()| words(&[]))?
+                // There is no response. The preloaded library mends the provider's QP at that address.
+                let address = queues.modify_qp(fabric.verbs(*port), modify.qp, &attributes)?;
+                Answer { address, ..Answer::default() }
             }
             QUERY_QP => {
                 let (status, capacities, signals_all) =

@@ -103,6 +103,7 @@ pub(super) struct PortView {
     sm: (Lid, u8),
     pkeys: Vec<PKey>,
     gids: Vec<Option<Gid>>,
+    reregistrations: u8,
 }
 
 impl PortView {
@@ -115,6 +116,7 @@ impl PortView {
             sm: (info.sm_lid(), info.sm_service_level()),
             pkeys: (0..).map_while(|index| fabric.pkey(port, index)).collect(),
             gids: (0..info.guid_capacity()).map(|index| fabric.gid(port, index)).collect(),
+            reregistrations: fabric.reregistrations(port),
         }
     }
 
@@ -126,6 +128,7 @@ impl PortView {
             (old.sm != self.sm, Kind::SmChanged),
             (old.pkeys != self.pkeys, Kind::PKeyChanged),
             (old.gids != self.gids, Kind::GidChanged),
+            (old.reregistrations != self.reregistrations, Kind::ClientReregister),
             (!old.is_active && self.is_active, Kind::PortActive),
         ];
         changes.into_iter().filter_map(|(has_happened, kind)| has_happened.then_some(kind))

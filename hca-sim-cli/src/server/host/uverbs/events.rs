@@ -34,6 +34,7 @@ pub(super) enum Kind {
     SrqError = 14,
     SrqLimitReached = 15,
     LastReceive = 16,
+    ClientReregister = 17,
     GidChanged = 18,
 }
 
@@ -118,7 +119,7 @@ impl Pipe {
 /// One object's events in one pipe.
 pub(super) struct Events {
     pipe: Rc<Pipe>,
-    user_handle: u64,
+    pub(super) user_handle: u64,
     raised: u32,
 }
 

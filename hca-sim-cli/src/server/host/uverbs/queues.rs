@@ -248,12 +248,13 @@ impl Queues {
         Ok((qp.number().get(), sizes, mappings))
     }
 
+    /// Gives the program's name for the QP.
     pub(super) fn modify_qp(
         &mut self,
         verbs: &mut dyn Verbs,
         handle: u32,
         attributes: &QpAttributes,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let pair = find(&mut self.qps, handle)?;
         // The query tells the driver of a move that the adapter made by itself.
         verbs
@@ -268,7 +269,7 @@ impl Queues {
                 receives.reset();
             }
         }
-        Ok(())
+        Ok(pair.events.user_handle)
     }
 
     /// Also says whether it signals all sends.
