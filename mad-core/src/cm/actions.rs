@@ -34,6 +34,8 @@ pub(super) enum Change {
     Loaded,
     /// A LAP has ended with no new path, or the QP has refused a move.
     Unchanged,
+    /// A LAP has been refused by a node that has no such connection.
+    UnknownId,
     Migrated,
 }
 

@@ -209,6 +209,9 @@ pub(super) fn take_apr(c: &mut Connection, apr: &Apr<&Mad>) -> Actions {
             close_lap(c, CmEventKind::AlternateLoaded).moving(Moves::LOAD)
         }
         AprStatus::LOADED => close_lap(c, CmEventKind::AlternateLoaded).and(loaded(c)),
+        status @ AprStatus::INVALID_ID => {
+            close_lap(c, CmEventKind::AlternateRefused(status)).noting(Change::UnknownId)
+        }
         status => close_lap(c, CmEventKind::AlternateRefused(status)).noting(Change::Unchanged),
     }
 }

@@ -29,7 +29,8 @@ described! {
         Established => "established";
         /// An MRA has come, and the wait for the answer is longer.
         Delayed => "the peer asks for more time";
-        /// A REJ has come, or a REP has been rejected as stale.
+        /// A REJ has come, a REP has been rejected as stale, or the peer of a protected connection
+        /// keeps answering LAPs that it has no such connection.
         Rejected(reason: RejectReason) => "rejected: {reason}";
         /// A REQ, REP, DREQ or SIDR_REQ was never answered.
         TimedOut => "the peer did not answer";

@@ -15,6 +15,7 @@ on_both_drivers!(
     the_two_ends_may_have_different_lmcs,
     one_that_is_not_armed_ends_when_its_lids_change,
     a_peer_that_answers_no_lap_is_left_when_its_lids_change,
+    one_whose_peer_has_rebooted_ends_once_its_laps_show_that,
     one_whose_qp_has_failed_ends_and_asks_no_more,
     a_failed_qp_is_noticed_though_its_cq_is_never_polled,
     a_rej_that_withdraws_a_rep_may_be_lost,
@@ -175,6 +176,25 @@ fn a_peer_that_answers_no_lap_is_left_when_its_lids_change(driver: DriverKind) {
         assert_eq!(rig.kinds_after(p.host, ms(0))[0], Kind::Disconnected);
         rig.assert_nothing_leaks();
     }
+}
+
+fn one_whose_peer_has_rebooted_ends_once_its_laps_show_that(driver: DriverKind) {
+    let mut rig = Rig::new(driver);
+    let Link { a, p, .. } = rig.protected();
+    rig.fabric.link_down(a.host);
+    assert_eq!(rig.kinds_after(a.host, ms(1000)), [Kind::Migrated]);
+    rig.fabric.reboot(p.host).unwrap();
+    rig.cm(p.host).listen(SERVICE).unwrap();
+    rig.fabric.link_up(a.host);
+
+    // Until the SA has been asked again, the answers might be a stranger's.
+    let mut told = rig.kinds_after(a.host, ms(19_000));
+    told.dedup();
+    assert_eq!(told, [Kind::AlternateRefused(connection::AprStatus::INVALID_ID)]);
+    let rejected = Kind::Rejected(RejectReason::INVALID_ID);
+    let told = rig.kinds_after(a.host, ms(20_000));
+    assert!(told.ends_with(&[rejected, Kind::Disconnected, Kind::TimewaitEnded]), "{told:?}");
+    rig.assert_nothing_leaks();
 }
 
 fn one_whose_qp_has_failed_ends_and_asks_no_more(driver: DriverKind) {

@@ -20,7 +20,7 @@ use super::{CmEventKind, CmSlot, Connection, PathError, teardown};
 use crate::driver::{Driver, DriverError};
 use crate::qp::MigrationState;
 use crate::time::earliest;
-use crate::wire::connection::{Apr, AprStatus, Lap};
+use crate::wire::connection::{Apr, AprStatus, Lap, RejectReason};
 use crate::wire::{Gid, Mad};
 use crate::{AgentId, MadService, SendOptions, sa};
 
@@ -87,6 +87,7 @@ pub(super) trait Failover: Sync {
                 c.paths.current = path;
                 teardown::abort(c, CmEventKind::PathLost)
             }
+            Decision::Stale => teardown::abort(c, CmEventKind::Rejected(RejectReason::INVALID_ID)),
         })
     }
 

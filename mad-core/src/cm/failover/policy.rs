@@ -9,6 +9,8 @@
 //! | Gone, or has new LIDs | A working one is loaded | Migrate |
 //! | Gone, or has new LIDs | A working one is not loaded | A LAP along that one |
 //! | Has new LIDs | The QP is not armed | End the connection |
+//!
+//! It also ends a connection whose LAPs the peer keeps refusing as unknown, as after a reboot.
 
 use core::mem;
 
@@ -31,6 +33,9 @@ const LAP_TIMEOUT: u8 = 16;
 const MAX_FAILURES: u8 = 5;
 /// After so many, a peer is taken to be unable to follow to new LIDs (policy).
 const MAX_SWITCH_FAILURES: u8 = 2;
+/// A LAP may reach a stranger that has been given the peer's LID. The SA shows that within a
+/// check, so "unknown id" is believed only after so many intervals (policy).
+const UNKNOWN_ID_INTERVALS: u64 = 2;
 
 pub(super) enum Decision {
     Wait,
@@ -45,6 +50,8 @@ pub(super) enum Decision {
     AbandonLap,
     /// The peer is at the end of this path, which the QP cannot take.
     Disconnect(Path),
+    /// The peer no longer has the connection.
+    Stale,
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +68,8 @@ pub(in crate::cm) struct Policy {
     is_leaving: bool,
     failures: u8,
     next_lap: Instant,
+    /// While every LAP is refused as unknown, when the first was, and whether that is believed.
+    unknown: Option<(Instant, bool)>,
     /// When to look whether the QP is armed, and how often that has been done.
     arming: Option<(Instant, u8)>,
     has_reported: bool,
@@ -82,6 +91,7 @@ impl Policy {
             is_leaving: false,
             failures: 0,
             next_lap: Instant::ZERO,
+            unknown: None,
             arming: None,
             has_reported: false,
             confirming: (0, 0),
@@ -96,7 +106,7 @@ impl Policy {
 
     /// Something has changed in the subnet, so earlier failures say nothing.
     pub(super) fn restart(&mut self, now: Instant) {
-        (self.failures, self.next_lap, self.due) = (0, now, Some(now));
+        (self.failures, self.unknown, self.next_lap, self.due) = (0, None, now, Some(now));
     }
 
     /// The user's LAP has taken the place of the policy's.
@@ -147,10 +157,14 @@ impl Policy {
                 let pause = LAP_PAUSE_NANOS << self.failures.min(20);
                 self.next_lap = now.plus_nanos(pause.min(self.interval));
                 self.failures = self.failures.saturating_add(1);
+                let first = self.unknown.map_or(now, |(first, _)| first);
+                let wait = self.interval.saturating_mul(UNKNOWN_ID_INTERVALS);
+                self.unknown =
+                    (change == Change::UnknownId).then(|| (first, now >= first.plus_nanos(wait)));
             }
             _ => {}
         }
-        if change != Change::Unchanged {
+        if !matches!(change, Change::Unchanged | Change::UnknownId) {
             (self.arming, self.has_reported) = (paths.loaded().map(|_| (now, 0)), false);
         }
     }
@@ -172,11 +186,12 @@ impl Policy {
         if !mem::replace(&mut self.is_leaving, is_broken) && is_broken {
             // Whatever broke it may have changed the other path too, and a migration is final.
             self.watch(!self.is_second_current).iter_mut().for_each(|watch| watch.suspect(now));
-            (self.failures, self.due) = (0, Some(now));
+            (self.failures, self.unknown, self.due) = (0, None, Some(now));
             return Decision::Wait;
         }
         let mut decision = match is_broken {
             _ if self.interval == 0 => Decision::Wait,
+            _ if matches!(self.unknown, Some((_, true))) => Decision::Stale,
             true => self.leave(&c.paths, migration, current, other, now),
             false => self.protect(&c.paths, other, now),
         };
@@ -205,19 +220,17 @@ impl Policy {
     /// The current path works, as far as is known.
     fn protect(&mut self, paths: &Paths, other: &PathStatus, now: Instant) -> Decision {
         let has_lids = matches!(paths.current.link, Link::InfiniBand { .. });
-        let is_unsure = paths.is_in_doubt && self.failures < MAX_FAILURES;
+        let may_ask = self.failures < MAX_FAILURES || self.unknown.is_some();
         match (other.path(), paths.loaded()) {
             _ if paths.lap != LapState::Idle || now < self.next_lap => Decision::Wait,
             _ if paths.needs_resync => self.lap(&paths.current, false, Purpose::Resync),
             (Some(path), _) if paths.is_in_doubt || !paths.has_loaded(path) => {
                 self.lap(path, true, Purpose::Load)
             }
-            (None, Some(path)) if is_unsure => {
+            (None, Some(path)) if paths.is_in_doubt && may_ask => {
                 self.lap(path, !path.is_same(&paths.current), Purpose::Load)
             }
-            (None, None) if has_lids && self.failures < MAX_FAILURES => {
-                self.lap(&paths.current, false, Purpose::Load)
-            }
+            (None, None) if has_lids && may_ask => self.lap(&paths.current, false, Purpose::Load),
             _ => Decision::Wait,
         }
     }
