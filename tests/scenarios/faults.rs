@@ -2,7 +2,7 @@
 
 use hca_sim::topology::PortId;
 use hca_sim::{Aim, DriverKind, Fabric, Fault};
-use mad_core::driver::PortEvent;
+use mad_core::driver::{PortCounter, PortEvent};
 use mad_core::wire::*;
 use mad_core::*;
 
@@ -130,6 +130,17 @@ fn an_overrun_reopens_the_port(driver: DriverKind) {
     );
     let answered = |event: &&Event| matches!(event, Event::SendDone(done) if done.result().is_ok());
     assert_eq!(events.iter().filter(answered).count(), 3);
+}
+
+#[test]
+fn a_tavors_link_falls_when_its_port_is_reopened() {
+    let mut lab = Lab::new(DriverKind::Mthca);
+    lab.fabric.inject(lab.client, Fault::CqOverrun, Aim::next());
+    lab.ping(0..1, lab.options());
+    lab.events();
+    assert_eq!(lab.counter(Counter::PortReopens), 1);
+    assert_eq!(lab.fabric.counter(lab.client, PortCounter::LinkDowned), 1);
+    assert_eq!(lab.fabric.port_info(lab.client).state(), PortState::ACTIVE);
 }
 
 fn a_refused_post_fails_only_its_send(driver: DriverKind) {

@@ -70,8 +70,11 @@ impl Ports {
     }
 
     fn set_open(&mut self, chip: &mut Chip, number: u8, is_open: bool) {
-        if std::mem::replace(&mut self.port(number).is_open, is_open) != is_open {
-            chip.set_powered(number, is_open);
+        match (std::mem::replace(&mut self.port(number).is_open, is_open), is_open) {
+            (false, true) => chip.set_powered(number, true),
+            // The link falls even if the port is opened again at once.
+            (true, false) => chip.restart_link(number, false),
+            _ => {}
         }
     }
 
