@@ -17,7 +17,7 @@ use mad_core::verbs::provider::{check_receiving, check_sending, require};
 use mad_core::wire::{Grh, Lid, Lrh, Mad, PKey, QKey};
 
 use crate::device::chip::{Chip, PKEY_TABLE_LEN};
-use crate::device::transport::{Queue, ReceiveQueue};
+use crate::device::transport::Queue;
 use crate::fault::Site;
 use crate::packet::Packet;
 
@@ -32,6 +32,30 @@ pub(super) struct MadPort {
     has_overrun: bool,
 }
 
+/// Posted receives. A run of equal ids is kept as a count, so that an idle node's thousand cost
+/// nothing.
+struct ReceiveQueue(VecDeque<(WorkId, usize)>);
+
+impl ReceiveQueue {
+    fn push(&mut self, id: WorkId, copies: usize) {
+        match self.0.back_mut() {
+            Some((last, count)) if *last == id => *count += copies,
+            _ => self.0.push_back((id, copies)),
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<WorkId> {
+        match self.0.front_mut()? {
+            (_, 1) => self.0.pop_front().map(|(id, _)| id),
+            (id, count) => {
+                *count -= 1;
+                Some(*id)
+            }
+        }
+    }
+}
+
 struct MadQueues {
     state: QpState,
     /// What the driver last asked for, which a failure does not change.
@@ -40,7 +64,7 @@ struct MadQueues {
     psn: u32,
     /// By queue: what has been posted, and whose completion has not been polled.
     used: [u32; 2],
-    receives: ReceiveQueue<WorkId>,
+    receives: ReceiveQueue,
     /// The sends that were posted in SQD.
     held: Vec<Send>,
 }
@@ -67,7 +91,7 @@ impl MadQueues {
             qkey: QKey::new(0),
             psn: 0,
             used: [0; 2],
-            receives: ReceiveQueue::default(),
+            receives: ReceiveQueue(VecDeque::with_capacity(1)),
             held: Vec::new(),
         }
     }

@@ -5,14 +5,15 @@ use mad_core::driver::{CompletionStatus, DriverError};
 use mad_core::qp::QpType;
 use mad_core::verbs::provider::Objects;
 use mad_core::verbs::{
-    Operation, Payload, Qp, ReceiveWork, RemoteAddress, Segment, SendWork, Srq, WorkCompletion,
-    WorkKind,
+    Payload, Qp, ReceiveWork, RemoteAddress, Segment, SendWork, Srq, WorkCompletion, WorkKind,
 };
 
 use super::mad_port::VENDOR_CODE;
 use super::objects::{Posted, Tables};
 use super::{DataQps, SimHca};
-use crate::device::transport::{Action, Done, Piece, Pieces, Queue, Receive, Send, Span};
+use crate::device::transport::{
+    Action, Destination, Done, Piece, Pieces, Queue, Receive, Send, Span,
+};
 
 /// The tag of a probe, which no work request has.
 pub(super) const PROBE: u64 = u64::MAX;
@@ -34,27 +35,6 @@ fn spans<'a>(
     })
 }
 
-fn action_of(
-    objects: &mut Objects<'_, Tables>,
-    work: &SendWork<'_>,
-) -> Result<Action, DriverError> {
-    Ok(match (work.operation(), work.destination()) {
-        (Operation::Send, None) => Action::Send,
-        (Operation::Send, Some(to)) => {
-            let route = objects.address_handles.get(to.address_handle())?.device;
-            let (qpn, qkey) = (to.qpn(), to.qkey());
-            Action::Datagram(Address::new(route, qpn, qkey))
-        }
-        (Operation::Write(to), _) => Action::Write(to),
-        (Operation::Read(from), _) => Action::Read(from),
-        (Operation::CompareSwap { target, expected, new, .. }, _) => {
-            Action::CompareSwap { target, expected, new }
-        }
-        (Operation::FetchAdd { target, addend, .. }, _) => Action::FetchAdd { target, addend },
-        _ => return Err(DriverError::Unsupported("this operation")),
-    })
-}
-
 impl SimHca {
     pub(super) fn post_one_send(&mut self, qp: Qp, work: &SendWork<'_>) -> Result<(), DriverError> {
         let DataQps { engine, resources } = self.data();
@@ -69,13 +49,14 @@ impl SimHca {
             Payload::Inline(bytes) => Pieces::from([Piece::Inline(bytes.to_vec())]),
             _ => return Err(DriverError::Unsupported("this kind of payload")),
         };
-        let send = Send {
-            immediate: work.immediate(),
-            signaled: work.is_signaled(),
-            solicited: work.is_solicited(),
-            fenced: work.is_fenced(),
-            ..Send::new(tag, action_of(&mut objects, work)?, pieces)
-        };
+        let mut send = Send::new(tag, Action::of(work.operation()), pieces);
+        (send.signaled, send.request.immediate) = (work.is_signaled(), work.immediate());
+        (send.request.is_solicited, send.request.is_fenced) =
+            (work.is_solicited(), work.is_fenced());
+        if let Some(to) = work.destination() {
+            let route = objects.address_handles.get(to.address_handle())?.device;
+            send.destination = Destination::Datagram(Address::new(route, to.qpn(), to.qkey()));
+        }
         let posted = Posted { tag, id: work.id(), holds: objects.hold_send(qp, work)? };
         objects.qps.get(qp)?.device.posted(Queue::Send).push_back(posted);
         engine.post_send(qpn, send);

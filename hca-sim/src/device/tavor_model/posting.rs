@@ -13,7 +13,7 @@ use super::path::{self, PATH_LEN};
 use super::query::MAX_WQE_LEN;
 use super::work_queue::{Work, WorkQueue};
 use super::wqe::{self, Link, Tag};
-use crate::device::transport::{Action, Queue, Receive, Send, Service};
+use crate::device::transport::{Action, Destination, Queue, Receive, Send, Service};
 
 /// The QP that a doorbell is for. After an error its chain cannot be followed, and it must fail.
 pub(super) struct Poster<'a> {
@@ -75,7 +75,7 @@ impl Poster<'_> {
                 let at = link.address;
                 io.breaches
                     .record(breach.during(format_args!("QP {qpn}: the send WQE at {at:#x}")));
-                Send::new(tag.pack(), Action::Invalid(status), Vec::new())
+                Send::new(tag.pack(), Action::Fail(status), Vec::new())
             });
             self.work.engine.post_send(qpn, send);
             if count.is_power_of_two() {
@@ -93,8 +93,8 @@ impl Poster<'_> {
     fn decode_send(&self, io: &mut Io<'_>, port: u8, wqe: &[u8], tag: Tag) -> Result<Send, Breach> {
         let look_up = |key, address| self.read_address_vector(io, port, key, address);
         let send = wqe::decode_send(wqe, tag, self.qp.service, look_up)?;
-        if let (Action::Raw { management_lane, .. }, Service::Management(_, interface)) =
-            (send.action, self.qp.service)
+        if let (Destination::Raw { management_lane, .. }, Service::Management(_, interface)) =
+            (send.destination, self.qp.service)
         {
             let is_right = management_lane == (interface == Interface::Smi);
             Rule::WrongLane.unless(is_right, "QP0, and only QP0, sends on VL15")?;

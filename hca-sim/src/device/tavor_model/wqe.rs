@@ -7,7 +7,7 @@ use mad_core::wire::{QKey, Qpn};
 
 use super::breach::{Breach, Rule};
 use super::bytes::{bit, bits, quad, word};
-use crate::device::transport::{Action, Piece, Send, Service, Span};
+use crate::device::transport::{Action, Destination, Piece, Send, Service, Span};
 
 /// Sizes are in these units, and the first one is the header.
 pub(super) const UNIT: usize = 16;
@@ -158,20 +158,24 @@ pub(super) fn decode_send(
 ) -> Result<Send, Breach> {
     let (flags, opcode) = (word(wqe, 8), tag.link.opcode);
     let mut segments = Segments(&wqe[UNIT..]);
-    let action = match (opcode, service) {
-        (SEND | SEND_WITH_IMMEDIATE, Service::Management(..)) => Action::Raw {
+    let is_send = matches!(opcode, SEND | SEND_WITH_IMMEDIATE);
+    let destination = match service {
+        Service::Management(..) => Destination::Raw {
             management_lane: bit(flags, MANAGEMENT_LANE),
             keeps_source: bit(flags, KEEPS_SOURCE),
         },
-        (SEND | SEND_WITH_IMMEDIATE, Service::Ud) => {
+        Service::Ud if is_send => {
             let segment = segments.take(3 * UNIT)?;
-            Action::Datagram(mad_core::Address::new(
+            Destination::Datagram(mad_core::Address::new(
                 look_up(word(segment, 4), quad(segment, 8))?,
                 Qpn::new(word(segment, 32)),
                 QKey::new(word(segment, 36)),
             ))
         }
-        (SEND | SEND_WITH_IMMEDIATE, _) => Action::Send,
+        _ => Destination::Peer,
+    };
+    let action = match (opcode, service) {
+        _ if is_send => Action::Send,
         (WRITE | WRITE_WITH_IMMEDIATE, Service::Rc | Service::Uc) => {
             Action::Write(segments.remote_address()?)
         }
@@ -189,12 +193,11 @@ pub(super) fn decode_send(
     // Drivers differ on the flag that goes with an immediate, so only the opcode counts. On the
     // MLX transport the immediate is among the headers, and this word is something else.
     let has_immediate = matches!(opcode, SEND_WITH_IMMEDIATE | WRITE_WITH_IMMEDIATE)
-        && !matches!(action, Action::Raw { .. });
-    Ok(Send {
-        immediate: has_immediate.then(|| word(wqe, 12)),
-        signaled: tag.is_signaled,
-        solicited: bit(flags, SOLICITED),
-        fenced: tag.link.is_fenced,
-        ..Send::new(tag.pack(), action, segments.gather_list()?)
-    })
+        && !matches!(destination, Destination::Raw { .. });
+    let mut send = Send::new(tag.pack(), action, segments.gather_list()?);
+    (send.destination, send.signaled) = (destination, tag.is_signaled);
+    send.request.immediate = has_immediate.then(|| word(wqe, 12));
+    (send.request.is_solicited, send.request.is_fenced) =
+        (bit(flags, SOLICITED), tag.link.is_fenced);
+    Ok(send)
 }

@@ -26,11 +26,6 @@ pub(super) fn gather(
     offset: u64,
     bytes: &mut [u8],
 ) -> Result<(), CompletionStatus> {
-    // A MAD, which most sends are.
-    if let [Piece::Inline(inline)] = pieces {
-        bytes.copy_from_slice(&inline[offset as usize..][..bytes.len()]);
-        return Ok(());
-    }
     let mut start = 0;
     for piece in pieces {
         let whole = match piece {

@@ -12,7 +12,7 @@ mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use hca_soft::transport::Event as QpEvent;
+pub(crate) use hca_soft::transport::{Action, Event as QpEvent};
 use mad_core::Instant;
 use mad_core::driver::Interface;
 use mad_core::qp::Psn;
@@ -23,7 +23,7 @@ use mad_core::wire::{Gid, Qpn};
 use self::qp::Qp;
 use self::queues::SharedQueues;
 pub(crate) use self::work::{
-    Action, Done, Piece, Pieces, Queue, Receive, ReceiveQueue, Send, Service, Span,
+    Destination, Done, Piece, Pieces, Queue, Receive, Send, Service, Span,
 };
 use crate::device::chip::{Arrival, Chip};
 
@@ -131,7 +131,7 @@ impl Engine {
 
     pub(crate) fn post_receive(&mut self, qpn: Qpn, receive: Receive) {
         let Some(qp) = self.qps.get_mut(&qpn) else { return };
-        qp.queues.receives.push(receive, 1);
+        qp.queues.receives.push_back(receive);
         if qp.transport.state() == QpState::Error {
             self.ring(qpn);
         }

@@ -9,7 +9,7 @@ use mad_core::wire::{Grh, Lrh, Qpn};
 
 use super::link::ChipLink;
 use super::queues::{QpHost, Queues, SharedQueues};
-use super::{Action, Env, Host, Service};
+use super::{Destination, Env, Host, Service};
 use crate::deadline::earliest;
 use crate::device::chip::Arrival;
 use crate::fault::Site;
@@ -82,8 +82,8 @@ impl Qp {
     pub(super) fn advance(&mut self, env: &mut Env<'_>, shared: &mut SharedQueues) {
         let (service, mut link) = (self.service, ChipLink { chip: env.chip, now: env.now });
         let (transport, mut host) = self.split(env.host, shared);
-        let progress = match (service, host.queues.sends.front().map(|send| &send.action)) {
-            (Service::Management(port, _), Some(Action::Raw { .. })) => {
+        let progress = match (service, host.queues.sends.front().map(|send| send.destination)) {
+            (Service::Management(port, _), Some(Destination::Raw { .. })) => {
                 advance_raw(transport, &mut host, &mut link, port)
             }
             _ => transport.advance(env.now, &mut host, &mut link),
@@ -141,7 +141,7 @@ impl Qp {
         let Service::Management(port, interface) = self.service else { return false };
         let (qkey, pkeys) = (self.transport.status().qkey(), |index| env.chip.pkey(port, index));
         self.transport.takes_packets()
-            && self.queues.receives.front().is_some()
+            && !self.queues.receives.is_empty()
             && parsed.check_datagram(interface.qp_type(), qkey, 0, &pkeys).is_ok()
             && env.chip.strike(port, Site::Receive, Some(&mut packet.clone())).is_some()
     }
@@ -156,16 +156,16 @@ fn advance_raw(
 ) -> Progress {
     while transport.state() == QpState::Rts
         && let Some(send) = host.queues.sends.front()
-        && let Action::Raw { management_lane, keeps_source } = send.action
+        && let Destination::Raw { management_lane, keeps_source } = send.destination
     {
         if link.is_full() {
             return Progress::Blocked;
         }
-        let (len, mtu) = (send.len(), link.mtu(port).bytes().unwrap_or(256));
+        let (len, mtu) = (send.request.len as usize, link.mtu(port).bytes().unwrap_or(256));
         let mut send_raw = || {
-            let fits = len <= (mtu + RAW_HEADROOM) as u64;
+            let fits = len <= mtu + RAW_HEADROOM;
             let mut bytes =
-                fits.then(|| vec![0; len as usize]).ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;
+                fits.then(|| vec![0; len]).ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;
             host.gather(0, 0, &mut bytes)?;
             let mut packet =
                 Packet::from_frame(bytes).ok_or(CompletionStatus::LOCAL_LENGTH_ERROR)?;

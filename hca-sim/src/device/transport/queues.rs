@@ -10,30 +10,18 @@ use mad_core::verbs::{RemoteAddress, WorkKind};
 use mad_core::wire::Qpn;
 
 use super::memory::{gather, scatter};
-use super::work::ReceiveQueue;
-use super::{Action, Done, Host, Piece, QpEvent, Queue, Receive, Send, Span};
+use super::{Destination, Done, Host, Piece, QpEvent, Queue, Receive, Send, Span};
 
 /// The shared receive queues, by number.
 pub(super) type SharedQueues = BTreeMap<u32, VecDeque<Receive>>;
 
+#[derive(Default)]
 pub(super) struct Queues {
     pub(super) sends: VecDeque<Send>,
-    pub(super) receives: ReceiveQueue<Receive>,
+    pub(super) receives: VecDeque<Receive>,
     /// The SRQ from which `receives` is filled, one receive for each message.
     pub(super) shared_queue: Option<u32>,
     resources: Box<[Resource]>,
-}
-
-impl Default for Queues {
-    fn default() -> Self {
-        Self {
-            // A `VecDeque` would first grow to four entries, and an idle node needs one.
-            sends: VecDeque::with_capacity(1),
-            receives: ReceiveQueue::default(),
-            shared_queue: None,
-            resources: Box::default(),
-        }
-    }
 }
 
 pub(super) struct QpHost<'a> {
@@ -48,11 +36,11 @@ pub(super) struct QpHost<'a> {
 
 impl transport::Host for QpHost<'_> {
     fn send(&mut self, index: usize) -> Option<Request> {
-        self.queues.sends.get(index).map(Send::request)
+        self.queues.sends.get(index).map(|send| send.request)
     }
 
     fn destination(&mut self) -> Option<Address> {
-        let Action::Datagram(to) = self.queues.sends.front()?.action else { return None };
+        let Destination::Datagram(to) = self.queues.sends.front()?.destination else { return None };
         Some(to)
     }
 
@@ -84,12 +72,12 @@ impl transport::Host for QpHost<'_> {
 
     fn take_receive(&mut self) -> bool {
         if let Some(number) = self.queues.shared_queue
-            && self.queues.receives.front().is_none()
+            && self.queues.receives.is_empty()
             && let Some(receive) = self.shared.get_mut(&number).and_then(VecDeque::pop_front)
         {
-            self.queues.receives.push(receive, 1);
+            self.queues.receives.push_back(receive);
         }
-        self.queues.receives.front().is_some()
+        !self.queues.receives.is_empty()
     }
 
     fn fill(&mut self, offset: u32, from: &[u8]) -> Result<(), CompletionStatus> {
@@ -99,7 +87,7 @@ impl transport::Host for QpHost<'_> {
     }
 
     fn complete_receive(&mut self, outcome: Result<&Received, CompletionStatus>) -> bool {
-        let Some(Receive { tag, .. }) = self.queues.receives.pop() else { return false };
+        let Some(Receive { tag, .. }) = self.queues.receives.pop_front() else { return false };
         let done = match outcome {
             Ok(received) => Done {
                 solicited: received.is_solicited,

@@ -1,12 +1,11 @@
 //! Work requests and their results, in no device's layout.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 
-use hca_soft::transport::{self, Request};
+use hca_soft::transport::{Action, Request};
 use mad_core::Address;
 use mad_core::driver::{CompletionStatus, Interface, ReceiveInfo};
-use mad_core::verbs::{RemoteAddress, WorkKind};
+use mad_core::verbs::WorkKind;
 use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,9 +45,9 @@ impl Piece {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Action {
-    /// A message on a connected QP.
-    Send,
+pub(crate) enum Destination {
+    /// The peer of a connected QP.
+    Peer,
     Datagram(Address),
     /// On a management QP: the gather list is the whole packet, through the place of its ICRC.
     /// Its lane is 15 if `management_lane` and otherwise comes from the SL to VL table. Unless
@@ -57,123 +56,42 @@ pub(crate) enum Action {
         management_lane: bool,
         keeps_source: bool,
     },
-    Write(RemoteAddress),
-    Read(RemoteAddress),
-    CompareSwap {
-        target: RemoteAddress,
-        expected: u64,
-        new: u64,
-    },
-    FetchAdd {
-        target: RemoteAddress,
-        addend: u64,
-    },
-    /// A request that the front end could not decode. It fails with this status in its turn.
-    Invalid(CompletionStatus),
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Send {
     /// The front end's id for it, which its completion carries.
     pub(crate) tag: u64,
-    pub(crate) action: Action,
+    pub(crate) request: Request,
+    pub(crate) destination: Destination,
     pub(crate) pieces: Pieces,
-    pub(crate) immediate: Option<u32>,
     pub(crate) signaled: bool,
-    pub(crate) solicited: bool,
-    pub(crate) fenced: bool,
 }
 
 impl Send {
-    /// A signaled request with no options.
+    /// A signaled request to the QP's peer, with no options.
     pub(crate) fn new(tag: u64, action: Action, pieces: impl Into<Pieces>) -> Self {
-        Self {
-            tag,
-            action,
-            pieces: pieces.into(),
-            immediate: None,
-            signaled: true,
-            solicited: false,
-            fenced: false,
-        }
-    }
-
-    #[inline]
-    pub(super) fn len(&self) -> u64 {
-        match &self.pieces[..] {
-            [only] => only.len(),
-            pieces => pieces.iter().map(Piece::len).sum(),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn request(&self) -> Request {
-        let action = match self.action {
-            Action::Send | Action::Datagram(_) | Action::Raw { .. } => transport::Action::Send,
-            Action::Write(to) => transport::Action::Write(to),
-            Action::Read(from) => transport::Action::Read(from),
-            Action::CompareSwap { target, expected, new } => {
-                transport::Action::CompareSwap { target, expected, new }
-            }
-            Action::FetchAdd { target, addend } => transport::Action::FetchAdd { target, addend },
-            Action::Invalid(status) => transport::Action::Fail(status),
-        };
-        let mut request = Request::new(action, self.len().try_into().unwrap_or(u32::MAX));
-        (request.immediate, request.is_solicited) = (self.immediate, self.solicited);
-        request.is_fenced = self.fenced;
-        request
+        let pieces: Pieces = pieces.into();
+        let len = pieces.iter().map(Piece::len).sum::<u64>().try_into().unwrap_or(u32::MAX);
+        let request = Request::new(action, len);
+        Self { tag, request, destination: Destination::Peer, pieces, signaled: true }
     }
 
     pub(super) fn done(&self, status: CompletionStatus) -> Done {
-        let request = self.request();
         Done {
             signaled: self.signaled,
-            length: request.len,
-            immediate: self.immediate,
-            ..Done::new(self.tag, Queue::Send, request.action.kind(), status)
+            length: self.request.len,
+            immediate: self.request.immediate,
+            ..Done::new(self.tag, Queue::Send, self.request.action.kind(), status)
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(crate) struct Receive {
     /// As a send's.
     pub(crate) tag: u64,
     pub(crate) spans: Rc<[Span]>,
-}
-
-/// Posted receives. A run of equal ones is kept as a count, so that an idle node's thousand cost
-/// nothing.
-pub(crate) struct ReceiveQueue<T>(VecDeque<(T, usize)>);
-
-impl<T> Default for ReceiveQueue<T> {
-    fn default() -> Self {
-        Self(VecDeque::with_capacity(1))
-    }
-}
-
-impl<T: Clone + PartialEq> ReceiveQueue<T> {
-    pub(crate) fn push(&mut self, receive: T, copies: usize) {
-        match self.0.back_mut() {
-            Some((last, count)) if *last == receive => *count += copies,
-            _ => self.0.push_back((receive, copies)),
-        }
-    }
-
-    pub(super) fn front(&self) -> Option<&T> {
-        self.0.front().map(|(receive, _)| receive)
-    }
-
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<T> {
-        match self.0.front_mut()? {
-            (_, 1) => self.0.pop_front().map(|(receive, _)| receive),
-            (receive, count) => {
-                *count -= 1;
-                Some(receive.clone())
-            }
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
