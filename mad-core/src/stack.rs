@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use crate::cm::{Cm, CmSlot, CmSlots};
-use crate::driver::Driver;
+use crate::driver::{Driver, DriverError};
 use crate::sa::{SaClient, SaSlot, SaSlots};
 use crate::time::earliest;
 use crate::{
@@ -19,12 +19,26 @@ pub struct StackPort<S> {
     port: Option<Port<S>>,
     sma: Option<Sma>,
     pma: Option<Pma>,
+    /// Only `new` names it, so that a program with only Ethernet ports does not link the agents.
+    serve: Option<Serve<S>>,
 }
+
+type Serve<S> = fn(&mut StackPort<S>, Instant, &mut dyn Driver, usize) -> Option<usize>;
 
 impl<S: Storage> StackPort<S> {
     /// A port that is not yet open.
     pub const fn new(config: PortConfig, storage: S) -> Self {
-        Self { config, idle_storage: Some(storage), port: None, sma: None, pma: None }
+        Self::closed(config, storage, Some(Self::serve))
+    }
+
+    /// [`new`](Self::new) for an Ethernet port. It links no SMA or PMA, and so does not open on a
+    /// driver that needs them.
+    pub const fn ethernet(config: PortConfig, storage: S) -> Self {
+        Self::closed(config, storage, None)
+    }
+
+    const fn closed(config: PortConfig, storage: S, serve: Option<Serve<S>>) -> Self {
+        Self { config, idle_storage: Some(storage), port: None, sma: None, pma: None, serve }
     }
 
     /// Its frame holds a port, so it shares that with nothing.
@@ -44,6 +58,7 @@ impl<S: Storage> StackPort<S> {
     #[inline(never)]
     fn attach_agents(&mut self) -> Result<(), Error> {
         let Some(port) = &mut self.port else { return Ok(()) };
+        self.serve.ok_or(DriverError::Invalid("the port needs an SMA; use StackPort::new"))?;
         self.sma = match Sma::attach(port) {
             Err(Error::Registration(RegistrationError::NoSmi)) => None,
             other => Some(other?),
@@ -68,12 +83,17 @@ impl<S: Storage> StackPort<S> {
     fn poll(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> usize {
         let Some(port) = &mut self.port else { return 0 };
         let polled = port.poll(now, driver, budget);
-        let Some(device) = driver.management() else { return polled };
+        let served = self.serve.and_then(|serve| serve(self, now, driver, budget));
+        polled.saturating_add(served.unwrap_or(0))
+    }
+
+    fn serve(&mut self, now: Instant, driver: &mut dyn Driver, budget: usize) -> Option<usize> {
+        let (port, device) = (self.port.as_mut()?, driver.management()?);
         let by_sma = self.sma.as_mut().map_or(0, |sma| sma.poll(now, port, device));
         let by_pma = self.pma.as_mut().map_or(0, |pma| pma.poll(port, device));
         let served = by_sma.saturating_add(by_pma);
         let posted = if served == 0 { 0 } else { port.post_queued(driver, budget) };
-        polled.saturating_add(served).saturating_add(posted)
+        Some(served.saturating_add(posted))
     }
 
     fn next_deadline(&self) -> Option<Instant> {

@@ -82,7 +82,7 @@ impl Net {
         let seed = self.nodes.len() as u64 + self.now.as_nanos();
         let mut hca = Hca::new(link, Box::new(Tables::EMPTY), vec![0; 4 << 20], seed as u32);
         let limits = Limits::SMALL.with_receives(8);
-        let port = StackPort::new(PortConfig::new(1, limits), vec![0; limits.arena_len()]);
+        let port = StackPort::ethernet(PortConfig::new(1, limits), vec![0; limits.arena_len()]);
         let slots = std::iter::repeat_with(|| CmSlot::EMPTY).take(128).collect();
         let mut stack = Stack::new([port]).with_cm(Cm::without_failover(slots, seed));
         stack.open(self.now, &mut hca).unwrap();

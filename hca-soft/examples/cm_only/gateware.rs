@@ -34,7 +34,6 @@ pub(crate) struct Registers {
 pub(crate) struct Firmware<D> {
     pub(crate) hca: Hca<Ethernet<D>, Box<OnlyQp1>, [u8; 0]>,
     pub(crate) registers: Option<Registers>,
-    /// With no `Stack`, which would link an SMA and a PMA that Ethernet has no use for.
     port: Port<Arena>,
     cm: Cm<[CmSlot; 3]>,
     connection: Option<CmId>,

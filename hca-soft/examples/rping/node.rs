@@ -25,7 +25,6 @@ type Arena = [u8; LIMITS.arena_len()];
 
 pub(crate) struct Node<N> {
     hca: Hca<Ethernet<N>, Box<Tables<1, 33, 3>>, Vec<u8>>,
-    /// With no `Stack`, which would link an SMA and a PMA that Ethernet has no use for.
     port: Port<Arena>,
     cm: Cm<[CmSlot; 2]>,
     started: std::time::Instant,

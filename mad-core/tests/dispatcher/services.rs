@@ -81,3 +81,12 @@ fn a_stack_posts_the_services_replies_in_the_poll_that_takes_their_requests() {
     stack.poll(Instant::ZERO, &mut mock, 16);
     assert_eq!([Smi, Gsi].map(|qp| mock.qp(qp).sends.len()), [1, 1]);
 }
+
+#[test]
+fn an_ethernet_stack_port_refuses_a_driver_that_needs_an_sma() {
+    let mut mock = Mock { management: Some(Blank), ..Mock::default() };
+    let port = StackPort::ethernet(PortConfig::new(1, Limits::SMALL), arena(Limits::SMALL));
+    let mut stack = Stack::new([port]);
+    let error = stack.open(Instant::ZERO, &mut mock).unwrap_err();
+    assert!(error.to_string().contains("use StackPort::new") && stack.port(1).is_none());
+}

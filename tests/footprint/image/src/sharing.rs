@@ -26,6 +26,7 @@ impl CriticalSection for Masked {
 pub(crate) fn reach() {
     reach![
         StackPort::new,
+        StackPort::ethernet,
         assemble,
         Stack::sa,
         Stack::cm,

@@ -100,7 +100,7 @@ fn run(Board { command_line, clock, mut dma, memory, .. }: Board) -> Option<()> 
     let card = Card { hca: Hca::new(link, &mut tables, memory, seed as u32), clock };
     let mut arena = [0; LIMITS.arena_len()];
     let mut slots = [CmSlot::EMPTY; 2];
-    let port = StackPort::new(PortConfig::new(1, LIMITS).with_seed(seed), &mut arena[..]);
+    let port = StackPort::ethernet(PortConfig::new(1, LIMITS).with_seed(seed), &mut arena[..]);
     let stack = Stack::new([port]).with_cm(Cm::without_failover(&mut slots[..], seed));
     let resources = Resources::<_, _, 3>::new(stack, card);
     let (stack, mut runner) = resources.start().map_err(say).ok()?;
