@@ -208,7 +208,8 @@ pub(super) fn write_ip<'a>(ip: &Grh, mut into: &'a mut [u8]) -> &'a mut [u8] {
 pub(super) fn icrc(packet: &[u8], crc: &mut dyn Crc32) -> [u8; ICRC_LEN] {
     const LRH: usize = 8;
     const REST: usize = UDP_LEN + Bth::LEN;
-    let mut head = [0xff; LRH + Grh::LEN + REST];
+    let mut head = [0; LRH + Grh::LEN + REST];
+    head[..LRH].fill(0xff);
     copy(&mut head[LRH..], packet);
     let (ip_len, variant): (_, &[usize]) = match head[LRH] >> 4 {
         4 => (IPV4_LEN, &[1, 8, 10, 11, IPV4_LEN + 6, IPV4_LEN + 7, IPV4_LEN + UDP_LEN + 4]),

@@ -221,8 +221,8 @@ impl<D: Device, B: AsMut<[u8]>, C: Crc32> Ethernet<D, B, C> {
 /// A division of 64 bits would link a kilobyte of code on a 32-bit CPU, so it takes 16 at a time.
 fn timestamp_of(now: Instant) -> Timestamp {
     let (mut micros, mut rest) = (0, 0);
-    for shift in [48, 32, 16, 0] {
-        rest = rest << 16 | u32::from((now.as_nanos() >> shift) as u16);
+    for &digit in now.as_nanos().to_be_bytes().as_chunks().0 {
+        rest = rest << 16 | u32::from(u16::from_be_bytes(digit));
         (micros, rest) = (micros << 16 | i64::from(rest / 1000), rest % 1000);
     }
     Timestamp::from_micros(micros)

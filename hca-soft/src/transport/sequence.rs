@@ -34,6 +34,7 @@ impl Sequence {
 pub(super) struct PathMtu(u32);
 
 impl PathMtu {
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn of(status: &QpStatus) -> Self {
         Self(7 + u32::from(status.path_mtu().get()).clamp(1, 5))
     }
@@ -43,6 +44,7 @@ impl PathMtu {
     }
 
     /// The packets that a message takes.
+    #[cfg_attr(not(target_pointer_width = "64"), inline(never))]
     pub(super) fn packets(self, len: u32) -> u32 {
         (len.saturating_sub(1) >> self.0) + 1
     }

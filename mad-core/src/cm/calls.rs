@@ -1,7 +1,7 @@
 //! What a user can ask of the connection manager. A call that is refused changes nothing.
 
 use super::actions::{Actions, Moves};
-use super::alternate::{self, Paths, Purpose};
+use super::alternate::{self, Purpose};
 use super::error::check_len;
 use super::failover::Policy;
 use super::manager::Manager;
@@ -9,15 +9,15 @@ use super::path::Path;
 use super::table::{Backlog, Key, owned};
 use super::terms::Terms;
 use super::{
-    Cm, CmError, CmId, CmSlot, CmSlots, ConnectionState as State, Listen, Parameters, Request,
-    handshake, ip, queue_pair, sidr, teardown,
+    Cm, CmError, CmId, CmSlot, CmSlots, Connection, ConnectionState as State, Listen, Parameters,
+    Request, handshake, ip, queue_pair, sidr, teardown,
 };
 use crate::driver::{Driver, DriverError};
 use crate::hash::scramble;
 use crate::qp::{MigrationState, Psn, QpType};
 use crate::verbs::Qp;
 use crate::wire::connection::{AprStatus, RejectReason, Rep, Req, SidrReq, SidrStatus};
-use crate::wire::{PathRecord, PortState, QKey, Qpn};
+use crate::wire::{PathRecord, QKey, Qpn};
 
 const NO_MIGRATION: CmError = CmError::Driver(DriverError::Unsupported("path migration"));
 
@@ -39,7 +39,9 @@ impl<S: CmSlots + ?Sized> Cm<S> {
     ///
     /// As that.
     pub fn listen_sidr(&mut self, service: impl Into<Listen>) -> Result<CmId, CmError> {
-        listen(&mut self.manager(), &service.into(), true)
+        let cm = &mut self.manager();
+        cm.state.sidr = Some(&sidr::Enabled);
+        listen(cm, &service.into(), true)
     }
 
     /// Asks for more time to answer a REQ, a REP or a LAP: 4.096 µs times two to the power
@@ -88,7 +90,12 @@ impl<S: CmSlots + ?Sized> Cm<S> {
     ///
     /// [`CmError::Stale`].
     pub fn destroy(&mut self, id: CmId) -> Result<(), CmError> {
-        self.manager().call(id, teardown::destroy)
+        let cm = &mut self.manager();
+        let sidr = cm.state.sidr;
+        cm.call(id, |c| match sidr.filter(|_| c.state == State::SidrReqReceived) {
+            Some(sidr) => sidr.reject(c),
+            None => teardown::destroy(c),
+        })
     }
 
     /// Ends a request as if it had not come, so that its sender tries again.
@@ -311,7 +318,7 @@ fn listen(cm: &mut Manager<'_>, listen: &Listen, is_sidr: bool) -> Result<CmId, 
     if cm.find(&Key::listener(service, is_sidr)).is_some() {
         return Err(CmError::ServiceTaken);
     }
-    cm.create(|CmSlot { connection: c, backlog, .. }| {
+    cm.create(|CmSlot { connection: c, backlog, .. }, _| {
         (c.state, c.service, c.context) = (State::Listening, service, listen.context);
         *backlog = Backlog::Of(listen.target.ip(), listen.backlog);
         c.terms.qp_type = if is_sidr { QpType::Ud } else { QpType::Rc };
@@ -324,7 +331,7 @@ type LocalQp = (Qpn, Option<Qp>);
 
 /// Gives a connection this side's QP and parameters, and takes a managed QP to INIT.
 fn adopt(
-    CmSlot { connection: c, policy, .. }: &mut CmSlot,
+    (c, policy): (&mut Connection, &mut Policy),
     driver: &mut dyn Driver,
     (qpn, qp): LocalQp,
     parameters: &Parameters<'_>,
@@ -364,23 +371,15 @@ fn send_req(
     if cm.find(&Key::local_qp(qpn)).is_some() {
         return Err(CmError::QpInUse);
     }
-    let (ports, seed) = (&cm.state.ports, cm.state.table.seed);
-    let path = Path::resolve(*request.path, request.vlan, ports, driver).map_err(CmError::Path)?;
-    let other = request.alternate.map(|record| path.resolve_alternate(record, ports, driver));
-    let other = other.transpose().map_err(CmError::AlternatePath)?;
-    let is_up = |path: &Path| {
-        let port = ports.get(usize::from(path.port)).copied().flatten();
-        port.is_some_and(|port| port.state() == PortState::ACTIVE)
-    };
-    let starts_on_other = !is_up(&path) && other.as_ref().is_some_and(is_up);
-    cm.create(|slot| {
-        (slot.connection.paths, slot.connection.terms) =
-            (Paths::new(path, other), Terms::new(qp_type));
-        adopt(slot, driver, qp, &request.parameters, (seed, request.check_interval))?;
-        let actions = handshake::send_req(&mut slot.connection, request, &data);
-        if starts_on_other {
-            handshake::try_other_path(&mut slot.connection);
-        }
+    let (seed, failover) = (cm.state.table.seed, cm.state.failover.zip(request.alternate));
+    cm.create(|CmSlot { connection: c, policy, .. }, ports| {
+        let path = Path::resolve(*request.path, request.vlan, ports, driver);
+        (c.paths.current, c.terms) = (path.map_err(CmError::Path)?, Terms::new(qp_type));
+        let added = failover.map(|(it, record)| it.add_alternate(c, record, ports, driver));
+        let starts_on_other = added.transpose().map_err(CmError::AlternatePath)? == Some(true);
+        adopt((c, policy), driver, qp, &request.parameters, (seed, request.check_interval))?;
+        let actions = handshake::send_req(c, request, &data);
+        failover.filter(|_| starts_on_other).inspect(|(it, _)| it.try_other_path(c));
         Ok(actions)
     })
 }
@@ -394,8 +393,7 @@ fn send_rep(
     parameters: &Parameters<'_>,
 ) -> Result<(), CmError> {
     let (is_in_use, seed) = (cm.find(&Key::local_qp(qpn)).is_some(), cm.state.table.seed);
-    let slot = owned(cm.slots, id)?;
-    let c = &slot.connection;
+    let CmSlot { connection: c, policy, .. } = owned(cm.slots, id)?;
     c.require(c.state == State::ReqReceived, "only a REQ can be accepted")?;
     check_len(parameters.private_data, Rep::PRIVATE_DATA_LEN)?;
     if let Some(qp) = managed.filter(|qp| qp.qp_type() != c.terms.qp_type) {
@@ -404,7 +402,7 @@ fn send_rep(
     if is_in_use {
         return Err(CmError::QpInUse);
     }
-    adopt(slot, driver, qp, parameters, (seed, 0))?;
+    adopt((c, policy), driver, qp, parameters, (seed, 0))?;
     let can_migrate = cm.can_migrate(driver);
     cm.call(id, |c| Ok(handshake::send_rep(c, parameters, can_migrate)))
 }
@@ -439,10 +437,10 @@ fn send_sidr_req(
     request: &Request<'_>,
 ) -> Result<CmId, CmError> {
     let data = ip::private_data::<{ SidrReq::PRIVATE_DATA_LEN }>(request)?;
-    let path = Path::resolve(*request.path, request.vlan, &cm.state.ports, driver);
-    let path = path.map_err(CmError::Path)?;
-    cm.create(|slot| {
-        slot.connection.paths.current = path;
+    cm.state.sidr = Some(&sidr::Enabled);
+    cm.create(|slot, ports| {
+        let path = Path::resolve(*request.path, request.vlan, ports, driver);
+        slot.connection.paths.current = path.map_err(CmError::Path)?;
         Ok(sidr::send_req(&mut slot.connection, request, &data))
     })
 }

@@ -3,7 +3,7 @@
 use core::mem;
 
 use super::actions::{Actions, Change, Moves};
-use super::alternate::LapState;
+use super::alternate::{LapState, Paths};
 use super::error::check_len;
 use super::exchange::{Input, Retries, Stage};
 use super::path::millis;
@@ -122,7 +122,25 @@ pub(super) fn send_rep(c: &mut Connection, own: &Parameters<'_>, can_migrate: bo
     c.exchange.finish_reply().moving(Moves::RTR)
 }
 
-pub(super) fn take_rep(c: &mut Connection, input: &Input<'_>) -> Actions {
+/// What a REP means for the REQ's alternate path.
+pub(super) fn settle_alternate(paths: &mut Paths, input: &Input<'_>) {
+    let rep = Rep(input.mad);
+    if let Some(other) = &mut paths.proposal {
+        other.allow_for(rep.ack_delay());
+        if paths.has_swapped && other.carried(input) {
+            mem::swap(&mut paths.current, other);
+        }
+    }
+    if rep.failover() == Failover::ACCEPTED {
+        paths.load_proposal();
+    }
+}
+
+pub(super) fn take_rep(
+    c: &mut Connection,
+    input: &Input<'_>,
+    settle_alternate: impl FnOnce(&mut Paths),
+) -> Actions {
     let (rep, paths) = (Rep(input.mad), &mut c.paths);
     match c.state {
         State::ReqSent => c.exchange.answer_to(input),
@@ -134,15 +152,7 @@ pub(super) fn take_rep(c: &mut Connection, input: &Input<'_>) -> Actions {
     (c.state, c.exchange.remote_id) = (State::RepReceived, rep.local_id());
     c.terms.read_rep(&rep);
     paths.current.allow_for(rep.ack_delay());
-    if let Some(other) = &mut paths.proposal {
-        other.allow_for(rep.ack_delay());
-        if paths.has_swapped && other.carried(input) {
-            mem::swap(&mut paths.current, other);
-        }
-    }
-    if rep.failover() == Failover::ACCEPTED {
-        paths.load_proposal();
-    }
+    settle_alternate(paths);
     if c.qp.is_none() {
         return Actions::NONE.telling(CmEventKind::Reply);
     }

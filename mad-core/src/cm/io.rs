@@ -21,6 +21,39 @@ use crate::{
 const SEND_ERROR_RETRIES: u16 = 3;
 const ADVERTISED: Capabilities = Capabilities::CONNECTION_MANAGEMENT;
 
+/// What an attached CM uses of a [`MadService`], whose own table of methods would link the rest.
+pub(super) trait MadPort {
+    fn number(&self) -> u8;
+    fn attributes(&self) -> PortAttributes;
+    fn send(&mut self, agent: AgentId, mad: &Mad, options: SendOptions) -> Result<SendId, Error>;
+    fn send_unsignaled(&mut self, agent: AgentId, reply: &Mad, to: Address);
+    fn next_event(&mut self, agent: AgentId) -> Option<Event>;
+}
+
+impl<M: MadService + ?Sized> MadPort for &mut M {
+    fn number(&self) -> u8 {
+        M::number(self)
+    }
+
+    /// Inlined, its copy would link `memmove`.
+    #[inline(never)]
+    fn attributes(&self) -> PortAttributes {
+        M::attributes(self)
+    }
+
+    fn send(&mut self, agent: AgentId, mad: &Mad, options: SendOptions) -> Result<SendId, Error> {
+        M::send(self, agent, mad, options)
+    }
+
+    fn send_unsignaled(&mut self, agent: AgentId, reply: &Mad, to: Address) {
+        M::send_unsignaled(self, agent, reply, to);
+    }
+
+    fn next_event(&mut self, agent: AgentId) -> Option<Event> {
+        M::next_event(self, agent)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Attachment {
     pub agent: AgentId,
@@ -40,13 +73,12 @@ fn set_attributes(state: &mut State, port: u8, attributes: Option<PortAttributes
     }
 }
 
-#[inline(never)]
 pub(super) fn attach(
     cm: &mut Manager<'_>,
-    port: &mut dyn MadService,
+    port: &mut (impl MadService + ?Sized),
     driver: &mut dyn Driver,
 ) -> Result<(), Error> {
-    let (number, capacity) = (port.number(), port.capacity());
+    let (number, capacity) = (MadService::number(port), port.capacity());
     let place = cm.state.attachments.get_mut(usize::from(number));
     let place = place.ok_or(DriverError::Unsupported("a CM on a port above 4"))?;
     let registration = Registration::gsi()
@@ -58,7 +90,7 @@ pub(super) fn attach(
         blocked: RetryTimer::IDLE,
         is_behind: false,
     });
-    set_attributes(cm.state, number, Some(port.attributes()));
+    set_attributes(cm.state, number, Some(MadPort::attributes(&port)));
     cm.state.outbox.attach(number, capacity);
     cm.state.paths.attach(number, capacity);
     cm.check_paths(None);
@@ -105,7 +137,7 @@ pub(super) fn next_deadline(state: &State) -> Option<Instant> {
 pub(super) fn poll(
     cm: &mut Manager<'_>,
     now: Instant,
-    port: &mut dyn MadService,
+    port: &mut dyn MadPort,
     driver: &mut dyn Driver,
     mut budget: usize,
 ) -> Option<usize> {
@@ -163,7 +195,7 @@ fn take_device_event(cm: &mut Manager<'_>, driver: &mut dyn Driver) -> Option<()
 #[inline(never)]
 fn take_port_event(
     cm: &mut Manager<'_>,
-    port: &mut dyn MadService,
+    port: &mut dyn MadPort,
     agent: AgentId,
     driver: &mut dyn Driver,
 ) -> Option<()> {
@@ -196,7 +228,7 @@ fn take_port_event(
 }
 
 #[inline(never)]
-fn refuse(port: &mut dyn MadService, agent: AgentId, input: &Input<'_>, refusal: Refusal) {
+fn refuse(port: &mut dyn MadPort, agent: AgentId, input: &Input<'_>, refusal: Refusal) {
     let mut answer = Mad::ZERO;
     refusal.write(input.mad, &mut answer);
     port.send_unsignaled(agent, &answer, input.source);
@@ -216,7 +248,7 @@ pub(super) fn is_taken(state: &mut State, port: u8, result: Result<SendId, Error
 /// Sends the port's next CM message; `None` if there is none, or it must wait. The CM runs its own
 /// timers, so that a retry can take another path and an open request holds none of the port's sends.
 #[inline(never)]
-fn send_message(cm: &mut Manager<'_>, port: &mut dyn MadService, agent: AgentId) -> Option<()> {
+fn send_message(cm: &mut Manager<'_>, port: &mut dyn MadPort, agent: AgentId) -> Option<()> {
     let (number, now) = (port.number(), cm.state.now);
     let (index, is_reply) = cm.state.outbox.next(number)?;
     let c = &mut at(cm.slots, index)?.connection;

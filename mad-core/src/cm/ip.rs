@@ -42,20 +42,22 @@ impl PortSpace {
 /// A request's whole private data, in a message that has room for `N` bytes.
 pub(super) fn private_data<const N: usize>(request: &Request<'_>) -> Result<[u8; N], CmError> {
     let (mut data, mut start) = ([0; N], 0);
-    if let (Some(source), Target::Ip(destination, _)) = (request.source, request.target) {
+    if let (Some(source), Target::Ip(destination, _)) = (&request.source, &request.target) {
         if source.is_ipv4() != destination.is_ipv4() {
             return Err(CmError::MixedIpVersions);
         }
-        // IPv4 follows twelve zeros here, where a GID has `ffff`.
-        let octets = |address: SocketAddr| match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_compatible().octets(),
-            IpAddr::V6(ip) => ip.octets(),
-        };
         let ([high, low], version) =
             (source.port().to_be_bytes(), if source.is_ipv4() { 0x40 } else { 0x60 });
         copy_prefix(&mut data, &[0, version, high, low]);
-        for (at, address) in [(4, source), (20, destination)] {
-            copy_prefix(data.get_mut(at..).unwrap_or_default(), &octets(address));
+        for (at, address) in [(4usize, source), (20, destination)] {
+            // IPv4 follows twelve zeros here, where a GID has `ffff`.
+            let mut put = |at: usize, octets: &[u8]| {
+                copy_prefix(data.get_mut(at..).unwrap_or_default(), octets);
+            };
+            match address {
+                SocketAddr::V4(address) => put(at.wrapping_add(12), &address.ip().octets()),
+                SocketAddr::V6(address) => put(at, &address.ip().octets()),
+            }
         }
         start = HEADER_LEN;
     }

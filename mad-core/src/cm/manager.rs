@@ -11,6 +11,7 @@ use super::outbox::Outbox;
 use super::path::{Ports, millis};
 use super::queue_pair::{self, Failure};
 use super::receive::receive;
+use super::sidr::Sidr;
 use super::table::{Backlog, Key, Table, at, owned};
 use super::{
     CmError, CmEvent, CmEventKind, CmId, CmSlot, Connection, ConnectionState, handshake, teardown,
@@ -22,18 +23,21 @@ use crate::slots::{List, PORTS, Timers};
 use crate::time::earliest;
 use crate::wire::{Gid, Mad};
 
+#[repr(C)] // The small fields first, where the instructions that reach them are shortest.
 pub(super) struct State {
     pub now: Instant,
-    pub ports: Ports,
-    pub attachments: [Option<Attachment>; PORTS],
-    pub table: Table,
-    pub outbox: Outbox,
-    pub failover: Option<&'static dyn Failover>,
-    pub paths: PathCache,
-    pub events: EventQueue,
-    pub timers: Timers,
     /// The slots whose work can go on.
     pub ready: List<1>,
+    pub failover: Option<&'static dyn Failover>,
+    /// From the first call that needs it.
+    pub sidr: Option<&'static dyn Sidr>,
+    pub events: EventQueue,
+    pub timers: Timers,
+    pub table: Table,
+    pub ports: Ports,
+    pub outbox: Outbox,
+    pub paths: PathCache,
+    pub attachments: [Option<Attachment>; PORTS],
 }
 
 impl State {
@@ -52,6 +56,7 @@ impl State {
             table: Table::new(seed),
             outbox: Outbox::new(seed),
             failover,
+            sidr: None,
             paths: PathCache::new(seed),
             events: EventQueue::EMPTY,
             timers: Timers::EMPTY,
@@ -78,11 +83,11 @@ impl Manager<'_> {
     /// Allocates a slot and fills it in, or gives it back.
     pub(super) fn create(
         &mut self,
-        fill: impl FnOnce(&mut CmSlot) -> Result<Actions, CmError>,
+        fill: impl FnOnce(&mut CmSlot, &Ports) -> Result<Actions, CmError>,
     ) -> Result<CmId, CmError> {
         let index = self.state.table.allocate(self.slots).ok_or(CmError::Full)?;
         let slot = at(self.slots, index).ok_or(CmError::Full)?;
-        let (id, filled) = (slot.id(index), fill(slot));
+        let (id, filled) = (slot.id(index), fill(slot, &self.state.ports));
         slot.connection.is_orphan = filled.is_err();
         self.act(index, filled.unwrap_or(Actions::NONE), None);
         filled.map(|_| id)
@@ -180,7 +185,8 @@ impl Manager<'_> {
             result.unwrap_or_else(|failure| {
                 work.changed =
                     work.changed.or(c.qp.filter(|_| matches!(failure, Failure::Migrated)));
-                let Some(instead) = queue_pair::recover(step, failure, c) else {
+                let kept = failover.and_then(|it| it.keep_path(step, failure, c));
+                let Some(instead) = kept.or_else(|| queue_pair::give_up(failure, c)) else {
                     return Actions::NONE;
                 };
                 (work.actions.moves, work.actions.event) = (Moves::empty(), None);
@@ -192,7 +198,7 @@ impl Manager<'_> {
         } else if mem::take(&mut work.has_data) {
             handshake::take_rtu(c)
         } else if let Some(qp) = work.changed.take() {
-            queue_pair::inspect(c, qp, driver)
+            queue_pair::inspect(c, qp, driver, |c| failover?.migrated(c))
         } else {
             self.take_held(index, driver);
             Actions::NONE
@@ -246,7 +252,12 @@ impl Manager<'_> {
         let slot = at(self.slots, index)?;
         let actions = match slot.connection.exchange.deadline {
             _ if slot.work.is_pending() => Actions::NONE,
-            Some(deadline) if deadline <= self.state.now => teardown::expire(&mut slot.connection),
+            Some(deadline) if deadline <= self.state.now => {
+                let (actions, c) = (teardown::expire(&mut slot.connection), &mut slot.connection);
+                let failover = self.state.failover.filter(|_| c.state == ConnectionState::ReqSent);
+                failover.inspect(|it| it.try_other_path(c));
+                actions
+            }
             _ => self
                 .state
                 .failover

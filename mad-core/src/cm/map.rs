@@ -52,6 +52,7 @@ impl<'a, V: Value> Cells<'a, V> {
     }
 }
 
+#[inline(never)]
 fn cell<V: Value>(slots: &mut [CmSlot], number: u32) -> Option<&mut Cell<V>> {
     let slot = slots.get_mut(number.checked_div(V::PER_SLOT)? as usize)?;
     V::cells(slot).get_mut(number.checked_rem(V::PER_SLOT)? as usize)

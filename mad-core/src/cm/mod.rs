@@ -155,7 +155,7 @@ impl<S: CmSlots + ?Sized> Cm<S> {
     /// The port has no room for the agent, another owns the CM class, or its number is above 4.
     pub fn attach(
         &mut self,
-        port: &mut dyn MadService,
+        port: &mut (impl MadService + ?Sized),
         driver: &mut dyn Driver,
     ) -> Result<(), crate::Error> {
         io::attach(&mut self.manager(), port, driver)
@@ -189,11 +189,11 @@ impl<S: CmSlots + ?Sized> Cm<S> {
     pub fn poll(
         &mut self,
         now: Instant,
-        port: &mut dyn MadService,
+        mut port: &mut (impl MadService + ?Sized),
         driver: &mut dyn Driver,
         budget: usize,
     ) -> usize {
-        io::poll(&mut self.manager(), now, port, driver, budget.max(1)).unwrap_or(0)
+        io::poll(&mut self.manager(), now, &mut port, driver, budget.max(1)).unwrap_or(0)
     }
 
     /// When to poll next; `None` if there is no need. Ask again after any call that changes the

@@ -108,7 +108,7 @@ impl Outbox {
         let is_retry = is_queued && ticket.is_sent;
         ticket.is_sent = exchange.stage == Stage::Sent;
         if let Some(cell) = ticket.peer
-            && (is_retry || Some(entry::<Peer>(slots, cell)?.0) != key)
+            && (is_retry || Some(&entry::<Peer>(slots, cell)?.0) != key.as_ref())
         {
             self.leave(slots, index, cell);
         }

@@ -13,6 +13,7 @@ use crate::{Address, LinkLayer, Route};
 pub(super) type Ports = [Option<PortAttributes>; PORTS];
 
 /// Linux's stand-in for 4.096 µs times two to this power, in milliseconds. It is 4.6% short.
+#[inline(never)]
 pub(super) fn millis(exponent: u8) -> u32 {
     1u32.wrapping_shl(exponent.min(32).saturating_sub(8).into())
 }

@@ -127,34 +127,41 @@ fn load(c: &mut Connection, qp: Qp, driver: &mut dyn Driver) -> Result<Actions, 
     Ok(alternate::loaded(c))
 }
 
-/// What is to be done in place of a failed move and all that was to follow it; `None` if the
-/// connection is ending anyway. Its user may then have freed the QP.
-pub(super) fn recover(step: Moves, failure: Failure, c: &mut Connection) -> Option<Actions> {
-    matches!(c.state, State::RepSent | State::Established).then_some(())?;
+/// What is to be done in place of a failed load or migration, and all that was to follow it; `None`
+/// if the connection cannot go on.
+pub(super) fn keep_path(step: Moves, failure: Failure, c: &mut Connection) -> Option<Actions> {
     Some(match (step, failure) {
-        (_, Failure::Dead) => teardown::abort(c, CmEventKind::QpError),
         (_, Failure::Migrated) => alternate::not_loaded(c),
-        (Moves::LOAD, Failure::Driver(error)) => {
-            alternate::not_loaded(c).telling(CmEventKind::AlternateFailed(error))
-        }
-        (Moves::MIGRATE, Failure::Driver(error)) if !c.is_active => {
-            alternate::not_loaded(c).telling(CmEventKind::AlternateFailed(error))
-        }
-        (Moves::MIGRATE, Failure::Driver(error)) => {
+        (Moves::MIGRATE, Failure::Driver(error)) if c.is_active => {
             Actions::NONE.telling(CmEventKind::AlternateFailed(error)).noting(Change::Unchanged)
         }
-        (_, Failure::Driver(error)) => teardown::setup_failed(c, error),
+        (Moves::LOAD | Moves::MIGRATE, Failure::Driver(error)) => {
+            alternate::not_loaded(c).telling(CmEventKind::AlternateFailed(error))
+        }
+        _ => return None,
+    })
+}
+
+/// Ends a connection whose move has failed; `None` if it is ending anyway. Its user may then have
+/// freed the QP.
+pub(super) fn give_up(failure: Failure, c: &mut Connection) -> Option<Actions> {
+    matches!(c.state, State::RepSent | State::Established).then(|| match failure {
+        Failure::Driver(error) => teardown::setup_failed(c, error),
+        _ => teardown::abort(c, CmEventKind::QpError),
     })
 }
 
 /// Brings a connection up to date with its QP, of which the device has had news.
-pub(super) fn inspect(c: &mut Connection, qp: Qp, driver: &mut dyn Driver) -> Actions {
+pub(super) fn inspect(
+    c: &mut Connection,
+    qp: Qp,
+    driver: &mut dyn Driver,
+    migrated: impl FnOnce(&mut Connection) -> Option<Actions>,
+) -> Actions {
     match migration_state(driver, qp) {
         Err(Failure::Dead) if c.qp.is_some() => teardown::abort(c, CmEventKind::QpError),
         // The event of a migration that the CM made can come after the next rearm.
-        Ok(MigrationState::Migrated) if c.is_established() => {
-            alternate::migrated(c).unwrap_or(Actions::NONE)
-        }
+        Ok(MigrationState::Migrated) if c.is_established() => migrated(c).unwrap_or(Actions::NONE),
         _ => Actions::NONE,
     }
 }

@@ -6,7 +6,7 @@ use super::exchange::Input;
 use super::manager::Manager;
 use super::path::{Path, Ports, reverse};
 use super::table::{Backlog, Key, at};
-use super::{Connection, ConnectionState as State, PathError, handshake, ip, sidr, teardown};
+use super::{Connection, ConnectionState as State, PathError, handshake, ip, teardown};
 use crate::LinkLayer;
 use crate::driver::Driver;
 use crate::qp::QpType;
@@ -92,7 +92,9 @@ pub(super) fn receive(
         AttributeId::CM_MRA => handshake::take_mra(c, &Mra(mad), now),
         AttributeId::CM_REJ => teardown::take_rej(c, &Rej(mad)),
         AttributeId::CM_REP if is_stale_rep => teardown::reject_stale_rep(c, input, rep.local_id()),
-        AttributeId::CM_REP => handshake::take_rep(c, input),
+        AttributeId::CM_REP => handshake::take_rep(c, input, |paths| {
+            failover.inspect(|it| it.settle_alternate(paths, input));
+        }),
         // The peer has not had our REJ, and would think itself connected.
         AttributeId::CM_RTU if matches!(c.state, State::DreqSent | State::Timewait) => {
             c.exchange.repeat(AttributeId::CM_REJ, input)
@@ -106,7 +108,7 @@ pub(super) fn receive(
             failover.take_lap(cm, index, input, driver).map_err(Refusal::Apr)?
         }
         AttributeId::CM_APR => failover.map_or(Actions::NONE, |it| it.take_apr(c, mad)),
-        AttributeId::CM_SIDR_REP => sidr::take_rep(c, &SidrRep(mad)),
+        AttributeId::CM_SIDR_REP => cm.state.sidr.map_or(Actions::NONE, |it| it.take_rep(c, mad)),
         _ => Actions::NONE,
     };
     cm.act(index, actions, Some(mad));
@@ -176,13 +178,13 @@ fn take_req(
 }
 
 fn take_sidr_req(cm: &mut Manager<'_>, input: &Input<'_>) -> Result<(), Refusal> {
-    let req = SidrReq(input.mad);
+    let (req, unsupported) = (SidrReq(input.mad), Refusal::SidrRep(SidrStatus::UNSUPPORTED));
+    let sidr = cm.state.sidr.ok_or(unsupported)?;
     if cm.find(&Key::at_port(&input.source, req.request_id())).is_some() {
         return Ok(());
     }
-    let listener = cm.find(&Key::listener(req.service(), true));
-    let listener = listener.ok_or(Refusal::SidrRep(SidrStatus::UNSUPPORTED))?;
-    let admitted = admit(cm, listener, input, &|c| sidr::take_req(c, input));
+    let listener = cm.find(&Key::listener(req.service(), true)).ok_or(unsupported)?;
+    let admitted = admit(cm, listener, input, &|c| sidr.take_req(c, input));
     admitted.ok_or(Refusal::SidrRep(SidrStatus::REJECTED))
 }
 

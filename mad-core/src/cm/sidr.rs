@@ -9,6 +9,26 @@ use crate::qp::QpType;
 use crate::wire::connection::{SidrRep, SidrReq, SidrStatus};
 use crate::wire::{Mad, QKey, Qpn};
 
+pub(super) struct Enabled;
+
+impl Sidr for Enabled {}
+
+/// The rest of the CM calls these through a table, so a program that never listens or asks for a UD
+/// service links none of them.
+pub(super) trait Sidr: Sync {
+    fn take_req(&self, c: &mut Connection, input: &Input<'_>) -> Actions {
+        take_req(c, input)
+    }
+
+    fn take_rep(&self, c: &mut Connection, rep: &Mad) -> Actions {
+        take_rep(c, &SidrRep(rep))
+    }
+
+    fn reject(&self, c: &mut Connection) -> Result<Actions, CmError> {
+        send_rep(c, Err(SidrStatus::REJECTED), &[])
+    }
+}
+
 /// The connection has its path.
 pub(super) fn send_req(c: &mut Connection, request: &Request<'_>, data: &[u8]) -> Actions {
     (c.state, c.is_active, c.terms.qp_type) = (State::SidrReqSent, true, QpType::Ud);

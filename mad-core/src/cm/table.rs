@@ -130,6 +130,7 @@ pub(super) fn at(slots: &mut [CmSlot], index: u32) -> Option<&mut CmSlot> {
     slots.get_mut(index as usize)
 }
 
+#[inline(never)]
 pub(super) fn owned(slots: &mut [CmSlot], id: CmId) -> Result<&mut CmSlot, CmError> {
     at(slots, id.index).filter(|slot| slot.is(id)).ok_or(CmError::Stale)
 }

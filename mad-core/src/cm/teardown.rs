@@ -5,9 +5,9 @@ use super::alternate::{self, LapState};
 use super::error::check_len;
 use super::exchange::{Input, Stage};
 use super::receive::Refusal;
-use super::{CmError, CmEventKind, Connection, ConnectionState as State, handshake, sidr};
+use super::{CmError, CmEventKind, Connection, ConnectionState as State};
 use crate::driver::DriverError;
-use crate::wire::connection::{Drep, Dreq, Rej, RejectReason, SidrStatus, Subject};
+use crate::wire::connection::{Drep, Dreq, Rej, RejectReason, Subject};
 use crate::wire::{AttributeId, Mad};
 
 /// Gives up whatever is open, and has a managed QP flushed.
@@ -32,8 +32,7 @@ pub(super) fn destroy(c: &mut Connection) -> Result<Actions, CmError> {
         }
         State::Established => write_dreq(c, &[]),
         State::DreqReceived => write_drep(c, &[]),
-        State::SidrReqReceived => sidr::send_rep(c, Err(SidrStatus::REJECTED), &[])?,
-        State::Listening | State::SidrReqSent => close(c, State::Idle),
+        State::Listening | State::SidrReqSent | State::SidrReqReceived => close(c, State::Idle),
         State::Idle | State::DreqSent | State::Timewait => Actions::NONE,
     };
     orphan(c);
@@ -185,10 +184,7 @@ pub(super) fn expire(c: &mut Connection) -> Actions {
     }
     match (c.exchange.retry(), c.state) {
         (true, State::RepSent) => Actions::REPLY,
-        (true, state) => {
-            if state == State::ReqSent {
-                handshake::try_other_path(c);
-            }
+        (true, _) => {
             c.exchange.stage = Stage::Written;
             Actions::REQUEST
         }

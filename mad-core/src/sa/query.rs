@@ -164,6 +164,7 @@ impl Query<PathRecord> {
     }
 
     /// Starts the path at this GID, rather than at the first of the port that asks.
+    #[inline(never)] // Inlined, its copy would link `memmove`.
     pub fn source(self, gid: Gid) -> Self {
         self.with(path::SOURCE_GID, |path| path.set_source_gid(gid)).with_own_gid_at(None)
     }

@@ -9,20 +9,20 @@ pub(super) use self::path_cache::{CachedPath, PathCache, Watcher};
 use self::policy::Decision;
 pub(super) use self::policy::Policy;
 use super::actions::{Actions, Change, Moves};
-use super::alternate::{self, LapState};
+use super::alternate::{self, LapState, Paths};
 use super::exchange::Input;
-use super::io::is_taken;
+use super::io::{MadPort, is_taken};
 use super::manager::{Manager, State};
-use super::path::{path_of_lap, reverse};
+use super::path::{Path, Ports, path_of_lap, reverse};
 use super::queue_pair::{self, Failure, migration_state};
 use super::table::at;
-use super::{CmEventKind, CmSlot, Connection, PathError, teardown};
+use super::{CmEventKind, CmSlot, Connection, PathError, handshake, teardown};
 use crate::driver::{Driver, DriverError};
 use crate::qp::MigrationState;
 use crate::time::earliest;
 use crate::wire::connection::{Apr, AprStatus, Lap, RejectReason};
-use crate::wire::{Gid, Mad};
-use crate::{AgentId, MadService, SendOptions, sa};
+use crate::wire::{Gid, Mad, PathRecord, PortState};
+use crate::{AgentId, SendOptions, sa};
 
 /// The wait for the SA's answer (policy).
 const SA_TIMEOUT_NANOS: u64 = 500_000_000;
@@ -100,6 +100,39 @@ pub(super) trait Failover: Sync {
         queue_pair::change_path(step, c, driver)
     }
 
+    fn keep_path(&self, step: Moves, failure: Failure, c: &mut Connection) -> Option<Actions> {
+        queue_pair::keep_path(step, failure, c)
+    }
+
+    fn migrated(&self, c: &mut Connection) -> Option<Actions> {
+        alternate::migrated(c).ok()
+    }
+
+    /// Gives a new connection its alternate path, and says whether only that one's port is up.
+    fn add_alternate(
+        &self,
+        c: &mut Connection,
+        record: &PathRecord,
+        ports: &Ports,
+        driver: &mut dyn Driver,
+    ) -> Result<bool, PathError> {
+        let other =
+            c.paths.proposal.insert(c.paths.current.resolve_alternate(record, ports, driver)?);
+        let is_up = |path: &Path| {
+            let port = ports.get(usize::from(path.port)).copied().flatten();
+            port.is_some_and(|port| port.state() == PortState::ACTIVE)
+        };
+        Ok(!is_up(&c.paths.current) && is_up(other))
+    }
+
+    fn try_other_path(&self, c: &mut Connection) {
+        handshake::try_other_path(c);
+    }
+
+    fn settle_alternate(&self, paths: &mut Paths, rep: &Input<'_>) {
+        handshake::settle_alternate(paths, rep);
+    }
+
     fn take_lap(
         &self,
         cm: &mut Manager<'_>,
@@ -144,7 +177,7 @@ pub(super) trait Failover: Sync {
     fn ask_sa(
         &self,
         cm: &mut Manager<'_>,
-        port: &mut dyn MadService,
+        port: &mut dyn MadPort,
         agent: AgentId,
         mut driver: &mut dyn Driver,
     ) -> Option<()> {
@@ -172,7 +205,7 @@ pub(super) trait Failover: Sync {
         cm: &mut Manager<'_>,
         context: u64,
         mad: Option<&Mad>,
-        port: &dyn MadService,
+        port: &dyn MadPort,
     ) {
         let now = cm.state.now;
         cm.state.paths.add_credit(port.number(), mad.is_none().into());

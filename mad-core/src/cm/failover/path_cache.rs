@@ -274,7 +274,7 @@ impl PathCache {
         let keys = slot.policy.watches.each_ref().map(|it| it.filter(|_| is_protected)?.key());
         for (number, key) in (index.wrapping_mul(2)..u32::MAX).zip(keys) {
             let cell = watcher(slots, number)?.cell;
-            if cell.and_then(|cell| Some(entry::<CachedPath>(slots, cell)?.0)) != key {
+            if cell.and_then(|cell| Some(&entry::<CachedPath>(slots, cell)?.0)) != key.as_ref() {
                 cell.and_then(|cell| self.untie(slots, number, cell));
                 watcher(slots, number)?.cell =
                     key.and_then(|key| self.tie(slots, number, key, now));

@@ -1,32 +1,40 @@
 //! The events that each kind of object can have.
 
+use core::mem::discriminant;
+
 use super::table::{Kind, Owner, Table};
 use crate::verbs::{AsyncEvent, Cq, Qp, Srq};
 
-pub(super) trait HasEvents: Kind + 'static {
+pub(super) trait HasEvents: Kind {
     /// Up to eight, in the order in which those of one object are reported.
-    const EVENTS: &[fn(Self) -> AsyncEvent];
+    fn event(self, position: usize) -> AsyncEvent;
 }
 
 impl HasEvents for Cq {
-    const EVENTS: &[fn(Self) -> AsyncEvent] = &[AsyncEvent::Completion, AsyncEvent::CqFailed];
+    fn event(self, position: usize) -> AsyncEvent {
+        if position == 0 { AsyncEvent::Completion(self) } else { AsyncEvent::CqFailed(self) }
+    }
 }
 
 impl HasEvents for Srq {
-    const EVENTS: &[fn(Self) -> AsyncEvent] = &[AsyncEvent::SrqLimitReached, AsyncEvent::SrqFailed];
+    fn event(self, position: usize) -> AsyncEvent {
+        if position == 0 { AsyncEvent::SrqLimitReached(self) } else { AsyncEvent::SrqFailed(self) }
+    }
 }
 
 impl HasEvents for Qp {
-    const EVENTS: &[fn(Self) -> AsyncEvent] = &[
-        AsyncEvent::Established,
-        AsyncEvent::PathMigrated,
-        AsyncEvent::MigrationFailed,
-        AsyncEvent::SendQueueDrained,
-        AsyncEvent::InvalidRequest,
-        AsyncEvent::AccessError,
-        AsyncEvent::QpFailed,
-        AsyncEvent::LastReceive,
-    ];
+    fn event(self, position: usize) -> AsyncEvent {
+        match position {
+            0 => AsyncEvent::Established(self),
+            1 => AsyncEvent::PathMigrated(self),
+            2 => AsyncEvent::MigrationFailed(self),
+            3 => AsyncEvent::SendQueueDrained(self),
+            4 => AsyncEvent::InvalidRequest(self),
+            5 => AsyncEvent::AccessError(self),
+            6 => AsyncEvent::QpFailed(self),
+            _ => AsyncEvent::LastReceive(self),
+        }
+    }
 }
 
 pub(super) fn keep<K: HasEvents, T>(
@@ -35,7 +43,7 @@ pub(super) fn keep<K: HasEvents, T>(
     owner: Owner,
     event: AsyncEvent,
 ) {
-    if let Some(position) = K::EVENTS.iter().position(|make| make(id) == event) {
+    if let Some(position) = (0..8).find(|&at| discriminant(&id.event(at)) == discriminant(&event)) {
         table.raise(id, owner, position);
     }
 }
@@ -44,6 +52,5 @@ pub(super) fn take<K: HasEvents, T>(
     table: &mut Table<'_, K, T>,
     owner: Owner,
 ) -> Option<AsyncEvent> {
-    let (id, position) = table.take_event(owner)?;
-    Some(K::EVENTS.get(position)?(id))
+    table.take_event(owner).map(|(id, position)| id.event(position))
 }

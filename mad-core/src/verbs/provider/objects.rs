@@ -145,7 +145,7 @@ impl<'a, P: Provider> Objects<'a, P> {
 
     /// Releases a protection domain.
     pub fn dealloc_pd(&mut self, pd: Pd) -> Result {
-        self.pds.remove(pd).map(drop)
+        self.pds.remove(pd)
     }
 
     /// Makes a region. `make` gives the address and the key of its first byte too.
@@ -170,13 +170,14 @@ impl<'a, P: Provider> Objects<'a, P> {
     /// Releases a region, if it has that backing.
     pub fn destroy_region(&mut self, region: Region, backing: Backing) -> Result<P::Region> {
         let wants_bytes = backing == Backing::Registered;
-        match self.regions.get(region)?.info.is_registered {
+        let RegionInfo { pd, is_registered, .. } = self.regions.get(region)?.info;
+        match is_registered {
             true => require(wants_bytes, "the bytes are the caller's; use deregister_memory")?,
             false => require(!wants_bytes, "the bytes are not the caller's; use free_region")?,
         }
-        let region = self.regions.remove(region)?;
-        count(&mut self.pds, region.info.pd, |users| &mut users.regions, -1);
-        Ok(region.device)
+        let device = self.regions.remove(region)?;
+        count(&mut self.pds, pd, |users| &mut users.regions, -1);
+        Ok(device)
     }
 
     /// A region of which the device cannot touch these bytes until the next post.
@@ -210,9 +211,10 @@ impl<'a, P: Provider> Objects<'a, P> {
 
     /// Releases an address handle.
     pub fn destroy_ah(&mut self, handle: AddressHandle) -> Result<P::AddressHandle> {
-        let handle = self.address_handles.remove(handle)?;
-        count(&mut self.pds, handle.info, |users| &mut users.address_handles, -1);
-        Ok(handle.device)
+        let pd = self.address_handles.get(handle)?.info;
+        let device = self.address_handles.remove(handle)?;
+        count(&mut self.pds, pd, |users| &mut users.address_handles, -1);
+        Ok(device)
     }
 
     /// Makes a completion queue.
@@ -228,7 +230,7 @@ impl<'a, P: Provider> Objects<'a, P> {
 
     /// Releases a completion queue.
     pub fn destroy_cq(&mut self, cq: Cq) -> Result<P::Cq> {
-        self.cqs.remove(cq).map(|cq| cq.device)
+        self.cqs.remove(cq)
     }
 
     /// Makes a shared receive queue.
@@ -247,10 +249,11 @@ impl<'a, P: Provider> Objects<'a, P> {
 
     /// Releases a shared receive queue. The holds of its receives are the driver's to release.
     pub fn destroy_srq(&mut self, srq: Srq) -> Result<P::Srq> {
-        let srq = self.srqs.remove(srq)?;
-        let users = &mut self.pds.get(srq.info.pd())?.users;
+        let pd = self.srqs.get(srq)?.info.pd();
+        let device = self.srqs.remove(srq)?;
+        let users = &mut self.pds.get(pd)?.users;
         users.srqs = users.srqs.wrapping_sub(1);
-        Ok(srq.device)
+        Ok(device)
     }
 
     /// A shared receive queue that can have this limit.
@@ -292,9 +295,10 @@ impl<'a, P: Provider> Objects<'a, P> {
 
     /// Releases a queue pair. The holds of its work requests are the driver's to release.
     pub fn destroy_qp(&mut self, qp: Qp) -> Result<P::Qp> {
-        let qp = self.qps.remove(qp)?;
-        self.count_qp(qp.config(), -1);
-        Ok(qp.device)
+        let config = *self.qps.get(qp)?.config();
+        let device = self.qps.remove(qp)?;
+        self.count_qp(&config, -1);
+        Ok(device)
     }
 
     fn count_qp(&mut self, config: &QpConfig, by: i32) {

@@ -191,17 +191,17 @@ impl<'a, K: Kind, T> Table<'a, K, T> {
     }
 
     /// Takes an object out, unless it has users.
-    pub(super) fn remove(&mut self, id: K) -> Result<Object<K, T>, DriverError> {
+    pub(super) fn remove(&mut self, id: K) -> Result<T, DriverError> {
         self.get(id)?.users.require_none(K::NAME)?;
         self.vacate(id.to_handle().index()).ok_or(DriverError::Stale(K::NAME))
     }
 
-    fn vacate(&mut self, index: u32) -> Option<Object<K, T>> {
+    fn vacate(&mut self, index: u32) -> Option<T> {
         let slot = self.slots.get_mut(index as usize)?;
-        let object = slot.object.take()?;
+        let device = slot.object.take()?.device;
         slot.next_free = core::mem::replace(&mut self.lists.free, Index::new(index));
         (slot.pending.0.events, slot.pending.1.events) = (0, 0);
-        Some(object)
+        Some(device)
     }
 
     /// Forgets every object's users, and the objects that are not to be kept.

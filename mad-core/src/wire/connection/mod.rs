@@ -18,6 +18,7 @@ use super::{AttributeId, Class, Mad, Method};
 pub const CLASS_VERSION: u8 = 2;
 
 /// Makes the MAD a message of zeros.
+#[inline(never)]
 fn start(mad: &mut Mad, attribute: AttributeId, tid: u64) {
     mad.as_bytes_mut().fill(0);
     mad.set_base_version(Mad::BASE_VERSION)

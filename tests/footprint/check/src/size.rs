@@ -10,6 +10,15 @@ use crate::image::{Contents, SMALLEST};
 
 const KIB: u64 = 1024;
 const FRAMES_SHOWN: usize = 5;
+const DATA_PATH: &[&str] = &[
+    "hca_mthca::data",
+    "hca_mthca::verbs",
+    "provider::objects",
+    "provider::table",
+    "transport::requester",
+    "transport::responder",
+];
+const AGENTS: &[&str] = &["StackPort<S>::serve", "sma::blocks", "sma::port_info", "mad_core::pma"];
 
 pub(crate) fn report() -> Result<()> {
     // What is inlined, and so each frame, differs from one image to the next.
@@ -18,13 +27,13 @@ pub(crate) fn report() -> Result<()> {
         let bytes = SMALLEST.link(contents)?;
         let image = object::File::parse(&bytes[..])?;
         add_frames(&image, &mut frames)?;
-        if matches!(contents, Contents::MadNode | Contents::CmOnly) {
-            require_no_data_path(&image)?;
-        }
-        if matches!(contents, Contents::Roce) {
-            endpoint_memory = image.symbol_by_name("ENDPOINT").context("no ENDPOINT")?.size();
-        }
         let size_of = |name| anyhow::Ok(image.symbol_by_name(name).context(name)?.size());
+        match contents {
+            Contents::MadNode | Contents::CmOnly => forbid(&image, DATA_PATH, "no data QPs")?,
+            Contents::RoceStack => forbid(&image, AGENTS, "only Ethernet ports")?,
+            Contents::Roce => endpoint_memory = size_of("ENDPOINT")?,
+            _ => {}
+        }
         anyhow::Ok((code_len(&image), (size_of("SMALL_PORT")?, size_of("CM_SLOT")?)))
     };
     let api = api::list()?;
@@ -35,6 +44,7 @@ pub(crate) fn report() -> Result<()> {
     let (with_connections, _) = measure(Contents::WithConnections)?;
     let (everything, _) = measure(Contents::Everything)?;
     let (roce, _) = measure(Contents::Roce)?;
+    let (roce_stack, _) = measure(Contents::RoceStack)?;
     let (cm_only, _) = measure(Contents::CmOnly)?;
     measure(Contents::WholeApi(&api))?;
 
@@ -44,10 +54,11 @@ pub(crate) fn report() -> Result<()> {
         ("Code: dispatcher, SMA and PMA", dispatcher, 24 * KIB),
         ("Code: and RMPP", with_rmpp, 40 * KIB),
         ("Code: and the SA client, CM and Stack", with_connections, 94 * KIB),
-        ("Code: and hca-mthca with its verbs", everything, 162 * KIB),
+        ("Code: and hca-mthca with its verbs", everything, 160 * KIB),
         ("Code: a MAD-only node with hca-mthca", mad_node, 56 * KIB),
-        ("Code: a CM without failover, alone", plain_cm - dispatcher, 26 * KIB),
+        ("Code: a CM without failover, alone", plain_cm - dispatcher, 24 * KIB),
         ("Code: a RoCE endpoint with the CM", roce, 80 * KIB),
+        ("Code: the same in a Stack", roce_stack, 84 * KIB),
         ("Code: the same with no QP of its own", cm_only, 52 * KIB),
         ("Memory: that endpoint, with one QP", endpoint_memory, 24 * KIB),
         ("Memory: a slot of the CM", cm_slot, 5 * KIB / 2),
@@ -69,21 +80,11 @@ pub(crate) fn report() -> Result<()> {
     Ok(())
 }
 
-fn require_no_data_path(image: &object::File<'_>) -> Result<()> {
+fn forbid(image: &object::File<'_>, parts: &[&str], contents: &str) -> Result<()> {
     for symbol in image.symbols() {
         let name = format!("{:#}", rustc_demangle::demangle(symbol.name()?));
-        let parts = [
-            "hca_mthca::data",
-            "hca_mthca::verbs",
-            "provider::objects",
-            "provider::table",
-            "transport::requester",
-            "transport::responder",
-        ];
-        ensure!(
-            !parts.iter().any(|part| name.contains(part)),
-            "an image with no data QPs links {name}"
-        );
+        let is_forbidden = parts.iter().any(|part| name.contains(part));
+        ensure!(!is_forbidden, "an image with {contents} links {name}");
     }
     Ok(())
 }

@@ -8,14 +8,16 @@ use mad_core::driver::Driver;
 use mad_core::verbs::Qp;
 use mad_core::wire::PathRecord;
 
+use crate::dispatcher::Port;
+
 type Cm = mad_core::cm::Cm<&'static mut [CmSlot]>;
 
 pub(crate) fn reach() {
     reach![
         Cm::without_failover,
-        Cm::attach,
+        Cm::attach as fn(_, &'static mut Port, _) -> _,
         Cm::detach,
-        Cm::poll,
+        Cm::poll as fn(_, _, &'static mut Port, _, _) -> _,
         Cm::next_deadline,
         Cm::next_event,
         Cm::listen as fn(_, Listen) -> _,

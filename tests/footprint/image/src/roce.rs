@@ -8,8 +8,9 @@ use hca_soft::ethernet::smoltcp::time::Instant;
 use mad_core::Limits;
 use mad_core::cm::{CmSlot, Listen};
 use mad_core::driver::Driver;
+use mad_core::sa::SaSlot;
 
-use crate::dispatcher::Port;
+use crate::dispatcher::{Bytes, Port};
 
 const QPS: usize = if cfg!(feature = "cm-only") { 0 } else { 1 };
 /// A listener and a connection.
@@ -21,6 +22,8 @@ pub(crate) type Ethernet = hca_soft::ethernet::Ethernet<Nic>;
 type Hca = hca_soft::Hca<Ethernet, &'static mut Tables, [u8; 0]>;
 type CmSlots = &'static mut [CmSlot];
 type Cm = mad_core::cm::Cm<CmSlots>;
+type StackPort = mad_core::StackPort<Bytes>;
+type Stack = mad_core::Stack<Bytes, [StackPort; 1], [SaSlot; 0], CmSlots>;
 
 #[cfg_attr(not(target_os = "none"), expect(dead_code, reason = "only an image has the symbol"))]
 pub(crate) const MEMORY_LEN: usize = Limits::SMALL.with_receives(8).arena_len()
@@ -38,16 +41,20 @@ pub(crate) fn reach() {
         Hca::next_deadline,
         as_driver,
         Cm::without_failover,
-        Port::open,
-        Port::poll,
-        Port::next_deadline,
-        Cm::attach,
-        Cm::poll,
-        Cm::next_deadline,
         Cm::listen as fn(_, Listen) -> _,
         Cm::destroy,
         Cm::next_event,
     ];
+    if cfg!(feature = "roce-stack") {
+        reach![StackPort::ethernet, Stack::open, Stack::poll, Stack::next_deadline];
+    } else {
+        reach![Port::open, Port::poll, Port::next_deadline];
+        reach![
+            Cm::attach as fn(_, &'static mut Port, _) -> _,
+            Cm::poll as fn(_, _, &'static mut Port, _, _) -> _,
+            Cm::next_deadline
+        ];
+    }
     if QPS == 0 {
         reach![Cm::send_rep, Cm::reject, Cm::send_drep];
     } else {
