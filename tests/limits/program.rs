@@ -52,8 +52,8 @@ fn the_adapters_of_a_machine() {
 fn the_time_that_opensm_has_to_start() {
     let cap = Cap::new();
     cap.run("hca-sim generate fat-tree --hosts 2 >fabric").succeeded();
-    // With every packet lost, it sweeps for ever.
-    cap.run("hca-sim run fabric --sm opensm --drop-rate 1 -- true")
+    // An inactive manager never sweeps.
+    cap.run("hca-sim run fabric --sm opensm --opensm-options --inactive -- true")
         .ended(1, "OpenSM has not logged SUBNET UP in 60 s");
 }
 
