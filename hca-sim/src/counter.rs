@@ -63,9 +63,10 @@ pub enum PmaCounter {
 /// A name that no counter has. It prints with those that there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "the counters are {}, and those of perfquery's -E, -D, -X, -S and its options for opcodes, \
+    "the counters are {}and those of perfquery's -E, -D, -X, -S and its options for opcodes, \
      flow control and lanes",
-    PortCounter::ALL.iter().map(|counter| counter.name()).collect::<Vec<_>>().join(", ")
+    // LLVM unrolls a `join` of so many constants, and then takes minutes to optimize it.
+    PortCounter::ALL.iter().flat_map(|counter| [counter.name(), ", "]).collect::<String>()
 )]
 #[non_exhaustive]
 pub struct UnknownCounter;
